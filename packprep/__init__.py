@@ -1,0 +1,33 @@
+"""Fast, exact sequence packing for LLM training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from packprep.errors import PackprepError as PackprepError
+
+# Imported on first use: building must not load torch, and loading must not load Numba.
+_HOMES = {
+    "PackprepError": "errors",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'packprep' has no attribute {name!r}")
+    try:
+        module = import_module(f"packprep.{_HOMES[name]}")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ImportError(f"packprep.{name} needs PyTorch. Run: pip install torch") from error
+    globals()[name] = getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

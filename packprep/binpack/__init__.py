@@ -1,0 +1,1 @@
+"""Lengths to rows. Knows nothing of files or tokens."""

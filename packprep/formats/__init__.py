@@ -1,0 +1,1 @@
+"""The stored dataset: manifest, shards, side tables and statistics."""

@@ -1,0 +1,1 @@
+"""Shards to tensors, and attention that keeps documents apart."""

@@ -1,0 +1,1 @@
+"""Records to documents to rows: the stages of a build."""

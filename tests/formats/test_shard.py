@@ -1,0 +1,72 @@
+import json
+
+import pyarrow as pa
+import pytest
+
+from packprep import PackprepError
+from packprep.formats.manifest import read_manifest
+from packprep.formats.row_counts import read_row_counts
+from packprep.formats.shard import read_shard, unpack_bits
+from tests.support import segment, write_dataset
+
+ROWS = [
+    [segment([1, 2, 3], [1, 0, 1], doc=7), segment([4, 5], [1, 1], doc=2, offset=8)],
+    [segment([6, 7, 8, 9], [0, 0, 1, 1], doc=0)],
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_dataset(tmp_path, ROWS, 8)
+
+
+def test_plain_pyarrow_reads_the_contract_columns(folder):
+    table = pa.ipc.open_stream(pa.memory_map(str(next(folder.glob("shard-*"))))).read_all()
+    assert table.to_pydict() == {
+        "input_ids": [[1, 2, 3, 4, 5], [6, 7, 8, 9]],
+        "cu_seqlens": [[0, 3, 5], [0, 4]],
+        "doc_ids": [[7, 2], [0]],
+        "doc_offsets": [[0, 8], [0]],
+        "loss_mask": [[True, False, True, True, True], [False, False, True, True]],
+    }
+    types = [str(field.type.value_type) for field in table.schema]
+    assert types == ["uint16", "int32", "int64", "int64", "bool"]
+
+
+def test_datasets_opens_a_shard(folder):
+    datasets = pytest.importorskip("datasets")
+    assert datasets.Dataset.from_file(str(next(folder.glob("shard-*"))))[1]["cu_seqlens"] == [0, 4]
+
+
+def test_reading_gives_back_the_arrays(folder):
+    shard = read_shard(folder, read_manifest(folder).shards[0])
+    assert shard.row_cu_seqlens(1).tolist() == [0, 4]
+    assert unpack_bits(shard.loss_mask, 5, 9).tolist() == [False, False, True, True]
+
+
+def test_a_segments_first_token_is_no_target(folder):
+    assert read_row_counts(folder, 2).tolist() == [(5, 2, 2, 13), (4, 2, 1, 16)]
+
+
+def test_a_cut_shard_is_named(folder):
+    info = read_manifest(folder).shards[0]
+    path = folder / info.name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(PackprepError, match=f"{info.name}: the shard is damaged"):
+        read_shard(folder, info)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format_version=2), "Upgrade packprep"),
+        (lambda m: m["shards"][0].update(name="../other.arrow"), "not a file in the dataset"),
+        (lambda m: m.pop("shards"), "no entry 'shards'"),
+    ],
+)
+def test_a_bad_manifest_is_refused(folder, change, message):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(PackprepError, match=message):
+        read_manifest(folder)

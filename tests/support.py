@@ -1,0 +1,84 @@
+"""Helpers for all tests. They need only numpy, pyarrow and xxhash."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from packprep.formats.checksum import describe_file
+from packprep.formats.manifest import (
+    MANIFEST,
+    ROW_COUNTS,
+    Manifest,
+    ShardInfo,
+    TokenizerInfo,
+    shard_name,
+)
+from packprep.formats.row_counts import count_rows, write_row_counts
+from packprep.formats.shard import Shard, write_shard
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+
+
+def shared(name):
+    """A file of the real data set that lies beside the repository."""
+    if not (SHARED / name).exists():
+        pytest.skip(f"real data not found: ../shared/data/{name}")
+    return SHARED / name
+
+
+def segment(ids, mask=None, doc=None, offset=0, desirable=None):
+    return {"ids": ids, "mask": mask, "doc": doc, "offset": offset, "desirable": desirable}
+
+
+def write_dataset(folder, rows, seq_len, *, rows_per_shard=1000, align=1, kind="text", **tokenizer):
+    """Stores literal rows, each a list of segments: lists of ids, or `segment(...)`."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [[dict(s) if isinstance(s, dict) else segment(s) for s in row] for row in rows]
+    every = [s for row in rows for s in row]
+    for number, s in enumerate(every):
+        s["doc"] = number if s["doc"] is None else s["doc"]
+    masked = any(s["mask"] is not None for s in every)
+    labelled = any(s["desirable"] is not None for s in every)
+    top = max(int(max(s["ids"])) for s in every)
+
+    shards, counts = [], []
+    for start in range(0, len(rows), rows_per_shard):
+        part = rows[start : start + rows_per_shard]
+        flat = [s for row in part for s in row]
+        masks = [[1] * len(s["ids"]) if s["mask"] is None else s["mask"] for s in flat]
+        shard = Shard.from_segments(
+            input_ids=np.concatenate([s["ids"] for s in flat]).astype(
+                "u2" if top < 2**16 else "u4"
+            ),
+            lengths=np.array([len(s["ids"]) for s in flat]),
+            segment_offsets=np.cumsum([0, *map(len, part)]),
+            doc_ids=np.array([s["doc"] for s in flat]),
+            doc_offsets=np.array([s["offset"] for s in flat]),
+            loss_mask=np.concatenate(masks).astype(bool) if masked else None,
+            desirable=np.array([s["desirable"] for s in flat]) if labelled else None,
+        )
+        path = folder / shard_name(len(shards))
+        write_shard(path, shard)
+        counts.append(count_rows(shard))
+        totals = {name: int(counts[-1][name].sum()) for name in ("segments", "tokens", "targets")}
+        shards.append(ShardInfo(**asdict(describe_file(path)), rows=len(part), **totals))
+    write_row_counts(folder / ROW_COUNTS, counts, len(rows))
+
+    defaults = {"name": "literal", "hash": "0", "vocab_hash": "0", "vocab_size": top + 1}
+    defaults |= {"bos_id": None, "eos_id": 0, "pad_id": None}
+    manifest = Manifest(
+        packprep_version="0",
+        kind=kind,
+        options={"seq_len": seq_len, "align": align},
+        tokenizer=TokenizerInfo(**defaults | tokenizer),
+        inputs=[],
+        shards=shards,
+        files=[describe_file(folder / ROW_COUNTS)],
+        stats={"rows": len(rows), "segments_per_row": {"max": max(map(len, rows))}},
+    )
+    (folder / MANIFEST).write_text(manifest.to_json())
+    return folder
