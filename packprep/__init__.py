@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from packprep.binpack.pack import pack as pack
     from packprep.errors import PackprepError as PackprepError
 
 # Imported on first use: building must not load torch, and loading must not load Numba.
 _HOMES = {
     "PackprepError": "errors",
+    "pack": "binpack.pack",
 }
 
 __all__ = list(_HOMES)

@@ -1,0 +1,42 @@
+"""Items grouped by length. Searches see only this, so they do not grow with the corpus."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from packprep.binpack.kernel import Ints, kernel, offsets_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """`counts[k]` items of kind k, each `sizes[k]` long, longest first. A count may be 0."""
+
+    sizes: Ints
+    counts: Ints
+    capacity: int
+    max_items: int
+
+    def with_counts(self, counts: Ints) -> "Problem":
+        return replace(self, counts=counts)
+
+
+def group_by_length(lengths: Ints) -> tuple[Ints, Ints, Ints]:
+    """The distinct lengths, longest first, their counts, and the items in that order."""
+    longest = int(lengths.max())
+    if longest <= 8 * len(lengths) + 4096:
+        keys, values = lengths, np.arange(longest + 1, dtype=np.int64)
+    else:  # A table with an entry for every length would dwarf the input.
+        values, inverse = np.unique(lengths, return_inverse=True)
+        keys = inverse.astype(np.int64)
+    counts = np.bincount(keys).astype(np.int64)[::-1]
+    items = np.empty(len(keys), np.int64)
+    _scatter(keys, offsets_of(counts)[-2::-1].copy(), items)
+    present = counts > 0
+    return values[::-1][present], counts[present], items
+
+
+@kernel
+def _scatter(keys: Ints, cursors: Ints, items: Ints) -> None:
+    for item in range(len(keys)):
+        items[cursors[keys[item]]] = item
+        cursors[keys[item]] += 1

@@ -1,0 +1,149 @@
+"""`pack`: checks the arguments and runs a strategy."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from packprep.binpack.best_fit import best_fit
+from packprep.binpack.bounds import lower_bound
+from packprep.binpack.histogram import Problem, group_by_length
+from packprep.binpack.in_order import fill_in_order
+from packprep.binpack.kernel import Ints, offsets_of
+from packprep.binpack.patterns import deal
+from packprep.errors import UsageError
+
+# Leaves room to add two sums in an int64.
+MAX_TOTAL = 2**61
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """Row r holds the items `order[row_offsets[r]:row_offsets[r + 1]]`.
+
+    No packing of these items has fewer than `lower_bound` rows. Under `concat` an item appears in
+    `order` once per piece, and the bound is for packings that may cut.
+    """
+
+    order: Ints
+    row_offsets: Ints
+    lower_bound: int
+    _lengths: Ints
+    _piece_sizes: Ints | None = None
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.row_offsets) - 1
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """The length of each entry of `order`."""
+        return self._lengths[self.order] if self._piece_sizes is None else self._piece_sizes
+
+    @cached_property
+    def starts(self) -> Ints:
+        """Where each entry of `order` starts within its item."""
+        if self._piece_sizes is None:
+            return np.zeros(len(self.order), np.int64)
+        return offsets_of(self._piece_sizes)[:-1] - offsets_of(self._lengths)[self.order]
+
+    def __repr__(self) -> str:
+        return f"Packing(num_rows={self.num_rows}, lower_bound={self.lower_bound})"
+
+
+def _bfd(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
+    sizes, counts, items = group_by_length(lengths)
+    problem = Problem(sizes=sizes, counts=counts, capacity=capacity, max_items=max_items)
+    bound = lower_bound(sizes, counts, capacity, max_items)
+    return Packing(*deal(best_fit(problem), counts, items, seed), bound, lengths)
+
+
+def _sequential(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
+    bound = lower_bound(*group_by_length(lengths)[:2], capacity, max_items)
+    order, row_offsets, _ = fill_in_order(lengths, capacity, max_items, cut=False)
+    return Packing(order, row_offsets, bound, lengths)
+
+
+def _concat(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
+    order, row_offsets, sizes = fill_in_order(lengths, capacity, max_items, cut=True)
+    fewest_pieces = -int((-lengths // capacity).sum())
+    bound = max(-(-int(lengths.sum()) // capacity), -(-fewest_pieces // max_items))
+    return Packing(order, row_offsets, bound, lengths, sizes)
+
+
+STRATEGIES: dict[str, Callable[[Ints, int, int, int], Packing]] = {
+    "bfd": _bfd,
+    "sequential": _sequential,
+    "concat": _concat,
+}
+
+
+def pack(
+    lengths: ArrayLike,
+    capacity: int,
+    strategy: str = "bfd",
+    max_items: int | None = None,
+    seed: int = 0,
+) -> Packing:
+    """Puts items of the given lengths into rows of at most `capacity` and `max_items`.
+
+    `optimal` searches for the fewest rows and `bfd` is best-fit decreasing; under both, `seed`
+    decides the order of rows and which items of equal length go where. `sequential` keeps the
+    input's order. `concat` keeps it too, and cuts items to fill every row.
+    """
+    if not isinstance(strategy, str) or strategy not in STRATEGIES:
+        raise UsageError(f"Unknown strategy {strategy!r}. Use one of: {', '.join(STRATEGIES)}.")
+    capacity = _integer("capacity", capacity, positive=True)
+    seed = _integer("seed", seed)
+    if max_items is not None:
+        max_items = _integer("max_items", max_items, positive=True)
+    lengths = _checked_lengths(lengths, None if strategy == "concat" else capacity)
+    if len(lengths) == 0:
+        return Packing(np.zeros(0, np.int64), np.zeros(1, np.int64), 0, lengths)
+    # Limits that cannot bind are lowered until they fit the kernels' integers.
+    capacity = min(capacity, int(lengths.sum()))
+    max_items = min(max_items or len(lengths), len(lengths))
+    return STRATEGIES[strategy](lengths, capacity, max_items, seed)
+
+
+def _integer(name: str, value: int, *, positive: bool = False) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise UsageError(f"{name} is {value!r}. Give an integer.") from None
+    if positive and number < 1:
+        raise UsageError(f"{name} is {number}, so no row could hold anything. Give 1 or more.")
+    return number
+
+
+def _checked_lengths(lengths: ArrayLike, limit: int | None) -> Ints:
+    fix = "Give a flat list or array of integers, one per item."
+    try:
+        array = np.asarray(lengths)
+    except ValueError:
+        raise UsageError(f"lengths holds nested lists. {fix}") from None
+    if array.ndim != 1:
+        raise UsageError(f"lengths is a {type(lengths).__name__} of shape {array.shape}. {fix}")
+    if len(array) == 0:
+        return np.zeros(0, np.int64)
+    if array.dtype.kind not in "iu":
+        raise UsageError(f"lengths has type {array.dtype}. {fix}")
+    if array.min() < 1:
+        item = int(np.argmax(array < 1))
+        raise UsageError(
+            f"Item {item} has length {array[item]}. Lengths start at 1: leave empty items out."
+        )
+    longest = int(array.max())
+    if limit is not None and longest > limit:
+        item = int(np.argmax(array > limit))
+        raise UsageError(
+            f"Item {item} has length {array[item]}, above the capacity of {limit}. "
+            f"Split or drop it, raise capacity to {longest}, or use strategy='concat'."
+        )
+    if longest * len(array) > MAX_TOTAL and array.sum(dtype=np.float64) > MAX_TOTAL:
+        raise UsageError("The lengths add up to more than 2**61. Count them in a larger unit.")
+    # Always a copy: `sizes` is computed later, when the caller's array may have changed.
+    return np.array(array, np.int64)

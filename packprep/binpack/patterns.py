@@ -1,0 +1,55 @@
+"""A packing told in lengths alone, and how items are dealt into it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from packprep.binpack.kernel import Ints, kernel, offsets_of
+from packprep.binpack.shuffle import shuffle_runs
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """`repeats[p]` rows each hold `copies[e]` items of `kinds[e]`, for e in offsets[p]:[p + 1]."""
+
+    repeats: Ints
+    offsets: Ints
+    kinds: Ints
+    copies: Ints
+
+    @property
+    def num_rows(self) -> int:
+        return int(self.repeats.sum())
+
+
+def deal(patterns: Patterns, counts: Ints, items: Ints, seed: int) -> tuple[Ints, Ints]:
+    """The order and row offsets, from `items` grouped by kind, which it shuffles in place."""
+    first_of_kind = offsets_of(counts)
+    shuffle_runs(items, first_of_kind, seed, "items")
+    rows = np.repeat(np.arange(len(patterns.repeats), dtype=np.int64), patterns.repeats)
+    shuffle_runs(rows, np.array([0, len(rows)], np.int64), seed, "rows")
+    # NumPy asks for huge pages and Numba does not, so large arrays are made here.
+    order, row_offsets = np.empty_like(items), np.zeros(len(rows) + 1, np.int64)
+    slots = np.repeat(patterns.kinds, patterns.copies)
+    first_slot = offsets_of(patterns.copies)[patterns.offsets]
+    _deal(rows, first_slot, slots, first_of_kind, items, order, row_offsets)
+    return order, row_offsets
+
+
+@kernel
+def _deal(
+    rows: Ints,
+    first_slot: Ints,
+    slots: Ints,
+    cursors: Ints,
+    items: Ints,
+    order: Ints,
+    row_offsets: Ints,
+) -> None:
+    placed = 0
+    for row in range(len(rows)):
+        for slot in range(first_slot[rows[row]], first_slot[rows[row] + 1]):
+            order[placed] = items[cursors[slots[slot]]]
+            cursors[slots[slot]] += 1
+            placed += 1
+        row_offsets[row + 1] = placed

@@ -1,0 +1,53 @@
+"""Slow, plain references, and the check that every packing must pass."""
+
+from itertools import pairwise
+
+import numpy as np
+
+
+def rows_of(packing):
+    offsets = packing.row_offsets.tolist()
+    return [packing.order[a:b].tolist() for a, b in pairwise(offsets)]
+
+
+def assert_valid(packing, lengths, capacity, max_items=None):
+    lengths = np.asarray(lengths, np.int64)
+    assert packing.order.dtype == packing.row_offsets.dtype == np.int64
+    assert (np.bincount(packing.order, minlength=len(lengths)) == 1).all()
+    assert packing.row_offsets[0] == 0 and packing.row_offsets[-1] == len(lengths)
+    per_row = np.diff(packing.row_offsets)
+    assert per_row.min() >= 1 and per_row.max() <= (max_items or len(lengths))
+    assert int(np.add.reduceat(lengths[packing.order], packing.row_offsets[:-1]).max()) <= capacity
+    assert 1 <= packing.lower_bound <= packing.num_rows
+
+
+def naive_best_fit(lengths, capacity):
+    """The totals of the rows."""
+    totals = []
+    for length in sorted(lengths, reverse=True):
+        fitting = [row for row, total in enumerate(totals) if total + length <= capacity]
+        if fitting:
+            totals[max(fitting, key=totals.__getitem__)] += length
+        else:
+            totals.append(length)
+    return totals
+
+
+def brute_force(lengths, capacity, max_items=None):
+    """The fewest rows, by trying every row for every item."""
+    lengths, best = sorted(lengths, reverse=True), len(lengths)
+
+    def place(item, rows):
+        nonlocal best
+        if len(rows) >= best:
+            return
+        if item == len(lengths):
+            best = len(rows)
+            return
+        for at, (total, number) in enumerate(rows):
+            if total + lengths[item] <= capacity and number != max_items:
+                place(item + 1, [*rows[:at], (total + lengths[item], number + 1), *rows[at + 1 :]])
+        place(item + 1, [*rows, (lengths[item], 1)])
+
+    place(0, [])
+    return best
