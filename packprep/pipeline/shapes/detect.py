@@ -1,0 +1,190 @@
+"""Decides from a file's first records which shape it has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from packprep.errors import PackprepError, UsageError
+from packprep.pipeline.shapes.columns import WHOLE_RECORD, fold, getter
+from packprep.pipeline.shapes.layouts import ID_NAMES, LAYOUTS, OTHER_TEXT_NAMES, Layout
+from packprep.pipeline.shapes.roles import KINDS, ROLES
+from packprep.pipeline.shapes.survey import Survey
+
+__all__ = ["Shape", "detect", "getter"]
+
+Match = tuple[Layout, dict[str, str]]
+_BODY = ("messages", "prompt", "completion", "chosen", "rejected")
+_FLAGS = {
+    "text": "--field text=COLUMN",
+    "chat": "--field messages=COLUMN",
+    "completion": "--field prompt=COLUMN --field completion=COLUMN",
+    "preference": "--field chosen=COLUMN --field rejected=COLUMN",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    name: str
+    kind: str
+    columns: dict[str, str]
+    """Role to column."""
+    labelled: bool = False
+    """Each record is marked desirable or not (KTO)."""
+    templated: bool = False
+    """The records go through the chat template."""
+    encoded: tuple[str, ...] = ()
+    """Roles whose messages are stored as a JSON string."""
+    prompt_repeated: bool = False
+    """The strings of a pair both start with the text of the prompt column."""
+    columnar: bool = True
+    """Null keys in tools and tool arguments come from a table's schema and are removed."""
+
+
+def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool = True) -> Shape:
+    """The shape of `records`. Pass `columnar=False` for JSON, whose null keys are the author's."""
+    if kind not in KINDS:
+        raise UsageError(f"--kind {kind} is not one of {', '.join(KINDS)}")
+    survey = Survey(records)
+    named = _named_columns(survey, fields)
+    user_id = named.pop("id", None) or next(filter(survey.has, ID_NAMES), None)
+    layout, columns = _choose(survey, kind, named)
+
+    forms = {role: survey.form(columns[role]) for role in _BODY if role in columns}
+    structured = "messages" in columns or bool({"messages", "json"} & set(forms.values()))
+    wanted = kind if kind in ("chat", "completion") else layout.kind
+    # System prompts and tools have no place in plain text.
+    has_context = any(any(survey.values(columns[r])) for r in ("system", "tools") if r in columns)
+    templated = structured or wanted == "chat" or (has_context and kind != "completion")
+    name = f"labelled {layout.name}" if "label" in columns else layout.name
+    if layout.kind != "text" and not structured:
+        name += " (through the chat template)" if templated else " (as plain text)"
+    if user_id is not None:
+        columns["id"] = survey.spelling(user_id)
+    return Shape(
+        name=name,
+        kind="preference" if layout.paired else "chat" if templated else wanted,
+        columns=columns,
+        labelled="label" in columns,
+        templated=templated,
+        encoded=tuple(role for role, form in forms.items() if form == "json"),
+        prompt_repeated=layout.paired and _repeats_prompt(records, columns),
+        columnar=columnar,
+    )
+
+
+def _named_columns(survey: Survey, fields: dict[str, str]) -> dict[str, str]:
+    named = {}
+    for role, column in fields.items():
+        if fold(role) not in ROLES:
+            raise UsageError(f"--field {role}={column}: the role must be one of {', '.join(ROLES)}")
+        named[fold(role)] = survey.spelling(column)
+        # Optional columns may first appear later in the file, but a typing slip is likelier.
+        if not survey.has(column):
+            raise PackprepError(
+                f"--field {role}={column} names a column that the first records lack "
+                f"({survey.listing()}); name one of these"
+            )
+    return named
+
+
+def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
+    if survey.bare and not named:
+        form = survey.form(WHOLE_RECORD)
+        if form == "messages" and kind in ("auto", "chat"):
+            return Layout("lists of messages", "chat", {}), {"messages": WHOLE_RECORD}
+        if form == "string" and kind in ("auto", "text"):
+            return Layout("text", "text", {}), {"text": WHOLE_RECORD}
+
+    fitting = [(layout, _columns(layout, survey, named)) for layout in LAYOUTS]
+    matches = [(lay, cols) for lay, cols in fitting if cols and _allowed(kind, lay, cols)]
+    pairs = [match for match in matches if match[0].paired]
+    singles = _distinct([match for match in matches if not match[0].paired])
+    if pairs and (kind in ("auto", "preference") or not singles):
+        return pairs[0]
+    if not singles and not named:
+        singles = _by_content(survey, kind)
+    if len(singles) == 1:
+        return singles[0]
+    if singles:
+        options = "; ".join(f"{_flags(lay, cols)} for {lay.name}" for lay, cols in singles)
+        raise PackprepError(
+            f"the records fit more than one shape ({survey.listing()}). Choose with {options}"
+        )
+    if named:
+        given = " ".join(f"--field {role}={column}" for role, column in named.items())
+        what = f"{given} does not make a complete shape"
+    else:
+        what = "the records have no shape that is known"
+    flags = "; ".join(f"{flag} for {k}" for k, flag in _FLAGS.items() if kind in ("auto", k))
+    under = "" if kind == "auto" else f" under --kind {kind}"
+    raise PackprepError(f"{what}{under} ({survey.listing()}). Name the columns: {flags}")
+
+
+def _columns(layout: Layout, survey: Survey, named: dict[str, str]) -> dict[str, str] | None:
+    """The layout's columns in this file, if it has them all and has a use for each named one."""
+    extras = {"input", "history"} if "prompt" in layout.needs else set()
+    if not named.keys() <= {*layout.needs, *layout.may_have, *extras}:
+        return None
+    columns = dict(named)
+    for role, names in (layout.needs | layout.may_have).items():
+        if role in named:
+            continue
+        taken = set(map(fold, columns.values()))
+        free = [name for name in names if name not in taken]
+        found = next((name for name in free if survey.fits(role, name)), None)
+        if found is None and role in layout.needs:
+            return None
+        if found is None and role != "label":
+            # Only some records have a system prompt or tools, perhaps none of the first.
+            found = next((n for n in free if n == names[0] and survey.form(n) is None), None)
+        if found is not None:
+            columns[role] = survey.spelling(found)
+    return columns
+
+
+def _allowed(kind: str, layout: Layout, columns: dict[str, str]) -> bool:
+    if kind == "auto" or "text" in (kind, layout.kind):
+        return kind in ("auto", layout.kind)
+    if kind == "preference":
+        return layout.paired or "label" in columns
+    return kind == "chat" or "messages" not in columns
+
+
+def _distinct(matches: list[Match]) -> list[Match]:
+    """Drops a match that only reads columns which an earlier one reads too."""
+    kept: list[Match] = []
+    for layout, columns in matches:
+        needed = {columns[role] for role in layout.needs}
+        if not any(needed <= set(earlier.values()) for _, earlier in kept):
+            kept.append((layout, columns))
+    return kept
+
+
+def _by_content(survey: Survey, kind: str) -> list[Match]:
+    """Columns of messages under any name, or else text under a less common one."""
+    names = list(survey.names.values())
+    guesses = [{"messages": name} for name in names if survey.fits("messages", name)]
+    if kind == "text" or not guesses:
+        strings = [name for name in names if survey.fits("text", name)]
+        lone = kind == "text" or len(names) == 1
+        common = [name for name in strings if fold(name) in OTHER_TEXT_NAMES]
+        guesses = [{"text": name} for name in common or (strings if lone else [])]
+    found = []
+    for guess in guesses:
+        layout = next(lay for lay in LAYOUTS if lay.needs.keys() == guess.keys())
+        columns = _columns(layout, survey, guess)
+        if columns and _allowed(kind, layout, columns):
+            found.append((layout, columns))
+    return found
+
+
+def _flags(layout: Layout, columns: dict[str, str]) -> str:
+    return " ".join(f"--field {role}={columns[role]}" for role in layout.needs)
+
+
+def _repeats_prompt(records: list[Any], columns: dict[str, str]) -> bool:
+    if "prompt" not in columns:
+        return False
+    getters = [getter(columns[role]) for role in ("prompt", "chosen", "rejected")]
+    rows = [[get(record) for get in getters] for record in records]
+    rows = [row for row in rows if all(isinstance(value, str) and value for value in row)]
+    return bool(rows) and all(a.startswith(p) and b.startswith(p) for p, a, b in rows)

@@ -1,0 +1,93 @@
+"""The shapes that are recognised without flags: one entry each."""
+
+from dataclasses import dataclass, field
+
+Names = dict[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Column names by role. Of several names for a role, the first one found is used."""
+
+    name: str
+    kind: str
+    """`chat` sends strings through the chat template, `completion` leaves them as they are."""
+    needs: Names
+    may_have: Names = field(default_factory=dict)
+
+    @property
+    def paired(self) -> bool:
+        return "chosen" in self.needs
+
+
+_CONTEXT = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+_LABELLED = _CONTEXT | {"label": ("label", "kto_tag", "desirable")}
+_ALPACA = {"input": ("input", "context"), "history": ("history",)}
+_SHAREGPT = ("conversations", "conversation")
+_REPLY = ("output", "response", "answer", "completion")
+_SIDES = {
+    "chosen": ("chosen", "chosen_messages", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response", "response_rejected"),
+}
+_OPENAI = {
+    "prompt": ("input.messages",),
+    "chosen": ("preferred_output",),
+    "rejected": ("non_preferred_output",),
+}
+
+# The first pair layout that fits is taken. Among the others, two that fit are an ambiguity.
+LAYOUTS = (
+    Layout("OpenAI preference pairs", "chat", _OPENAI, {"tools": ("input.tools", "tools")}),
+    Layout("preference pairs", "completion", {"prompt": ("prompt",)} | _SIDES, _CONTEXT),
+    Layout(
+        "ShareGPT preference pairs",
+        "chat",
+        {"messages": (*_SHAREGPT, "messages")} | _SIDES,
+        _CONTEXT,
+    ),
+    Layout(
+        "Alpaca preference pairs",
+        "chat",
+        {"prompt": ("instruction", "question", "query", "input")} | _SIDES,
+        _CONTEXT | _ALPACA,
+    ),
+    Layout("preference pairs with the prompt in both sides", "completion", _SIDES, _CONTEXT),
+    Layout("chats", "chat", {"messages": ("messages", "chat", "dialog", "dialogue")}, _LABELLED),
+    Layout("ShareGPT chats", "chat", {"messages": _SHAREGPT}, _LABELLED),
+    Layout(
+        "prompts and completions",
+        "completion",
+        {"prompt": ("prompt",), "completion": ("completion", "response", "answer", "output")},
+        _LABELLED,
+    ),
+    Layout(
+        "Alpaca instructions",
+        "chat",
+        {"prompt": ("instruction",), "completion": _REPLY},
+        _LABELLED | _ALPACA,
+    ),
+    Layout(
+        "questions and answers",
+        "chat",
+        {"prompt": ("question", "query", "problem", "input"), "completion": (*_REPLY, "solution")},
+        _LABELLED | _ALPACA,
+    ),
+    Layout("text", "text", {"text": ("text",)}),
+)
+
+OTHER_TEXT_NAMES = (
+    "content",
+    "contents",
+    "raw_content",
+    "body",
+    "document",
+    "article",
+    "code",
+    "story",
+    "passage",
+    "sentence",
+    "markdown",
+)
+"""Taken as text only when nothing else fits and the record has just one of them."""
+
+ID_NAMES = ("id", "_id", "uuid", "doc_id")

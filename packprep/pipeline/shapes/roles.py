@@ -1,0 +1,17 @@
+"""The names that --field and --kind accept. Imports nothing, so options can be checked early."""
+
+ROLES = (
+    "text",
+    "id",
+    "messages",
+    "tools",
+    "system",
+    "history",
+    "prompt",
+    "input",
+    "completion",
+    "chosen",
+    "rejected",
+    "label",
+)
+KINDS = ("auto", "text", "completion", "chat", "preference")

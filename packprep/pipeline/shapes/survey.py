@@ -1,0 +1,96 @@
+"""What the first records of a file hold in each column."""
+
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from packprep.pipeline.shapes.columns import WHOLE_RECORD, fold, getter
+
+_CHAT = {"messages", "json"}
+_ACCEPTS = {
+    "text": {"string"},
+    "system": {"string"},
+    "input": {"string"},
+    "messages": _CHAT,
+    "prompt": {"string"} | _CHAT,
+    "completion": {"string", "number"} | _CHAT,
+    "chosen": {"string"} | _CHAT,
+    "rejected": {"string"} | _CHAT,
+}
+_LABELS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+
+def as_label(value: Any) -> bool | None:
+    """True or false in the spellings of JSON, Parquet and CSV; None for anything else."""
+    return _LABELS.get(str(value).strip().lower())
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(fold(key) in ("role", "from") for key in value)
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, str):
+        # CSV can hold a chat only as JSON.
+        if value.startswith("[") and value.endswith("]"):
+            try:
+                inner = msgspec.json.decode(value)
+            except (ValueError, RecursionError):
+                return "string"
+            return "json" if _form(inner) == "messages" else "string"
+        return "string"
+    if _is_message(value) or (isinstance(value, list) and any(map(_is_message, value))):
+        return "messages"
+    return "number" if isinstance(value, int | float) else "other"
+
+
+class Survey:
+    """Judges a column by most of its values, so that one bad record does not decide."""
+
+    def __init__(self, records: list[Any]) -> None:
+        self.records = records
+        objects = [record for record in records if isinstance(record, dict)]
+        self.bare = 2 * len(objects) < len(records)
+        self.names: dict[str, str] = {}
+        for record in objects:
+            for key in record:
+                self.names.setdefault(fold(key), str(key))
+
+    def spelling(self, column: str) -> str:
+        return self.names.get(fold(column), column)
+
+    def values(self, column: str) -> list[Any]:
+        found = map(getter(self.spelling(column)), self.records)
+        return [value for value in found if value is not None]
+
+    def has(self, column: str) -> bool:
+        return fold(column) in self.names or bool(self.values(column))
+
+    def form(self, column: str) -> str | None:
+        """`string`, `number`, `messages`, `json` (messages in a string), `other` or None."""
+        forms = Counter(_form(value) for value in self.values(column) if value != [])
+        return forms.most_common(1)[0][0] if forms else None
+
+    def fits(self, role: str, column: str) -> bool:
+        if role == "label":
+            values = self.values(column)
+            if any(isinstance(value, bool) for value in values):
+                return True
+            return bool(values) and all(as_label(value) is not None for value in values)
+        form = self.form(column)
+        if role == "text" and form == "json":
+            return True
+        return form is not None and form in _ACCEPTS.get(role, {form})
+
+    def listing(self) -> str:
+        """The fields found, for messages."""
+        if self.bare:
+            return "the records are neither objects, strings nor lists of messages"
+        names = []
+        for name in self.names.values():
+            inner = next((v for v in self.values(name) if isinstance(v, dict)), None)
+            names += [f"{name}.{key}" for key in inner] if inner else [name]
+        shown = ", ".join(repr(name) for name in names[:40] if name != WHOLE_RECORD)
+        more = f" and {len(names) - 40} more" if len(names) > 40 else ""
+        return f"fields found: {shown or 'none'}{more}"
