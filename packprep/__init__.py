@@ -8,11 +8,25 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from packprep.binpack.pack import pack as pack
     from packprep.errors import PackprepError as PackprepError
+    from packprep.loader.attention import attention_backend as attention_backend
+    from packprep.loader.attention import varlen_attention as varlen_attention
+    from packprep.loader.batch import PackedBatch as PackedBatch
+    from packprep.loader.batch import collate as collate
+    from packprep.loader.dataset import PackedArrowDataset as PackedArrowDataset
+    from packprep.loader.transformers_inputs import (
+        collate_for_transformers as collate_for_transformers,
+    )
 
 # Imported on first use: building must not load torch, and loading must not load Numba.
 _HOMES = {
     "PackprepError": "errors",
     "pack": "binpack.pack",
+    "PackedArrowDataset": "loader.dataset",
+    "PackedBatch": "loader.batch",
+    "collate": "loader.batch",
+    "varlen_attention": "loader.attention",
+    "attention_backend": "loader.attention",
+    "collate_for_transformers": "loader.transformers_inputs",
 }
 
 __all__ = list(_HOMES)

@@ -1,0 +1,115 @@
+"""Data, tiny models and references that share no code with the loader."""
+
+import os
+import runpy
+import sys
+from itertools import pairwise
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import packprep
+from tests.support import ROOT, segment, write_dataset
+
+VOCAB = 64
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def stored(folder, rows, seq_len, **options):
+    return packprep.PackedArrowDataset(write_dataset(folder, rows, seq_len, **options))
+
+
+def random_rows(count, seq_len=32, seed=0, masked=False, align=1):
+    """Rows of 1 to 4 segments, numbered in order as documents."""
+    rng = np.random.default_rng(seed)
+    rows, doc = [], 0
+    for _ in range(count):
+        size = int(rng.integers(1, 5))
+        rows.append([])
+        for length in rng.integers(2, seq_len // size // align * align + 1, size):
+            mask = [*(rng.random(length - 1) < 0.6), True] if masked else None
+            rows[-1].append(segment(rng.integers(1, VOCAB, length).tolist(), mask, doc))
+            doc += 1
+    return rows
+
+
+def flat(rows):
+    return [piece for row in rows for piece in row]
+
+
+def labels_of(piece):
+    mask = piece["mask"] or [True] * len(piece["ids"])
+    return [t if n and mask[n] else -100 for n, t in enumerate(piece["ids"])]
+
+
+def real_segments(batch, field="input_ids"):
+    spans = zip(pairwise(batch.cu_seqlens.tolist()), batch.doc_ids.tolist(), strict=True)
+    return [getattr(batch, field)[a:b].tolist() for (a, b), doc in spans if doc >= 0]
+
+
+def tiny_model(model_type="llama", attention="sdpa", **overrides):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "initializer_range": 0.2,  # Large enough for context to matter.
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    config = transformers.AutoConfig.for_model(model_type, **sizes | overrides)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def unpacked_loss(model, pieces):
+    """The mean loss over all targets, with each segment run alone."""
+    total, targets = 0, 0
+    for piece in pieces:
+        labels = torch.tensor(labels_of(piece)[1:], device=model.device)
+        logits = model(input_ids=torch.tensor([piece["ids"]], device=model.device)).logits[0, :-1]
+        total = total + functional.cross_entropy(logits.float(), labels, reduction="sum")
+        targets += int((labels != -100).sum())
+    return total / targets
+
+
+def gradients(model, loss):
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, trained)])
+
+
+def dense_attention(q, k, v, bounds, causal=True, scale=None, window=None, softcap=None):
+    """Attention from its definition, with a full mask."""
+    owner = torch.tensor([n for n, (a, b) in enumerate(pairwise(bounds)) for _ in range(a, b)])
+    behind = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    visible = owner[:, None] == owner
+    if causal:
+        visible &= behind >= 0
+    if window:
+        visible &= behind.abs() < window
+    heads = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
+    scores = torch.einsum("qhd,khd->hqk", q, k[:, heads]) * (scale or q.shape[2] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, v[:, heads])
+
+
+def random_qkv(tokens, heads=4, kv_heads=2, dim=8, **options):
+    return [
+        torch.randn(tokens, count, dim, requires_grad=True, **options)
+        for count in (heads, kv_heads, kv_heads)
+    ]
+
+
+def run_script(name, *args):
+    """In this process, which has already paid for importing torch."""
+    with mock.patch.object(sys, "argv", [name, *map(str, args)]), mock.patch.dict(os.environ):
+        runpy.run_path(str(ROOT / name), run_name="__main__")

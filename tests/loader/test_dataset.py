@@ -1,0 +1,154 @@
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import packprep
+from packprep.errors import PackprepError, UsageError
+from packprep.formats.manifest import read_manifest
+from packprep.formats.shard import read_shard, write_shard
+from packprep.loader import dataset as dataset_module
+from tests.loader.helpers import flat, labels_of, random_rows, real_segments, stored
+from tests.support import segment, write_dataset
+
+
+def test_no_label_or_position_crosses_a_boundary(tmp_path):
+    batch = stored(tmp_path, [[[5, 6, 7], [8, 9]]], 8)[0]
+    assert batch.input_ids.tolist() == [5, 6, 7, 8, 9]
+    assert batch.labels.tolist() == [-100, 6, 7, -100, 9]
+    assert batch.position_ids.tolist() == [0, 1, 2, 0, 1]
+    assert batch.cu_seqlens.tolist() == [0, 3, 5]
+    assert (batch.max_seqlen, batch.num_targets, batch.desirable) == (3, 3, None)
+    assert batch.cu_seqlens.dtype == torch.int32
+    for tensor in (batch.input_ids, batch.labels, batch.position_ids, batch.doc_ids):
+        assert tensor.dtype == torch.int64
+
+
+def test_an_eos_that_is_also_the_pad_id_is_trained_and_ends_no_segment(tmp_path):
+    batch = stored(tmp_path, [[[5, 0, 6, 7, 0]]], 8, align=4, eos_id=0, pad_id=0)[0]
+    assert batch.labels.tolist() == [-100, 0, 6, 7, 0, -100, -100, -100]
+    assert batch.cu_seqlens.tolist() == [0, 5, 8]
+
+
+def test_padding_between_chosen_and_rejected_joins_neither(tmp_path):
+    pair = [segment([1, 2, 3], [0, 0, 1], doc=7), segment([1, 2, 4, 5], [0, 0, 1, 1], doc=7)]
+    batch = stored(tmp_path, [pair], 8, align=4, kind="preference")[0]
+    assert batch.cu_seqlens.tolist() == [0, 3, 4, 8]
+    assert batch.doc_ids.tolist() == [7, -1, 7]
+    assert batch.labels.tolist() == [-100, -100, 3, -100, -100, -100, 4, 5]
+
+
+def test_desirable_labels_follow_their_segments(tmp_path):
+    rows = [
+        [segment([1, 2], desirable=False), segment([3, 4, 5], desirable=True)],
+        [segment([6, 7], desirable=True)],
+    ]
+    batch = packprep.collate(list(stored(tmp_path / "kto", rows, 8, align=2)))
+    assert batch.doc_ids.tolist() == [0, 1, -1, 2]
+    assert batch.desirable.tolist() == [False, True, False, True]
+    with pytest.raises(UsageError, match="desirable"):
+        packprep.collate([batch, stored(tmp_path / "text", [[[1, 2]]], 8)[0]])
+
+
+@pytest.mark.parametrize("align", [1, 4])
+@pytest.mark.parametrize("masked", [False, True])
+def test_any_rows_collate_to_what_was_stored(tmp_path, masked, align):
+    rows = random_rows(50, masked=masked, align=align)
+    dataset = stored(tmp_path, rows, 32, rows_per_shard=7, align=align)
+    assert len(dataset) == 50
+    for picks in np.random.default_rng(0).integers(-50, 50, (30, 3)):
+        batch = packprep.collate([dataset[i] for i in picks])
+        pieces = flat(rows[i] for i in picks)
+        assert real_segments(batch) == [p["ids"] for p in pieces]
+        assert real_segments(batch, "labels") == [labels_of(p) for p in pieces]
+        assert real_segments(batch, "position_ids") == [list(range(len(p["ids"]))) for p in pieces]
+        assert batch.doc_ids[batch.doc_ids >= 0].tolist() == [p["doc"] for p in pieces]
+        assert batch.num_targets == (batch.labels != -100).sum()
+        assert batch.num_targets == sum(t != -100 for p in pieces for t in labels_of(p))
+        assert batch.cu_seqlens[-1] == len(batch.input_ids)
+        assert batch.cu_seqlens.diff().min() > 0
+        assert batch.cu_seqlens.diff().max() == batch.max_seqlen
+        assert not (batch.cu_seqlens[:-1][batch.doc_ids >= 0] % align).any()
+
+
+def test_wide_ids_survive_and_a_changed_batch_leaves_the_dataset_alone(tmp_path):
+    dataset = stored(tmp_path, [[segment([70_000, 2**31 + 5], [1, 1])]], 4)
+    dataset[0].input_ids.zero_()
+    dataset[0].doc_ids.fill_(9)
+    assert dataset[0].input_ids.tolist() == [70_000, 2**31 + 5]
+    assert dataset[0].doc_ids.tolist() == [0]
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(PackprepError, match="no such folder"):
+        packprep.PackedArrowDataset(tmp_path / "absent")
+    dataset = stored(tmp_path, [[[1, 2]]], 4)
+    with pytest.raises(IndexError, match="has 1 rows"):
+        dataset[1]
+    with pytest.raises(UsageError, match="one or more rows"):
+        packprep.collate([])
+    with pytest.raises(TypeError):
+        dataset[0].to(torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        ("cu_seqlens", [0, 2, 3, 9, 0, 2]),
+        ("cu_seqlens", [0, 2, 3, 4, 0, 2]),
+        ("cu_seqlens", [1, 2, 3, 5, 0, 2]),
+        ("cu_seqlens", [0, 3, 2, 5, 0, 2]),
+        ("cu_seqlens", [0, 2, 2, 5, 0, 2]),
+        ("cu_seqlens", [0, 2 * 10**9, -2 * 10**9, 5, 0, 2]),
+        ("token_offsets", [0, 900, 7]),
+        ("token_offsets", [0, -2, 7]),
+        ("segment_offsets", [0, 900, 4]),
+        ("segment_offsets", [0, 0, 4]),
+    ],
+)
+def test_damaged_boundaries_never_reach_a_kernel(tmp_path, field, values):
+    write_dataset(tmp_path / "a", [[[1, 2], [3], [4, 5]], [[6, 7]]], 8)
+    write_dataset(tmp_path / "b", [[[1, 2], [3], [4, 5]], [[6, 7]]], 8)
+    info = read_manifest(tmp_path / "a").shards[0]
+    damaged = replace(read_shard(tmp_path / "a", info), **{field: np.array(values, np.int32)})
+    write_shard(tmp_path / "b" / info.name, damaged)
+    with pytest.raises(PackprepError, match=r"shard-0+\.arrow.*damaged"):
+        packprep.PackedArrowDataset(tmp_path / "b")[0]
+
+
+def test_mappings_and_descriptors_are_bounded(tmp_path, monkeypatch):
+    process = pytest.importorskip("psutil").Process()
+    monkeypatch.setattr(dataset_module, "MAX_MAPPED_SHARDS", 4)
+    dataset = stored(tmp_path, random_rows(40), 32, rows_per_shard=1)
+    descriptors = process.num_fds()
+    assert len(list(dataset)) == 40
+    assert process.num_fds() <= descriptors
+    assert sum(str(tmp_path) in mapping.path for mapping in process.memory_maps()) == 4
+
+
+def test_a_used_dataset_pickles_without_its_tokens(tmp_path):
+    dataset = stored(tmp_path, [[np.arange(50_000)]], 50_000)
+    assert len(dataset[0].input_ids) == 50_000
+    assert len(pickle.dumps(dataset)) < 5_000
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_deliver_the_stored_rows(tmp_path, method):
+    rows = random_rows(9)
+    dataset = stored(tmp_path, rows, 32, rows_per_shard=2)
+    loader = DataLoader(
+        dataset, 2, collate_fn=packprep.collate, num_workers=1, multiprocessing_context=method
+    )
+    assert flat(map(real_segments, loader)) == [p["ids"] for p in flat(rows)]
+
+
+@pytest.mark.gpu
+def test_batches_pin_and_move(tmp_path):
+    dataset = stored(tmp_path, random_rows(2), 32)
+    batch = next(iter(DataLoader(dataset, 2, collate_fn=packprep.collate, pin_memory=True)))
+    assert batch.input_ids.is_pinned() and batch.cu_seqlens.is_pinned()
+    moved = batch.to("cuda", non_blocking=True)
+    assert moved.cu_seqlens.is_cuda and moved.labels.tolist() == batch.labels.tolist()
