@@ -20,16 +20,16 @@ class Layout:
         return "chosen" in self.needs
 
 
-_CONTEXT = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
-_LABELLED = _CONTEXT | {"label": ("label", "kto_tag", "desirable")}
-_ALPACA = {"input": ("input", "context"), "history": ("history",)}
+_CONTEXT: Names = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+_LABELLED: Names = _CONTEXT | {"label": ("label", "kto_tag", "desirable")}
+_ALPACA: Names = {"input": ("input", "context"), "history": ("history",)}
 _SHAREGPT = ("conversations", "conversation")
 _REPLY = ("output", "response", "answer", "completion")
-_SIDES = {
+_SIDES: Names = {
     "chosen": ("chosen", "chosen_messages", "chosen_response", "response_chosen"),
     "rejected": ("rejected", "rejected_messages", "rejected_response", "response_rejected"),
 }
-_OPENAI = {
+_OPENAI: Names = {
     "prompt": ("input.messages",),
     "chosen": ("preferred_output",),
     "rejected": ("non_preferred_output",),
@@ -38,17 +38,17 @@ _OPENAI = {
 # The first pair layout that fits is taken. Among the others, two that fit are an ambiguity.
 LAYOUTS = (
     Layout("OpenAI preference pairs", "chat", _OPENAI, {"tools": ("input.tools", "tools")}),
-    Layout("preference pairs", "completion", {"prompt": ("prompt",)} | _SIDES, _CONTEXT),
+    Layout("preference pairs", "completion", {"prompt": ("prompt",), **_SIDES}, _CONTEXT),
     Layout(
         "ShareGPT preference pairs",
         "chat",
-        {"messages": (*_SHAREGPT, "messages")} | _SIDES,
+        {"messages": (*_SHAREGPT, "messages"), **_SIDES},
         _CONTEXT,
     ),
     Layout(
         "Alpaca preference pairs",
         "chat",
-        {"prompt": ("instruction", "question", "query", "input")} | _SIDES,
+        {"prompt": ("instruction", "question", "query", "input"), **_SIDES},
         _CONTEXT | _ALPACA,
     ),
     Layout("preference pairs with the prompt in both sides", "completion", _SIDES, _CONTEXT),

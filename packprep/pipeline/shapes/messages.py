@@ -86,22 +86,24 @@ def _read_message(raw: Any, columnar: bool) -> tuple[Message, bool]:
         raise RecordError(f"its reasoning is {describe(reasoning)}; write it as a string")
     calls = read_calls(given.get("tool_calls") or given.get("function_call") or [], columnar)
     if name in _CALLERS and content:
-        content, calls = "", calls + read_calls(content, columnar)
+        content, calls = None, calls + read_calls(content, columnar)
     elif content is None:
         if extras and not (calls or reasoning or role == "tool"):
             raise RecordError(f"it has no content, only {', '.join(extras)}; name the text content")
-        content = ""
+        # Some templates write an empty text block for empty content, and none for absent.
+        content = None if calls else ""
     elif role == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list | dict):
         content, thoughts, more = _read_parts(content, columnar)
         reasoning, calls = reasoning + thoughts, calls + more
+        content = None if calls and not content else content
     elif type(content) in (int, float):
         content = str(content)
     elif not isinstance(content, str):
         raise RecordError(f"its content is {describe(content)}; write a string or typed parts")
 
-    message = {"role": role, "content": content} | extras
+    message = {"role": role} | ({} if content is None else {"content": content}) | extras
     if role != "assistant":
         if calls:
             raise RecordError(f"a {role} message has tool calls; give them to the assistant")

@@ -84,7 +84,7 @@ def _history(values: dict[str, Any], columnar: bool) -> Chat:
 
 def _split_shared(chosen: str, rejected: str) -> tuple[str, str, str]:
     """The prompt is what both strings start with, back to the end of a whole word."""
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     partial = _WORD_THEN_SPACE.match(shared[::-1])
     # Scripts without spaces have no word to go back to.
     cut = len(shared) - (partial.end() if partial else 0) or len(shared)
@@ -104,7 +104,7 @@ def _completions(values: dict[str, Any]) -> tuple[Completion, ...]:
         prompt = _instruction(values)
     else:
         prompt, *replies = _split_shared(*replies)
-    earlier = [message["content"] for message in _history(values, False).messages]
+    earlier = [message.get("content") for message in _history(values, False).messages]
     prompt = "\n\n".join(filter(None, [_string(values, "system"), *earlier, prompt]))
     # An instruction, unlike a prompt, was not written to run on into its answer.
     if "history" in values and prompt and not prompt[-1].isspace():

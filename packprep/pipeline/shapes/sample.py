@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
-"""`role` and string `content`; perhaps `reasoning_content`, `tool_calls` and the record's own."""
+"""`role`; string `content`, which only a tool call may lack; perhaps `reasoning_content` (also as
+`thinking`), `tool_calls` and the record's own keys."""
 
 
 @dataclass(slots=True)

@@ -46,7 +46,7 @@ def read_calls(value: Any, columnar: bool) -> list[dict[str, Any]]:
                 'a tool call has no name; write it as {"name": ..., "arguments": ...}'
             )
         keys = ("arguments", "parameters", "input")
-        arguments = next((function[key] for key in keys if function.get(key) is not None), {})
+        arguments: Any = next((function[key] for key in keys if function.get(key) is not None), {})
         while isinstance(arguments, str):
             arguments = decode_json(arguments.strip() or "{}", "a tool call's arguments")
         if not isinstance(arguments, dict):

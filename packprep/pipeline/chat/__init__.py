@@ -1,0 +1,1 @@
+"""Samples to text, with the character ranges that are trained."""

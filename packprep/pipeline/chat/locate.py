@@ -1,0 +1,189 @@
+"""Chooses how to find the assistant's text, trusting a method only where a probe bears it out."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from packprep.errors import RecordError
+from packprep.pipeline.chat.dialect import Dialect
+from packprep.pipeline.chat.probes import (
+    ANSWER,
+    REASONING,
+    WORD_PATTERN,
+    Probe,
+    Structure,
+    make_probe,
+    structure_of,
+)
+from packprep.pipeline.chat.template import Span, TemplateFailure, Tools, Trace
+from packprep.pipeline.chat.turns import Turns, Unsure
+from packprep.pipeline.shapes.sample import Message
+
+NO_END = "no end-of-turn token after the last answer"
+TAGS_IGNORED = "generation tags ignored: they do not mark just the assistant's text"
+_WORDS = re.compile(WORD_PATTERN)
+
+Method = Callable[[Trace, list[Message], Tools, int], list[list[Span]]]
+
+
+class UnknownSpans(RecordError):
+    """The text is known, but not which of it to train."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a probe showed of one method, for all chats of one structure."""
+
+    doubt: str | None = None
+    notes: tuple[str, ...] = ()
+    shut_out: tuple[int, ...] = ()
+    """The assistant turns with reasoning that the generation prompt rules out."""
+
+
+class Locator:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self._turns = Turns(dialect)
+        # A verdict depends on its arguments alone, so the cache changes no result.
+        self._verdict = lru_cache(maxsize=4096)(self._judge)
+        self._methods: tuple[Method, ...] = (self._by_tags, self._by_loop, self._by_prefixes)
+
+    def locate(
+        self, trace: Trace, messages: list[Message], tools: Tools, size: int
+    ) -> tuple[list[list[Span]], Verdict]:
+        """The trained ranges of each assistant message."""
+        structure = structure_of(messages)
+        doubts = []
+        for number in (0, 1, 2) if trace.tagged else (1, 2):
+            verdict = self._verdict(structure, number)
+            try:
+                if verdict.doubt:
+                    raise Unsure(verdict.doubt)
+                return self._methods[number](trace, messages, tools, size), verdict
+            except Unsure as doubt:
+                doubts.append(str(doubt))
+        raise UnknownSpans(
+            "cannot tell which text the chat template writes for the assistant: "
+            f"{'; '.join(dict.fromkeys(doubts))}. Put {{% generation %}} and "
+            "{% endgeneration %} around that text in a copy of the template and pass it with "
+            "--chat-template FILE, or use --train-on all"
+        )
+
+    def _by_tags(self, trace: Trace, messages: list[Message], *_: object) -> list[list[Span]]:
+        count = sum(message["role"] == "assistant" for message in messages)
+        spans = merge(trace.tagged)
+        if len(trace.replies) == count:
+            starts = [start for start, _ in trace.replies]
+            turns: list[list[Span]] = [[] for _ in starts]
+            for span in trace.tagged:
+                number = bisect_right(starts, span[0]) - 1
+                if number < 0:
+                    raise Unsure("its generation tags mark text before the first answer")
+                turns[number].append(span)
+            return turns
+        if len(spans) != count:
+            raise Unsure("its generation tags do not match the assistant's messages one to one")
+        return [[span] for span in spans]
+
+    def _by_loop(self, trace: Trace, messages: list[Message], *_: object) -> list[list[Span]]:
+        return self._turns.spans(trace, messages)
+
+    def _by_prefixes(
+        self, trace: Trace, messages: list[Message], tools: Tools, size: int
+    ) -> list[list[Span]]:
+        """Renders the chat up to each turn: slow, and sure where each is a prefix of the whole."""
+        turns = []
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            try:
+                prompt = self.dialect.render(messages[:index], tools, size, cue=True).text
+                answered = self.dialect.render(messages[: index + 1], tools, size).text
+            except TemplateFailure:
+                raise Unsure("it fails on the start of the chat") from None
+            if not trace.text.startswith(answered):
+                answered = answered.removesuffix(self.dialect.template.eos)
+            if not (trace.text.startswith(answered) and answered.startswith(prompt)):
+                raise Unsure("it writes earlier turns differently once later ones follow")
+            turns.append([(len(prompt), len(answered))])
+        return turns
+
+    def _judge(self, structure: Structure, number: int) -> Verdict:
+        probe = make_probe(structure, self.dialect.with_tools)
+        trace = self.dialect.attempt(probe)
+        if trace is None:
+            return Verdict("it fails on a test chat with the same turns")
+        method = self._methods[number]
+        try:
+            turns = method(trace, probe.messages, probe.tools, probe.size)
+            notes, reasoned = _check_words(probe, trace.text, turns, method == self._by_tags)
+            self._check_headers(probe, trace.text, turns, method == self._by_prefixes)
+        except Unsure as doubt:
+            return Verdict(str(doubt))
+        if method == self._by_tags:
+            return Verdict(None, tuple(notes))
+        if trace.tagged:
+            notes.append(TAGS_IGNORED)
+        if probe.words and trace.text.rstrip().endswith(probe.words[-1 - bool(probe.tools)].text):
+            notes += [NO_END] if structure[-1][0] == "assistant" else []
+        roles = [None, *(message["role"] for message in probe.messages)]
+        befores = [roles[i] for i, role in enumerate(roles[1:]) if role == "assistant"]
+        openings = {reply: self._turns.opening(befores[reply]) for reply in sorted(reasoned)}
+        shut = [reply for reply, found in openings.items() if found and found.shuts_out_reasoning]
+        return Verdict(None, tuple(notes), tuple(shut))
+
+    def _check_headers(
+        self, probe: Probe, text: str, turns: list[list[Span]], needs_cue: bool
+    ) -> None:
+        leads = [_WORDS.split(text[slice(*spans[0])], 1)[0] for spans in turns if spans]
+        unsafe = any("assistant" in lead.lower() for lead in leads)
+        if needs_cue and any(lead.strip() for lead in leads):
+            first = next(i for i, m in enumerate(probe.messages) if m["role"] == "assistant")
+            start = Probe(probe.messages[:first], probe.tools, probe.words)
+            unsafe |= self.dialect.attempt(start) == self.dialect.attempt(start, cue=True)
+        if unsafe:
+            raise Unsure("the assistant's header cannot be told from its answer")
+
+
+def _check_words(
+    probe: Probe, text: str, turns: list[list[Span]], tagged: bool
+) -> tuple[list[str], set[int]]:
+    """Notes on what was left out, and the turns whose reasoning was written."""
+    written = set(_WORDS.findall(text))
+    owners: dict[str, set[int]] = {}
+    for reply, spans in enumerate(turns):
+        for start, end in spans:
+            for found in _WORDS.findall(text, start, end):
+                owners.setdefault(found, set()).add(reply)
+    replies = [message for message in probe.messages if message["role"] == "assistant"]
+    notes, reasoned = [], set()
+    for word, what, turn in probe.words:
+        trained = owners.get(word, set())
+        if trained - {turn}:
+            raise Unsure(f"it writes {what} inside another assistant turn")
+        if word not in written:
+            if what == ANSWER and turn is not None and "tool_calls" not in replies[turn]:
+                raise Unsure("it leaves out an assistant message")
+            beside = " beside tool calls" if what == ANSWER else ""
+            notes.append(f"{what}{beside} dropped by the template")
+        elif turn is not None and not trained and tagged and what != ANSWER:
+            notes.append(f"{what} not trained: outside the template's generation tags")
+        elif turn is not None:
+            if what == REASONING:
+                reasoned.add(turn)
+            if not trained:
+                raise Unsure(f"it writes {what} outside the assistant's turn")
+    return list(dict.fromkeys(notes)), reasoned
+
+
+def merge(spans: list[Span]) -> list[Span]:
+    """Joins sorted ranges that touch, and drops empty ones."""
+    merged: list[Span] = []
+    for start, end in spans:
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        elif start < end:
+            merged.append((start, end))
+    return merged

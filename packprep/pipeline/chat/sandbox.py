@@ -1,0 +1,161 @@
+"""The Jinja environment of transformers, with a fixed date, limits and a few short cuts."""
+
+import datetime
+import json
+from collections.abc import Iterable
+from itertools import repeat
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.ext import loopcontrols
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+from packprep.pipeline.chat.compiler import GenerationTag, Generator
+
+BASE_LIMIT = 1_000_000
+"""Characters of output, and steps, that a template may always use."""
+GROWTH_LIMIT = 20
+"""How many more of each it may use for each byte of the chat."""
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_READS = ("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "lower", "upper")
+_LOOP_FACTS = ("index", "index0", "first", "last", "length")
+_HARMLESS = {
+    str: frozenset(_READS),
+    dict: frozenset(("get", "items", "keys", "values")),
+    LoopContext: frozenset(_LOOP_FACTS),
+}
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    if not ensure_ascii and indent is None and separators is None and not sort_keys:
+        return _encode(value)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _fail(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+class _Namespace(Namespace):
+    """Holds public names only: Python looks up private ones, and would call what it finds."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace may not hold the private name {name!r}")
+        _contents(self)[name] = value
+
+
+def _contents(namespace: Namespace) -> dict[str, Any]:
+    return object.__getattribute__(namespace, "_Namespace__attrs")
+
+
+class _DictMaker:
+    """Stands in for `dict`, so that templates cannot reach the methods that change one."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Holds the limits of the render in progress, so one instance serves one thread."""
+
+    code_generator_class = Generator
+    intercepted_binops = frozenset(("*", "**"))
+
+    def __init__(self, date: datetime.date) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+        )
+        midnight = datetime.datetime(date.year, date.month, date.day)
+        self.filters["tojson"] = _tojson
+        self.globals.update(
+            raise_exception=_fail,
+            strftime_now=lambda format: midnight.strftime(format),
+            namespace=_Namespace,
+            dict=_DictMaker(),
+        )
+        self.watched: int | None = None
+        self.allow(0, 0)
+
+    def allow(self, size: int, messages: int) -> None:
+        """Sets the limits for one render of a chat of `size` bytes."""
+        self.limit = BASE_LIMIT + GROWTH_LIMIT * size
+        # Some templates look through all messages at each message.
+        self.steps = repeat(False, self.limit + 4 * messages * messages)
+
+    def out_of_steps(self) -> NoReturn:
+        _fail(f"it was still looping after {self.limit:,} steps")
+
+    def too_long(self) -> NoReturn:
+        _fail(f"its output passed the limit of {self.limit:,} characters")
+
+    def bounded(self, value: Any) -> Any:
+        if isinstance(value, str | list | tuple) and len(value) > self.limit:
+            self.too_long()
+        return value
+
+    def concat(self, pieces: Iterable[str]) -> str:
+        pieces = list(pieces)
+        if sum(map(len, pieces)) > self.limit:
+            self.too_long()
+        return "".join(pieces)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for value, times in ((left, right), (right, left))[: 1 if operator == "**" else 2]:
+            if isinstance(times, int):
+                if isinstance(value, str | list | tuple):
+                    size = len(value) * times
+                elif isinstance(value, int):
+                    size = value.bit_length() * (times if operator == "**" else 1)
+                else:
+                    continue
+                if size > self.limit:
+                    self.too_long()
+        return super().call_binop(context, operator, left, right)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is _Namespace:
+            contents = _contents(obj)
+            if attribute in contents:
+                return contents[attribute]
+        elif attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind = type(function)
+        if function is _Namespace:
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return _Namespace(*args, **kwargs)
+        if kind is BuiltinMethodType:
+            harmless = function.__name__ in _HARMLESS.get(type(function.__self__), ())
+            if harmless and kwargs.keys() <= {"_loop_vars"}:
+                return function(*args)
+        elif kind is Macro:
+            for value in (*args, *kwargs.values()):
+                self.bounded(value)
+        return super().call(context, function, *args, **kwargs)

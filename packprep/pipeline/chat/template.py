@@ -1,0 +1,95 @@
+"""One compiled chat template, and what a render of it shows."""
+
+import datetime
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from packprep.errors import RecordError, UsageError
+from packprep.pipeline.chat.compiler import CLOSE, LOOP_END, instrument
+from packprep.pipeline.chat.sandbox import Sandbox
+from packprep.pipeline.shapes.sample import Message
+
+Span = tuple[int, int]
+Tools = list[dict[str, Any]] | None
+
+
+class TemplateFailure(RecordError):
+    """The template raised an error on this chat."""
+
+
+@dataclass(slots=True)
+class Trace:
+    text: str
+    replies: list[Span]
+    """What the watched loop wrote in each pass over an assistant message."""
+    loop_end: int | None
+    tagged: list[Span]
+    """What the generation blocks wrote."""
+
+
+class Template:
+    def __init__(self, source: str, variables: dict[str, Any], date: datetime.date) -> None:
+        self.source = source
+        self.sandbox = Sandbox(date)
+        try:
+            tree = self.sandbox.parse(source)
+            self.loops = instrument(tree)
+            tree.set_environment(self.sandbox)
+            self._compiled = self.sandbox.from_string(tree)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            line = (
+                f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            )
+            raise UsageError(
+                f"the chat template is not valid Jinja{line}: {error}. "
+                "Correct it, or pass another with --chat-template FILE"
+            ) from None
+        self.eos: str = variables.get("eos_token") or ""
+        self._variables = {**self.sandbox.globals, "documents": None, **variables}
+
+    def render(self, messages: list[Message], tools: Tools, size: int, cue: bool = False) -> Trace:
+        """`size` is the chat's in bytes, for the limits. `cue` adds the generation prompt."""
+        self.sandbox.allow(size, len(messages))
+        limit = self.sandbox.limit
+        variables = self._variables.copy()
+        variables["messages"] = messages
+        variables["tools"] = tools
+        variables["add_generation_prompt"] = cue
+        pieces, replies, tagged = [], [], []
+        at = opened = 0
+        reply = loop_end = None
+        try:
+            context = self._compiled.new_context(variables, shared=True)
+            piece: Any
+            for piece in self._compiled.root_render_func(context):
+                if isinstance(piece, str):
+                    pieces.append(piece)
+                    at += len(piece)
+                    if at > limit:
+                        self.sandbox.too_long()
+                elif type(piece) is tuple or piece == LOOP_END:
+                    if reply is not None:
+                        replies.append((reply, at))
+                    if piece == LOOP_END:
+                        reply, loop_end = None, at
+                    else:
+                        reply = at if _is_reply(piece[0], messages) else None
+                elif piece != CLOSE:
+                    opened = at
+                elif at > opened:
+                    tagged.append((opened, at))
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise TemplateFailure(
+                f"the chat template failed on this chat: {str(error) or type(error).__name__}. "
+                "Change the record, or pass another template with --chat-template FILE"
+            ) from None
+        return Trace("".join(pieces), replies, loop_end, tagged)
+
+
+def _is_reply(item: Any, messages: list[Message]) -> bool:
+    """Loops run over the messages, over copies that the template made, or over their indices."""
+    if type(item) is int and 0 <= item < len(messages):
+        item = messages[item]
+    return type(item) is dict and item.get("role") == "assistant"

@@ -1,0 +1,192 @@
+"""Finds the trained text inside what a template's message loop wrote for each assistant turn.
+
+A turn is trained from where the model would take over at inference, the end of the generation
+prompt, to where it would stop. No prefix of the chat is rendered, so it does not matter that
+many templates write a turn differently once another follows it.
+"""
+
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+
+from packprep.pipeline.chat.dialect import Dialect
+from packprep.pipeline.chat.probes import (
+    ANSWER,
+    CALL,
+    REASONING,
+    REPLY,
+    RESULT,
+    THOUGHT,
+    USER,
+    Outline,
+    Structure,
+    make_probe,
+)
+from packprep.pipeline.chat.template import Span, Trace
+from packprep.pipeline.shapes.sample import Message
+
+_TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+_TAGS = re.compile(_TAG)
+_NEXT_TAG = re.compile(rf"\s*(?:{_TAG})")
+_UNITS = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
+_THINKING = re.compile(r"[<\[][^<>\[\]\s]*(?:think|thought|reason)|<[^<>\s]+>thought", re.I)
+
+
+class Unsure(Exception):
+    """A method cannot tell which text is the assistant's. The message says why."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    header: str
+    """What every assistant turn starts with."""
+    prefill: str
+    """The rest of the generation prompt, such as an opened thinking block."""
+    shuts_out_reasoning: bool
+    """The prefill is there in place of reasoning, which the model then never writes."""
+
+
+def _shared_start(first: str, second: str) -> str:
+    pairs = zip(_UNITS.findall(first), _UNITS.findall(second), strict=False)
+    return "".join(unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _before_thinking(text: str) -> str:
+    found = _THINKING.search(text)
+    return text[: found.start()] if found else text
+
+
+class Turns:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._openings: dict[str | None, Opening | None] = {}
+        self._eos = dialect.template.eos
+        self.found = self._watch_message_loop()
+        # Whether a turn lacks an end token of its own, when another follows and when none does.
+        self._open_inside = self._is_open((USER, REPLY, USER))
+        self._open_at_end = self._is_open((USER, REPLY))
+        self._result_tags = self._learn_result_tags()
+
+    def spans(self, trace: Trace, messages: list[Message]) -> list[list[Span]]:
+        """The trained ranges of each assistant message."""
+        text, replies = trace.text, iter(trace.replies)
+        turns = []
+        before = None
+        for index, message in enumerate(messages):
+            role = message["role"]
+            if role == "assistant":
+                start, end = next(replies, (-1, -1))
+                if start < 0:
+                    raise Unsure("its loop does not write the assistant's messages one by one")
+                start = self._after_opening(text, start, end, before)
+                if index + 1 == len(messages):
+                    end = self._end_of_chat(text, end)
+                elif self._open_inside and messages[index + 1]["role"] != "assistant":
+                    # The token that opens the next turn is the one that the model stops with.
+                    end = tag.end() if (tag := _NEXT_TAG.match(text, end)) else end
+                if text.endswith("> ", start, end):
+                    # A space after the end token joins the next turn's first token.
+                    end -= 1
+                if self._result_tags and "tool_calls" in message:
+                    turns.append(_around_results(text, start, end, *self._result_tags))
+                else:
+                    turns.append([(start, end)])
+            before = role
+        if next(replies, None):
+            raise Unsure("its loop writes more assistant turns than the chat has")
+        return turns
+
+    def opening(self, before: str | None) -> Opening | None:
+        """How a turn starts after a message of the role `before`."""
+        if before not in self._openings:
+            self._openings[before] = self._learn_opening(before)
+        return self._openings[before]
+
+    def _after_opening(self, text: str, start: int, end: int, before: str | None) -> int:
+        opening = self._openings.get(before) or self.opening(before)
+        if opening is None or not text.startswith(opening.header, start, end):
+            raise Unsure("an assistant turn does not start with its generation prompt")
+        start += len(opening.header)
+        if opening.prefill and text.startswith(opening.prefill, start, end):
+            start += len(opening.prefill)
+            # The blank line of an empty thinking block is one token, begun by the prompt.
+            if opening.prefill[-1] == "\n" and text.startswith("\n</", start, end):
+                start += 1
+        return start
+
+    def _end_of_chat(self, text: str, end: int) -> int:
+        if end == len(text):
+            return end
+        if self._open_at_end and (tag := _NEXT_TAG.match(text, end)):
+            header = opening.header.strip() if (opening := self.opening("user")) else ""
+            if not header.startswith(tag.group().strip()):
+                end = tag.end()
+        return len(text) if self._eos and text[end:].strip() == self._eos else end
+
+    def _last_reply(self, structure: Structure, what: str = ANSWER) -> tuple[str, str] | None:
+        """What the loop writes before and after the last `what` of a probe's last reply."""
+        probe = make_probe(structure, self._dialect.with_tools)
+        trace = self._dialect.attempt(probe)
+        if trace is None or not trace.replies:
+            return None
+        lead, word, rest = trace.text[slice(*trace.replies[-1])].partition(probe.last(what))
+        return (lead, rest) if word else None
+
+    def _watch_message_loop(self) -> bool:
+        template = self._dialect.template
+        for number in range(template.loops):
+            template.sandbox.watched = number
+            if self._last_reply((USER, REPLY)):
+                return True
+        template.sandbox.watched = None
+        return False
+
+    def _is_open(self, structure: Structure) -> bool:
+        around = self._last_reply(structure)
+        return around is not None and not around[1].strip()
+
+    def _learn_opening(self, before: str | None) -> Opening | None:
+        leads: dict[str | None, Structure] = {None: (), "tool": (USER, CALL, RESULT)}
+        leads["assistant"] = (USER, REPLY)
+        lead_in = leads.get(before, (Outline(before or ""),))
+        around = self._last_reply((*lead_in, REPLY)) or self._last_reply((*lead_in, REPLY, USER))
+        cued = self._dialect.attempt(make_probe(lead_in, self._dialect.with_tools), cue=True)
+        if around is None or cued is None or cued.loop_end is None:
+            return None if before == "user" else self.opening("user")
+        lead, cue = around[0], cued.text[cued.loop_end :]
+        if not cue.strip() or cue.strip() == self._eos:
+            # With no generation prompt, all that precedes the answer can only be a header.
+            return Opening(_before_thinking(lead) if lead.strip() else cue[: len(lead)], "", False)
+
+        header = _before_thinking(_shared_start(cue, lead))
+        prefill = cue[len(header) :]
+        if _before_thinking(prefill).strip() and _before_thinking(lead[len(header) :]).strip():
+            return None
+        thought = self._last_reply((*lead_in, THOUGHT), REASONING)
+        shut = bool(_THINKING.search(prefill) and thought and not thought[0].startswith(cue))
+        return Opening(header, prefill, shut)
+
+    def _learn_result_tags(self) -> tuple[str, str] | None:
+        """The tags around a tool's result, where it is written inside the turn that called it."""
+        probe = make_probe((USER, CALL, RESULT, REPLY), self._dialect.with_tools)
+        answered = self._dialect.attempt(probe)
+        waiting = self._dialect.attempt(make_probe((USER, CALL), self._dialect.with_tools))
+        if not (answered and answered.replies and waiting and waiting.replies):
+            return None
+        lead, word, rest = answered.text[slice(*answered.replies[0])].partition(
+            probe.last("tool results")
+        )
+        call = _shared_start(lead, waiting.text[slice(*waiting.replies[0])])
+        openers, closers = _TAGS.findall(call), _TAGS.findall(rest)
+        return (openers[-1], closers[-1]) if word and openers and closers else None
+
+
+def _around_results(text: str, start: int, end: int, opener: str, closer: str) -> list[Span]:
+    """The model stops by writing the first opener; what follows is the tools' until they close."""
+    first, last = text.find(opener, start, end), text.rfind(closer, start, end)
+    if last < 0:
+        return [(start, end)]
+    if not 0 <= first < last or text.count(opener, start, end) != text.count(closer, start, end):
+        raise Unsure(f"it marks tool results with {opener}, which this chat also contains")
+    last += len(closer)
+    return [(start, first + len(opener)), *([(last, end)] if last < end else [])]
