@@ -13,13 +13,19 @@ if TYPE_CHECKING:
     from packprep.loader.batch import PackedBatch as PackedBatch
     from packprep.loader.batch import collate as collate
     from packprep.loader.dataset import PackedArrowDataset as PackedArrowDataset
+    from packprep.loader.loader import PackedLoader as PackedLoader
+    from packprep.loader.logprobs import segment_logprobs as segment_logprobs
+    from packprep.loader.mixture import mix as mix
+    from packprep.loader.transformers_attention import register_attention as register_attention
     from packprep.loader.transformers_inputs import (
         collate_for_transformers as collate_for_transformers,
     )
+    from packprep.pipeline.api import build as build
 
 # Imported on first use: building must not load torch, and loading must not load Numba.
 _HOMES = {
     "PackprepError": "errors",
+    "build": "pipeline.api",
     "pack": "binpack.pack",
     "PackedArrowDataset": "loader.dataset",
     "PackedBatch": "loader.batch",
@@ -27,6 +33,10 @@ _HOMES = {
     "varlen_attention": "loader.attention",
     "attention_backend": "loader.attention",
     "collate_for_transformers": "loader.transformers_inputs",
+    "PackedLoader": "loader.loader",
+    "mix": "loader.mixture",
+    "segment_logprobs": "loader.logprobs",
+    "register_attention": "loader.transformers_attention",
 }
 
 __all__ = list(_HOMES)

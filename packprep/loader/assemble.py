@@ -29,6 +29,7 @@ class RowLayout:
     seq_len: int
     align: int
     max_segments: int
+    pairs: bool
     labelled: bool
 
     @property

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from packprep.errors import UsageError
 from packprep.loader.kernels import KERNELS, obstacle, run_kernel
+from packprep.loader.masks import check_window
 from packprep.loader.segment_sdpa import Options, segment_sdpa
 
 
@@ -30,8 +31,7 @@ def varlen_attention(
     `window` places from it. `backend` is auto, flash2, flash3, flash4, torch or sdpa.
     """
     _check_shapes(q, k, v, cu_seqlens)
-    if window is not None and window < 1:
-        raise UsageError(f"window is {window}. Give 1 or more, or None for no window.")
+    check_window(window)
     dtype = _compute_dtype(q)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     options = Options(causal, scale, window, softcap or None, dropout)

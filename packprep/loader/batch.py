@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from packprep.errors import UsageError
+from packprep.loader import masks
 
 IGNORE = -100
 PADDING_DOC = -1
@@ -57,6 +58,18 @@ class PackedBatch:
         from packprep.loader.transformers_inputs import model_inputs
 
         return model_inputs(self, config)
+
+    def for_sdpa(self, *, causal: bool = True, window: int | None = None) -> Tensor:
+        """bool [1, 1, T, T], true where a query may see a key: SDPA's `attn_mask`."""
+        return masks.sdpa_mask(self.token_segments(), causal, window)
+
+    def for_flex_attention(self, *, causal: bool = True, window: int | None = None) -> Any:
+        """The `block_mask` of `flex_attention`."""
+        return masks.flex_block_mask(self.token_segments(), causal, window)
+
+    def for_xformers(self, *, causal: bool = True, window: int | None = None) -> Any:
+        """The `attn_bias` of xformers' `memory_efficient_attention`."""
+        return masks.xformers_bias(self.cu_seqlens, causal, window)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedBatch":
         changed: dict[str, Any] = {

@@ -1,0 +1,58 @@
+"""Order as a pure function of a key and a position, and the dealing of a step's rows to ranks."""
+
+import hashlib
+import heapq
+
+import numpy as np
+
+# Saved loader states depend on every constant here.
+_ROUNDS = 8
+_MIN_HALF_BITS = 3  # Narrower networks favour some orders visibly.
+
+
+def shuffled(positions: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarray:
+    """Positions in an endless stream of passes over range(size), each pass in a new order."""
+    passes, values = np.divmod(positions.astype(np.uint64), np.uint64(size))
+    # Hashed together, not added: seed 0's second pass must not be seed 1's first.
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
+    keys = _scramble(_scramble(passes) ^ np.uint64(int.from_bytes(digest, "little")))
+    half = max(-(-(size - 1).bit_length() // 2), _MIN_HALF_BITS)
+    # The network permutes a power of four; stepping on until inside range(size) stays one-to-one.
+    pending = np.arange(len(values))
+    while len(pending):
+        values[pending] = _feistel(values[pending], keys[pending], half)
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
+
+
+def deal(rows: int, ranks: int) -> list[np.ndarray]:
+    """Each rank's places among a step's rows: consecutive, and as equal in number as can be."""
+    return np.array_split(np.arange(rows), ranks)
+
+
+def deal_by_cost(costs: np.ndarray, ranks: int) -> list[np.ndarray]:
+    """As `deal`, but the dearest row left goes to the rank with room that has least so far."""
+    room = [len(hand) for hand in deal(len(costs), ranks)]
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks) if room[rank]]
+    for place in np.argsort(-costs, kind="stable").tolist():
+        load, rank = heapq.heappop(loads)
+        hands[rank].append(place)
+        if len(hands[rank]) < room[rank]:
+            heapq.heappush(loads, (load + int(costs[place]), rank))
+    return [np.array(hand, np.int64) for hand in hands]
+
+
+def _feistel(values: np.ndarray, keys: np.ndarray, half: int) -> np.ndarray:
+    shift, mask = np.uint64(half), np.uint64((1 << half) - 1)
+    left, right = values >> shift, values & mask
+    for number in range(_ROUNDS):
+        left, right = right, left ^ (_scramble(keys ^ right ^ np.uint64(number << 32)) & mask)
+    return (left << shift) | right
+
+
+def _scramble(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
