@@ -16,12 +16,16 @@ class Problem:
     capacity: int
     max_items: int
 
+    @property
+    def total(self) -> int:
+        return int(self.sizes @ self.counts)
+
     def with_counts(self, counts: Ints) -> "Problem":
         return replace(self, counts=counts)
 
 
-def group_by_length(lengths: Ints) -> tuple[Ints, Ints, Ints]:
-    """The distinct lengths, longest first, their counts, and the items in that order."""
+def group_by_length(lengths: Ints, capacity: int, max_items: int) -> tuple[Problem, Ints]:
+    """The problem, and the items in the order of its kinds."""
     longest = int(lengths.max())
     if longest <= 8 * len(lengths) + 4096:
         keys, values = lengths, np.arange(longest + 1, dtype=np.int64)
@@ -32,7 +36,8 @@ def group_by_length(lengths: Ints) -> tuple[Ints, Ints, Ints]:
     items = np.empty(len(keys), np.int64)
     _scatter(keys, offsets_of(counts)[-2::-1].copy(), items)
     present = counts > 0
-    return values[::-1][present], counts[present], items
+    sizes, counts = values[::-1][present], counts[present]
+    return Problem(sizes=sizes, counts=counts, capacity=capacity, max_items=max_items), items
 
 
 @kernel

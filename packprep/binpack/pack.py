@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from packprep.binpack.best_fit import best_fit
 from packprep.binpack.bounds import lower_bound
-from packprep.binpack.histogram import Problem, group_by_length
+from packprep.binpack.histogram import group_by_length
 from packprep.binpack.in_order import fill_in_order
 from packprep.binpack.kernel import Ints, offsets_of
 from packprep.binpack.patterns import deal
+from packprep.binpack.search import search
 from packprep.errors import UsageError
 
 # Leaves room to add two sums in an int64.
@@ -54,15 +55,21 @@ class Packing:
         return f"Packing(num_rows={self.num_rows}, lower_bound={self.lower_bound})"
 
 
+def _optimal(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
+    problem, items = group_by_length(lengths, capacity, max_items)
+    patterns, bound = search(problem)
+    return Packing(*deal(patterns, problem.counts, items, seed), bound, lengths)
+
+
 def _bfd(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
-    sizes, counts, items = group_by_length(lengths)
-    problem = Problem(sizes=sizes, counts=counts, capacity=capacity, max_items=max_items)
-    bound = lower_bound(sizes, counts, capacity, max_items)
-    return Packing(*deal(best_fit(problem), counts, items, seed), bound, lengths)
+    problem, items = group_by_length(lengths, capacity, max_items)
+    bound = lower_bound(problem.sizes, problem.counts, capacity, max_items)
+    return Packing(*deal(best_fit(problem), problem.counts, items, seed), bound, lengths)
 
 
 def _sequential(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
-    bound = lower_bound(*group_by_length(lengths)[:2], capacity, max_items)
+    problem, _ = group_by_length(lengths, capacity, max_items)
+    bound = lower_bound(problem.sizes, problem.counts, capacity, max_items)
     order, row_offsets, _ = fill_in_order(lengths, capacity, max_items, cut=False)
     return Packing(order, row_offsets, bound, lengths)
 
@@ -75,6 +82,7 @@ def _concat(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
 
 
 STRATEGIES: dict[str, Callable[[Ints, int, int, int], Packing]] = {
+    "optimal": _optimal,
     "bfd": _bfd,
     "sequential": _sequential,
     "concat": _concat,
@@ -84,7 +92,7 @@ STRATEGIES: dict[str, Callable[[Ints, int, int, int], Packing]] = {
 def pack(
     lengths: ArrayLike,
     capacity: int,
-    strategy: str = "bfd",
+    strategy: str = "optimal",
     max_items: int | None = None,
     seed: int = 0,
 ) -> Packing:

@@ -17,9 +17,28 @@ class Patterns:
     kinds: Ints
     copies: Ints
 
+    @classmethod
+    def empty(cls) -> "Patterns":
+        none = np.zeros(0, np.int64)
+        return cls(none, np.zeros(1, np.int64), none, none)
+
     @property
     def num_rows(self) -> int:
         return int(self.repeats.sum())
+
+    def __add__(self, other: "Patterns") -> "Patterns":
+        return Patterns(
+            np.concatenate([self.repeats, other.repeats]),
+            np.concatenate([self.offsets[:-1], other.offsets + len(self.kinds)]),
+            np.concatenate([self.kinds, other.kinds]),
+            np.concatenate([self.copies, other.copies]),
+        )
+
+    def counts(self, kinds: int) -> Ints:
+        """The items of each kind in all rows."""
+        counts = np.zeros(kinds, np.int64)
+        np.add.at(counts, self.kinds, self.copies * np.repeat(self.repeats, np.diff(self.offsets)))
+        return counts
 
 
 def deal(patterns: Patterns, counts: Ints, items: Ints, seed: int) -> tuple[Ints, Ints]:

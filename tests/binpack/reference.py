@@ -51,3 +51,13 @@ def brute_force(lengths, capacity, max_items=None):
 
     place(0, [])
     return best
+
+
+def random_case(rng, most_items):
+    """Lengths, a capacity and an item limit. Best fit does badly on the narrow ranges."""
+    capacity = rng.choice([1, 7, 20, 100, 1000, 10**6, 2**40, 2**52 + 1])
+    low, high = rng.choice([(0, 1), (0, 0.3), (0.2, 0.5), (0.15, 0.7), (0.1, 0.25), (0.3, 0.36)])
+    low, high = max(1, int(low * capacity)), max(1, int(high * capacity))
+    sizes = [rng.randint(low, high) for _ in range(rng.choice([2, 5, 100]))]
+    lengths = rng.choices(sizes, k=rng.randint(1, most_items))
+    return lengths, capacity, rng.choice([None, None, None, 1, 2, 3, 5, 20])

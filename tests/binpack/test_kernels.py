@@ -1,0 +1,66 @@
+"""What must hold from one process, or one machine, to the next."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from packprep.binpack.kernel import kernel
+from tests.support import ROOT
+
+# Reaches every kernel, with arguments of several types.
+SCRIPT = """
+import json, sys
+import numpy as np, xxhash
+from numba.core.dispatcher import Dispatcher
+from packprep.binpack.pack import STRATEGIES, pack
+from packprep.binpack.shuffle import permutation
+
+digest = xxhash.xxh64(permutation(1000, 7).astype("<i8").tobytes())
+for capacity, max_items, dtype in (200, None, "u1"), (10**6, None, "i4"), (4096, 3, "i8"):
+    lengths = (capacity // 5 + np.arange(400) ** 2 * 7919 % (capacity // 3)).astype(dtype)
+    for strategy in STRATEGIES:
+        packing = pack(lengths, capacity, strategy, max_items, seed=7)
+        for part in packing.order, packing.row_offsets, [packing.lower_bound]:
+            digest.update(np.asarray(part, "<i8").tobytes())
+kernels = {
+    f"{name}.{key}": [len(value.stats.cache_misses), len(value.signatures)]
+    for name, module in list(sys.modules.items()) if name.startswith("packprep.binpack")
+    for key, value in vars(module).items() if isinstance(value, Dispatcher)
+}
+print(json.dumps({"digest": digest.hexdigest(), "kernels": kernels}))
+"""
+
+
+def run(**variables):
+    command = [sys.executable, "-c", SCRIPT]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | variables))
+
+
+@pytest.fixture(scope="module")
+def cold_and_warm(tmp_path_factory):
+    # Compiled for a bare processor, without this machine's vector and fused instructions.
+    variables = {
+        "NUMBA_CACHE_DIR": str(tmp_path_factory.mktemp("cache")),
+        "NUMBA_CPU_NAME": "generic",
+    }
+    return run(**variables), run(**variables)
+
+
+def test_each_kernel_is_compiled_once_and_a_second_process_compiles_nothing(cold_and_warm):
+    cold, warm = cold_and_warm
+    assert len(cold["kernels"]) > 10
+    assert cold["kernels"] == {name: [1, 1] for name in cold["kernels"]}
+    assert [name for name, (compiled, _) in warm["kernels"].items() if compiled] == []
+
+
+def test_the_bytes_do_not_depend_on_the_processor_or_on_library_versions(cold_and_warm):
+    # A change to the search may change this digest, and then every user's shards: do it knowingly.
+    assert {result["digest"] for result in (*cold_and_warm, run())} == {"e78d2cb3ed35fb81"}
+
+
+def test_kernels_run_where_no_cache_can_be_written():
+    # Numba can place no cache for a function without a file, as for one in a read-only install.
+    assert kernel(eval("lambda x: x + 1"))(1) == 2

@@ -1,0 +1,90 @@
+import json
+import random
+
+import numpy as np
+import pytest
+
+from packprep.binpack import search
+from packprep.binpack.pack import pack
+from tests.binpack.reference import assert_valid, random_case
+from tests.support import shared
+
+
+def real_lengths(name):
+    table = np.loadtxt(shared(f"lengths/{name}.csv"), np.int64, delimiter=",", skiprows=1)
+    return np.repeat(table[:, 0], table[:, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "capacity", "max_items", "bfd_rows", "least_bound", "most_rows"),
+    [
+        ("wikipedia_512", 512, None, 8_138_483, 8_135_727, 8_135_800),
+        ("wikipedia_512", 512, 3, None, 8_143_829, 8_147_948),  # a fill of 99.85%
+        ("squad_384", 384, None, 40_631, 40_195, 40_199),
+        ("openchat_v1_2048", 2048, None, 4_673, 4_661, 4_669),
+        ("arxiv_summarization_4096", 8192, None, 10_215, 9_968, 10_030),
+    ],
+)
+def test_real_lengths(name, capacity, max_items, bfd_rows, least_bound, most_rows):
+    lengths = real_lengths(name)
+    packing = pack(lengths, capacity, max_items=max_items)
+    assert_valid(packing, lengths, capacity, max_items)
+    assert least_bound <= packing.lower_bound <= packing.num_rows <= most_rows
+    if bfd_rows:
+        assert pack(lengths, capacity, "bfd").num_rows == bfd_rows
+
+
+def test_published_optima_lie_between_the_bound_and_the_rows():
+    lines = shared("lengths/bpplib.jsonl").read_text().splitlines()
+    rows = 0
+    for instance in map(json.loads, lines):
+        packing = pack(instance["items"], instance["capacity"])
+        assert_valid(packing, instance["items"], instance["capacity"])
+        assert packing.lower_bound <= instance["optimum"] <= packing.num_rows, instance["name"]
+        rows += packing.num_rows
+    assert len(lines) == 1615 and rows <= 127_000
+
+
+def test_never_worse_than_bfd():
+    rng = random.Random(9)
+    better = 0
+    for _ in range(150):
+        lengths, capacity, max_items = random_case(rng, 400)
+        optimal, bfd = (pack(lengths, capacity, s, max_items) for s in ("optimal", "bfd"))
+        assert_valid(optimal, lengths, capacity, max_items)
+        assert bfd.lower_bound <= optimal.lower_bound and optimal.num_rows <= bfd.num_rows
+        better += optimal.num_rows < bfd.num_rows
+    assert better > 10
+
+
+@pytest.mark.parametrize("capacity", [4096, 10**6, 2**40])
+@pytest.mark.parametrize(("per_row", "max_items"), [(3, None), (5, None), (4, 4), (24, 24)])
+def test_full_rows_cut_at_random_are_put_nearly_back_together(capacity, per_row, max_items):
+    rng = random.Random(10)
+    lengths, rows = [], 1000
+    for _ in range(rows):
+        weights = [rng.uniform(1, 2) ** (3 if max_items else 1) for _ in range(per_row)]
+        pieces = [int(capacity * weight / sum(weights)) for weight in weights[1:]]
+        lengths += [*pieces, capacity - sum(pieces)]
+    packing = pack(lengths, capacity, max_items=max_items)
+    assert_valid(packing, lengths, capacity, max_items)
+    assert packing.lower_bound == rows and packing.num_rows <= 1.005 * rows
+    assert pack(lengths, capacity, "bfd", max_items).num_rows > 1.02 * rows
+
+
+def test_a_common_factor_changes_nothing():
+    rng = random.Random(11)
+    lengths = np.array([rng.randint(30, 70) for _ in range(3000)])
+    plain, aligned = pack(lengths, 150), pack(lengths * 4096, 150 * 4096 + 17)
+    assert plain.order.tolist() == aligned.order.tolist()
+    assert plain.lower_bound == aligned.lower_bound
+
+
+@pytest.mark.parametrize(
+    ("lengths", "needless"),
+    [([6, 4, 5, 5], ["exact_fill", "relax"]), ([4, 4, 3, 3, 3, 3], ["relax"])],
+)
+def test_the_search_stops_as_soon_as_it_meets_the_bound(monkeypatch, lengths, needless):
+    for name in needless:
+        monkeypatch.setattr(search, name, lambda *_, **__: pytest.fail("searched on"))
+    assert pack(lengths, 10).num_rows == 2
