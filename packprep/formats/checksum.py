@@ -10,7 +10,7 @@ from packprep.formats.manifest import FileInfo
 
 def describe_file(path: Path) -> FileInfo:
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)
     return FileInfo(
         name=path.name, bytes=path.stat().st_size, checksum=f"xxh3_128:{digest.hexdigest()}"
     )

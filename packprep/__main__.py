@@ -1,0 +1,3 @@
+from packprep.cli.main import main
+
+main()

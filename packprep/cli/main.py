@@ -1,0 +1,47 @@
+"""The `packprep` program. Commands import what they need when they run, so help is instant."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from packprep import __version__
+from packprep.cli.build import build
+from packprep.cli.stats import stats
+from packprep.cli.text import printable
+from packprep.errors import PackprepError, UsageError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(build)
+app.command()(stats)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"packprep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fast, exact sequence packing for LLM training."""
+
+
+def main() -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="packprep")
+    except PackprepError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,129 @@
+"""documents.parquet: one row for every record that was read, in order of doc id."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from packprep.errors import PackprepError
+from packprep.formats.manifest import DOCUMENTS
+
+FATES = ("packed", "split", "truncated", "dropped")
+_CODED = pa.dictionary(pa.int32(), pa.string())
+_SCHEMA = pa.schema(
+    {
+        "doc_id": pa.int64(),
+        "source": _CODED,
+        "line": pa.int64(),
+        "id": pa.large_string(),
+        "length": pa.int64(),
+        "packed_length": pa.int64(),
+        "fate": _CODED,
+        "reason": pa.large_string(),
+        "detail": pa.large_string(),
+    }
+)
+_GROUP_ROWS = 1 << 17
+
+
+@dataclass(frozen=True, kw_only=True)
+class DocumentRows:
+    """Consecutive records of one source. `reasons` and `details` are keyed by place among them."""
+
+    first_doc: int
+    source: str
+    lines: np.ndarray
+    ids: Sequence[str | None] | None
+    lengths: np.ndarray
+    packed: np.ndarray
+    fates: np.ndarray
+    reasons: dict[int, str]
+    details: dict[int, str]
+
+
+def write_documents(path: Path, batches: Iterable[DocumentRows]) -> None:
+    counting = dict.fromkeys(("doc_id", "line"), "DELTA_BINARY_PACKED")
+    # Without the stored schema, readers see plain strings where dictionaries save time here.
+    with pq.ParquetWriter(
+        path,
+        _SCHEMA,
+        store_schema=False,
+        compression="zstd",
+        use_dictionary=["source", "fate", "reason"],
+        column_encoding=counting,
+    ) as writer:
+        group: list[pa.RecordBatch] = []
+        rows = 0
+        for batch in batches:
+            group.append(_to_arrow(batch))
+            rows += len(batch.lines)
+            if rows >= _GROUP_ROWS:
+                writer.write_table(pa.Table.from_batches(group))
+                group, rows = [], 0
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
+
+
+def read_documents(folder: Path, doc_ids: Iterable[int]) -> dict[int, dict[str, Any]]:
+    """Reads only the row groups that hold the ids."""
+    wanted, first = sorted(set(doc_ids)), 0
+    found: dict[int, dict[str, Any]] = {}
+    try:
+        with pq.ParquetFile(folder / DOCUMENTS) as file:
+            for index in range(file.num_row_groups):
+                stop = first + file.metadata.row_group(index).num_rows
+                if own := [doc for doc in wanted if first <= doc < stop]:
+                    group = file.read_row_group(index)
+                    found |= {doc: group.slice(doc - first, 1).to_pylist()[0] for doc in own}
+                first = stop
+    except (OSError, pa.ArrowException) as error:
+        raise PackprepError(
+            f"{folder / DOCUMENTS}: missing or damaged ({error}). "
+            "Copy it again, or build the dataset again."
+        ) from error
+    return found
+
+
+def _to_arrow(rows: DocumentRows) -> pa.RecordBatch:
+    count = len(rows.lines)
+
+    def sparse(texts: dict[int, str]) -> pa.Array:
+        return _strings(list(map(texts.get, range(count))) if texts else None, count)
+
+    columns = [
+        _numbers(np.arange(count) + rows.first_doc),
+        _coded(np.zeros(count), [rows.source]),
+        _numbers(rows.lines),
+        _strings(rows.ids, count),
+        _numbers(rows.lengths),
+        _numbers(rows.packed),
+        _coded(rows.fates, FATES),
+        sparse(rows.reasons),
+        sparse(rows.details),
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
+
+
+# Built from raw buffers: pa.array() would import pandas, which takes longer than all of this.
+def _numbers(values: np.ndarray, dtype: str = "int64") -> pa.Array:
+    data = pa.py_buffer(np.ascontiguousarray(values, dtype))
+    return pa.Array.from_buffers(pa.type_for_alias(dtype), len(values), [None, data])
+
+
+def _coded(codes: np.ndarray, names: Sequence[str]) -> pa.Array:
+    dictionary = _strings(names, len(names), "int32")
+    return pa.DictionaryArray.from_arrays(_numbers(codes, "int32"), dictionary)
+
+
+def _strings(texts: Sequence[str | None] | None, count: int, offset: str = "int64") -> pa.Array:
+    kind = pa.large_string() if offset == "int64" else pa.string()
+    if texts is None:
+        return pa.nulls(count, kind)
+    encoded = [(text or "").encode(errors="backslashreplace") for text in texts]
+    valid = np.packbits([text is not None for text in texts], bitorder="little")
+    buffers = valid, np.cumsum([0, *map(len, encoded)], dtype=offset), b"".join(encoded)
+    return pa.Array.from_buffers(kind, count, list(map(pa.py_buffer, buffers)))

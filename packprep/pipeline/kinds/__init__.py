@@ -1,0 +1,14 @@
+"""Records to documents. A new kind is one function and one entry in KINDS."""
+
+from collections.abc import Callable
+from typing import Any
+
+from packprep.pipeline.documents import Documents
+from packprep.pipeline.kinds.text import encode_text
+from packprep.pipeline.recipe import Recipe
+from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.tokenizing.encoder import Encoder
+
+KINDS: dict[str, Callable[[list[Any], Shape, Encoder, Recipe], Documents]] = {
+    "text": encode_text,
+}

@@ -1,0 +1,47 @@
+"""Plain text: every token is trained."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from packprep.pipeline.documents import Documents
+from packprep.pipeline.notices import TYPED_CONTROLS
+from packprep.pipeline.readers.base import Unreadable
+from packprep.pipeline.recipe import Recipe
+from packprep.pipeline.shapes.detect import Shape, getter
+from packprep.pipeline.tokenizing.encoder import Encoder
+
+_TYPE_NAMES = {list: "a list", dict: "an object", bool: "true or false", bytes: "binary data"}
+
+
+def encode_text(values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe) -> Documents:
+    column = shape.columns["text"]
+    texts = list(map(getter(column), values))
+    unusable = {
+        i: _why_unusable(values[i], text, column)
+        for i, text in enumerate(texts)
+        if type(text) is not str
+    }
+    records = np.delete(np.arange(len(texts)), list(unusable))
+    if unusable:
+        texts = [texts[i] for i in records]
+    tokens = encoder.encode(texts, parse=recipe.options.special_tokens == "parse")
+    return Documents(
+        tokens=encoder.frame(tokens, tokens.lengths > 0),
+        records=records,
+        unusable=unusable,
+        notes=+Counter({TYPED_CONTROLS: sum(map(encoder.controls.occur_in, texts))}),
+    )
+
+
+def _why_unusable(value: Any, text: Any, column: str) -> str:
+    if isinstance(value, Unreadable):
+        return value.cause
+    if text is not None:
+        found = _TYPE_NAMES.get(type(text), "a number" if isinstance(text, int | float) else "data")
+        return f"field {column!r} holds {found}, not text. Make it a string."
+    if not isinstance(value, dict):
+        return f"the record is not an object with a field {column!r}. Mend the record."
+    names = ", ".join(repr(name[:40]) for name in list(value)[:12]) or "none"
+    return f"field {column!r} is missing or null (fields here: {names}). Give it a string."

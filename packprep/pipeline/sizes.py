@@ -1,0 +1,16 @@
+"""How work is divided. None of it depends on the machine, so neither do the output's bytes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    min_chunk_bytes: int = 2 << 20
+    max_chunk_bytes: int = 128 << 20
+    # Segments packed together. This bounds the planner's memory.
+    group_segments: int = 4 << 20
+    shard_tokens: int = 32 << 20
+
+    def chunk_bytes(self, input_bytes: int) -> int:
+        """Enough chunks to keep many workers level, few enough to keep the working files few."""
+        return min(max(input_bytes // 256, self.min_chunk_bytes), self.max_chunk_bytes)

@@ -1,0 +1,1 @@
+"""The tasks of each stage: encode, plan, write."""

@@ -1,0 +1,127 @@
+"""The tokenizers library: what correct ids are."""
+
+import secrets
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+
+import msgspec
+import numpy as np
+from tokenizers import AddedToken, Tokenizer
+
+from packprep.errors import PackprepError
+from packprep.pipeline.tokenizing.controls import Controls
+from packprep.pipeline.tokenizing.tokens import Tokens
+
+Ranges = Sequence[tuple[int, int]]
+
+
+class Reference:
+    def __init__(self, name: str, json: str) -> None:
+        self._name, self._json = name, json
+        try:
+            self._plain = Tokenizer.from_str(json)
+            framed = self._plain.encode("a")
+        except Exception as error:  # The library raises no narrower type.
+            raise PackprepError(
+                f"Tokenizer {name} cannot be loaded ({error}). Download or save it again."
+            ) from error
+        own = [i for i, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        # What the post-processor puts around a text.
+        self.before: list[int] = framed.ids[: own[0]] if own else []
+        self.after: list[int] = framed.ids[own[-1] + 1 :] if own else framed.ids
+        # It would also trim offsets, hiding which token holds a space.
+        self._plain.post_processor = None
+        if getattr(self._plain.model, "dropout", None):
+            self._plain.model.dropout = None  # Random ids cannot be the same in every build.
+        self.added: dict[int, AddedToken] = self._plain.get_added_tokens_decoder()
+        self.controls = Controls(t.content for t in self.added.values() if t.special)
+        self._strippers = [i for i, t in self.added.items() if t.lstrip or t.rstrip]
+        # Never in the output, and unguessable so that no text can hold it.
+        self._mark = secrets.token_hex(12)
+
+    def vocab(self) -> dict[str, int]:
+        return dict(self._plain.get_vocab(with_added_tokens=False))
+
+    def encode(self, texts: list[str], parse: bool) -> Tokens:
+        """`parse` says whether control tokens in the texts become their ids or stay text."""
+        try:
+            encoded = self._tokenizer(parse).encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            raise PackprepError(
+                f"Tokenizer {self._name} cannot encode the input ({error}). "
+                "Use a tokenizer that covers it, or has an unknown token."
+            ) from error
+        return Tokens.join([encoding.ids for encoding in encoded])
+
+    def locate(
+        self, text: str, literals: Ranges, places: Sequence[int]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ids, and for each character place the tokens that end by it and start before it.
+
+        Control tokens are parsed, except those in `literals`.
+        """
+        if literals:
+            real_ids = self._aliases
+            text, places = self._use_aliases(text, literals, places)
+        encoding = self._tokenizer(not literals).encode(text, add_special_tokens=False)
+        ids = np.array([real_ids.get(i, i) for i in encoding.ids] if literals else encoding.ids)
+        offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        # A header token that swallows the answer's leading space is still no part of the answer.
+        for index in np.flatnonzero(np.isin(ids, self._strippers)) if self._strippers else ():
+            start, end = offsets[index]
+            if core := text[start:end].strip():
+                start += text[start:end].index(core)
+                offsets[index] = start, start + len(core)
+        starts, ends = np.maximum.accumulate(offsets).T
+        return ids, np.searchsorted(ends, places, "right"), np.searchsorted(starts, places, "left")
+
+    def _tokenizer(self, parse: bool) -> Tokenizer:
+        tokenizer = self._plain if parse else self._literal
+        tokenizer.encode_special_tokens = not parse
+        return tokenizer
+
+    @cached_property
+    def _literal(self) -> Tokenizer:
+        """A Unigram model also holds control tokens as pieces, and would match them in text."""
+        if type(self._plain.model).__name__ != "Unigram":
+            return self._plain
+        spec = msgspec.json.decode(self._json)
+        hidden = {token: token + self._mark for token in self.controls.tokens}
+        for piece in spec["model"]["vocab"]:
+            piece[0] = hidden.get(piece[0], piece[0])
+        for token in spec["added_tokens"]:
+            token["content"] = hidden.get(token["content"], token["content"])
+        return Tokenizer.from_buffer(msgspec.json.encode(spec | {"post_processor": None}))
+
+    @cached_property
+    def _aliases(self) -> dict[int, int]:
+        """Gives each control token a second spelling that is parsed where the first stays text.
+
+        Encoding the pieces apart would not do: stripping and prefix spaces depend on neighbours.
+        """
+        aliases = {
+            index: AddedToken(
+                self._mark + token.content,
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for index, token in self.added.items()
+            if token.special
+        }
+        self._literal.add_tokens(list(aliases.values()))
+        ids = {t.content: i for i, t in self._literal.get_added_tokens_decoder().items()}
+        return {ids[alias.content]: index for index, alias in aliases.items()}
+
+    def _use_aliases(
+        self, text: str, literals: Ranges, places: Sequence[int]
+    ) -> tuple[str, list[int]]:
+        gaps = zip(
+            [0, *(end for _, end in literals)], [*(s for s, _ in literals), len(text)], strict=True
+        )
+        real = [m.start() for gap in gaps for m in self.controls.pattern.finditer(text, *gap)]
+        pieces = [text[a:b] for a, b in zip([0, *real], [*real, len(text)], strict=True)]
+        moved = [place + len(self._mark) * bisect_left(real, place) for place in places]
+        return self._mark.join(pieces), moved

@@ -1,0 +1,46 @@
+"""Many token sequences in one flat array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray
+    # Sequence i is ids[bounds[i]:bounds[i + 1]].
+    bounds: np.ndarray
+
+    @classmethod
+    def join(cls, sequences: Sequence[Sequence[int] | np.ndarray]) -> "Tokens":
+        arrays = [np.asarray(sequence, np.uint32) for sequence in sequences]
+        ids = np.concatenate(arrays) if arrays else np.empty(0, np.uint32)
+        return cls(ids, np.cumsum([0, *map(len, arrays)], dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.ids[self.bounds[index] : self.bounds[index + 1]]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.bounds)
+
+    def replace(self, sequences: dict[int, np.ndarray]) -> "Tokens":
+        if not sequences:
+            return self
+        return Tokens.join([sequences.get(i, self[i]) for i in range(len(self))])
+
+    def wrap(self, which: np.ndarray, before: list[int], after: list[int], eos: int) -> "Tokens":
+        """Frames the chosen, non-empty sequences, and ends each in exactly one added or own EOS."""
+        starts, ends = self.bounds[:-1][which], self.bounds[1:][which]
+        values = np.tile(np.array([*before, *after, eos], self.ids.dtype), (len(starts), 1))
+        places = np.repeat([starts, ends], [len(before), len(after) + 1], axis=0).T
+        wanted = np.ones(values.shape, bool)
+        wanted[:, -1] = (after[-1] if after else self.ids[ends - 1]) != eos
+        added = np.zeros(len(self.bounds), np.int64)
+        added[1:][which] = wanted.sum(axis=1)
+        ids = np.insert(self.ids, places[wanted], values[wanted])
+        return Tokens(ids, self.bounds + np.cumsum(added))

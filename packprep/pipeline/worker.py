@@ -1,0 +1,35 @@
+"""The worker's side of the pool."""
+
+import gc
+import os
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+# Loaded now, while the parent is still fetching the tokenizer.
+import packprep.pipeline.stages.encode  # noqa: F401
+from packprep.pipeline.tasks import perform
+
+
+def serve() -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    # Decoding makes millions of short-lived containers and no cycles.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    connection = Connection(int(sys.argv[1]))
+    with suppress(EOFError, ConnectionError):
+        while True:
+            task, work = connection.recv()
+            try:
+                connection.send(perform(task, work, connection.send))
+            except Exception as error:
+                error.add_note(f"In a worker:\n{traceback.format_exc()}")
+                connection.send(error)
+
+
+def _die_with_parent() -> None:
+    # Nothing is ever written here: the pipe just closes when the parent ends, however it ends.
+    os.read(0, 1)
+    os._exit(1)

@@ -1,0 +1,125 @@
+"""Helpers for tests that build. Results are read with plain pyarrow, not with packprep."""
+
+import json
+import random
+import subprocess
+import sys
+from collections import defaultdict
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tokenizers import Tokenizer
+
+import packprep
+from packprep.pipeline.job import Job
+from packprep.pipeline.options import Options
+from packprep.pipeline.sizes import Sizes
+from tests.support import ROOT
+
+TINY = ROOT / "examples/data/tokenizer.json"
+EOS = 0
+# Several chunks and shards from a few kilobytes.
+SMALL = {"min_chunk_bytes": 2000, "shard_tokens": 1500}
+WORDS = ["the", "row", "river", "Zug", "雨", "it's", "42", "\n", "é", "a", "of", "🙂", "  "]
+
+
+@cache
+def tiny():
+    tokenizer = Tokenizer.from_file(str(TINY))
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+@cache
+def hub_file(name, file="tokenizer.json"):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+
+
+def random_texts(count, seed=0, mean=20):
+    rng = random.Random(seed)
+    sizes = [1 + int(rng.expovariate(1 / mean)) for _ in range(count)]
+    return [" ".join(rng.choices(WORDS, k=size)) for size in sizes]
+
+
+def write_jsonl(path, records):
+    records = [{"text": record} if isinstance(record, str) else record for record in records]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records))
+    return path
+
+
+def build(folder, records, **options):
+    """Builds folder/out from the records, and returns that folder and the statistics."""
+    path = write_jsonl(folder / "data.jsonl", records)
+    options = {"tokenizer": TINY, "seq_len": 64} | options
+    return folder / "out", packprep.build(path, folder / "out", **options)
+
+
+def build_in_pieces(inputs, out, *, workers=1, sizes=None, tokenizer=TINY, job=None, **options):
+    """A build whose work is divided as a large corpus's would be."""
+    return Job(
+        inputs=[str(inputs)],
+        output=out,
+        tokenizer=str(tokenizer),
+        options=Options(**{"seq_len": 64} | options),
+        workers=workers,
+        sizes=Sizes(**SMALL | (sizes or {})),
+        **job or {},
+    ).run()
+
+
+def run_cli(*arguments, **options):
+    command = [sys.executable, "-m", "packprep", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def read_rows(out):
+    shards = sorted(Path(out).glob("shard-*.arrow"))
+    return [
+        row for p in shards for row in pa.ipc.open_stream(p.read_bytes()).read_all().to_pylist()
+    ]
+
+
+def read_segments(out):
+    """{doc id: [(offset, ids, mask), ...]} in stored order."""
+    segments = defaultdict(list)
+    for row in read_rows(out):
+        assert row["cu_seqlens"][0] == 0 and row["cu_seqlens"][-1] == len(row["input_ids"])
+        bounds = pairwise(row["cu_seqlens"])
+        for doc, offset, (a, b) in zip(row["doc_ids"], row["doc_offsets"], bounds, strict=True):
+            assert a < b
+            mask = row["loss_mask"][a:b] if "loss_mask" in row else None
+            segments[doc].append((offset, row["input_ids"][a:b], mask))
+    return dict(segments)
+
+
+def read_documents(out):
+    """{doc id: ids}, with split documents put back together."""
+    documents = {}
+    for doc, pieces in read_segments(out).items():
+        documents[doc] = []
+        for offset, ids, _ in sorted(pieces):
+            assert offset == len(documents[doc])
+            documents[doc] += ids
+    return documents
+
+
+def read_table(out):
+    return pq.read_table(Path(out) / "documents.parquet").to_pylist()
+
+
+def expected_documents(texts):
+    return {i: [*tiny().encode(text).ids, EOS] for i, text in enumerate(texts) if text}
+
+
+def stored_bytes(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
