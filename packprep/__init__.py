@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from packprep.loader.attention import varlen_attention as varlen_attention
     from packprep.loader.batch import PackedBatch as PackedBatch
     from packprep.loader.batch import collate as collate
+    from packprep.loader.check import check_model as check_model
     from packprep.loader.dataset import PackedArrowDataset as PackedArrowDataset
     from packprep.loader.loader import PackedLoader as PackedLoader
     from packprep.loader.logprobs import segment_logprobs as segment_logprobs
@@ -37,6 +38,7 @@ _HOMES = {
     "mix": "loader.mixture",
     "segment_logprobs": "loader.logprobs",
     "register_attention": "loader.transformers_attention",
+    "check_model": "loader.check",
 }
 
 __all__ = list(_HOMES)

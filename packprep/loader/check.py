@@ -1,0 +1,228 @@
+"""Proves on real rows that a model keeps packed segments apart."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packprep.errors import PackprepError, UsageError
+from packprep.loader.assemble import Row, assemble
+from packprep.loader.batch import PackedBatch
+from packprep.loader.check_fit import compare_positions, compare_tokenizers
+from packprep.loader.source import RowSource
+from packprep.loader.transformers_attention import NAME
+from packprep.loader.transformers_inputs import model_positions
+
+_FEWEST_SEGMENTS, _MOST_SEGMENTS = 4, 16
+_RECURRENT = ("mamba", "conv", "rwkv", "recurrent", "deltanet", "lstm", "lightning")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport:
+    """True if the model passed. Printing it gives the figures and the likely cause."""
+
+    problems: list[str]
+    notes: list[str]
+    figures: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        lines = ["PASS: packed equals one by one" if self.passed else "FAIL"]
+        if self.figures:
+            lines.append(_FIGURES.format(**self.figures))
+        lines += [f"Likely cause: {problem}" for problem in self.problems]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+
+
+_FIGURES = """\
+  sample   {tokens:,} tokens in {segments} segments
+  loss     {packed_loss:.6f} packed, {separate_loss:.6f} one by one
+  logits   differ by {logit_error:.1e} of their spread (limit {tolerance:.0e})
+  leak     changing one segment moves another by {leak:.1e} (limit {leak_limit:.0e})"""
+
+
+def check_model(
+    model: Any, dataset: RowSource, *, tokenizer: Any = None, max_tokens: int = 1024
+) -> CheckReport:
+    """Runs a transformers model on up to `max_tokens` of the dataset, packed and one by one.
+
+    The tokenizer is by default the one stored with the model, if there is one.
+    """
+    if not hasattr(model, "config") or not hasattr(model, "get_input_embeddings"):
+        raise UsageError("check_model takes a transformers model, not yet wrapped in DDP.")
+    problems, notes = compare_tokenizers(model, dataset, tokenizer)
+    limit, position_problems, position_notes = compare_positions(model, dataset)
+    problems, notes = problems + position_problems, notes + position_notes
+
+    batch = _sample(dataset, max_tokens, limit)
+    top, embeddings = int(batch.input_ids.max()), model.get_input_embeddings().weight
+    if top >= len(embeddings):
+        problems.append(
+            f"the data holds token id {top:,}, and the model has {len(embeddings):,} embeddings. "
+            "Build with the model's own tokenizer, or resize the embeddings."
+        )
+        return CheckReport(problems=problems, notes=notes)
+
+    batch = batch.to(embeddings.device)
+    if model_positions(batch.position_ids, model.config) is not batch.position_ids:
+        notes.append(
+            "this model numbers positions its own way: use for_transformers(model.config)."
+        )
+    try:
+        with _evaluating(model):
+            figures = _measure(model, batch)
+    except Exception as error:  # Whatever stops the model here would stop training too.
+        problems.append(f"the model raised {type(error).__name__}: {error}")
+        return CheckReport(problems=problems, notes=notes)
+    return CheckReport(problems=problems + _diagnose(model, figures), notes=notes, figures=figures)
+
+
+def _sample(dataset: RowSource, max_tokens: int, longest: int) -> PackedBatch:
+    """Segments of real rows, in their order, cut to fit the budget of tokens."""
+    if max_tokens < 2 * _MOST_SEGMENTS:
+        raise UsageError(f"max_tokens is {max_tokens}. Give {2 * _MOST_SEGMENTS} or more.")
+    pieces: list[Row] = []
+    # A dataset of under four segments comes round again.
+    for row_id in dataset.row_ids(np.arange(_FEWEST_SEGMENTS), (0,)).tolist():
+        row = dataset.read_row(row_id)
+        for number, (start, stop) in enumerate(pairwise([0, *row.lengths.cumsum()])):
+            mask = None if row.loss_mask is None else row.loss_mask[start:stop]
+            ids = row.input_ids[start:stop]
+            pieces.append(Row(ids, row.lengths[[number]], row.doc_ids[[number]], mask, None))
+        if len(pieces) >= _FEWEST_SEGMENTS:
+            break
+    pieces = pieces[:_MOST_SEGMENTS]
+
+    cut = min(longest, max_tokens)
+    while sum(min(len(piece.input_ids), cut) for piece in pieces) > max_tokens:
+        cut -= 1
+    # From the end, where a chat's targets are.
+    pieces = [
+        piece._replace(
+            input_ids=piece.input_ids[-cut:],
+            lengths=piece.lengths.clip(max=cut),
+            loss_mask=None if piece.loss_mask is None else piece.loss_mask[-cut:],
+        )
+        for piece in pieces
+    ]
+    batch = assemble(pieces, replace(dataset.layout, labelled=False))
+    if batch.num_targets == 0:
+        raise PackprepError("The sampled rows have no targets, so there is no loss to compare.")
+    return batch
+
+
+def _measure(model: Any, batch: PackedBatch) -> dict[str, float]:
+    bounds = pairwise(batch.cu_seqlens.tolist())
+    spans = [slice(*span) for span, doc in zip(bounds, batch.doc_ids, strict=True) if doc >= 0]
+    packed = model(**batch.for_transformers(model.config))
+    logits = packed.logits[0]
+
+    errors, separate_loss = [], 0.0
+    with _reference_attention(model):
+        for span in spans:
+            alone = model(input_ids=batch.input_ids[None, span], labels=batch.labels[None, span])
+            errors.append(_distance(logits[span], alone.logits[0]))
+            if targets := int((batch.labels[span] >= 0).sum()):
+                separate_loss += float(alone.loss) * targets / batch.num_targets
+
+    # The second segment, so that leaks in both directions show.
+    ids, changed = batch.input_ids.clone(), spans[1]
+    ids[changed] = (ids[changed] - 1) % max(int(ids.max()), 2)
+    inputs = replace(batch, input_ids=ids).for_transformers(model.config)
+    moved = model(**inputs).logits[0]
+    leak = torch.cat([_distance(moved[s], logits[s]) for s in spans if s is not changed]).max()
+
+    coarse = torch.is_autocast_enabled(logits.device.type) or any(
+        parameter.element_size() < 4 for parameter in model.parameters()
+    )
+    tolerance = 0.1 if coarse else 1e-3
+    # Routing to experts regroups tokens, which moves the rest by rounding. The first segment
+    # shows how large rounding is in this model.
+    rounding = float(errors[0].max())
+    return {
+        "tokens": sum(span.stop - span.start for span in spans),
+        "segments": len(spans),
+        "packed_loss": float(packed.loss),
+        "separate_loss": separate_loss,
+        "logit_error": float(torch.cat(errors).mean() if coarse else torch.cat(errors).max()),
+        "tolerance": tolerance,
+        "leak": float(leak),
+        "leak_limit": min(max(10 * rounding, 1e-5), tolerance),
+    }
+
+
+def _distance(logits: Tensor, reference: Tensor) -> Tensor:
+    """Per token, relative to the spread of its logits."""
+    reference = reference.float()
+    return (logits.float() - reference).square_().mean(-1).sqrt() / reference.std(-1)
+
+
+def _diagnose(model: Any, figures: dict[str, float]) -> list[str]:
+    if not np.isfinite(list(figures.values())).all():
+        return ["the model's output is not finite. Check its weights, or try float32."]
+    if figures["leak"] > figures["leak_limit"]:
+        return [f"segments see each other. {_why_it_leaks(model)}"]
+    if figures["logit_error"] > figures["tolerance"]:
+        return [
+            "no segment sees another, but packing changes the logits. The model may ignore or "
+            "renumber position_ids, or scale them by the batch's length. Train it on padded batches."
+        ]
+    gap = abs(figures["packed_loss"] - figures["separate_loss"])
+    if gap > figures["tolerance"] * max(figures["separate_loss"], 1):
+        return ["the logits agree but the model's own loss does not. Compute it from the logits."]
+    return []
+
+
+def _why_it_leaks(model: Any) -> str:
+    layers = sorted({type(module).__name__ for module in model.modules()})
+    stateful = [name for name in layers if any(word in name.lower() for word in _RECURRENT)]
+    # GPT-2's Conv1D is a linear layer, and a vision tower's convolutions see no text.
+    stateful = [name for name in stateful if name not in ("Conv1D", "Conv2d", "Conv3d")]
+    if stateful:
+        return (
+            f"Layers such as {stateful[-1]} carry state from token to token. Where the model takes "
+            "seq_idx, install its GPU kernels and check again; otherwise use padded batches."
+        )
+    attention = model.config._attn_implementation
+    if attention != NAME and getattr(model, "_supports_attention_backend", False):
+        return (
+            f"Its {attention} attention gets no boundaries. Call packprep.register_attention() and "
+            f'load it with attn_implementation="{NAME}" (here: --attention {NAME}).'
+        )
+    return "Its attention takes no boundaries from the batch. Train it on padded batches."
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def _reference_attention(model: Any) -> Iterator[None]:
+    """Our backend must not be its own yardstick: an option that it missed would go unseen."""
+    ours = model.config._attn_implementation == NAME
+    if ours:
+        model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        if ours:
+            model.set_attn_implementation(NAME)
