@@ -17,7 +17,7 @@ CHOICES = {
     "on_bad_record": ("error", "skip"),
     "engine": ("auto", "hf"),
 }
-DEFAULT_STRATEGY = "bfd"
+DEFAULT_STRATEGY = "optimal"
 # Not today's: the same input must give the same bytes tomorrow.
 DEFAULT_DATE = "2026-01-01"
 # Offsets within a shard are 32-bit.

@@ -28,7 +28,7 @@ from tests.building import (
     write_jsonl,
 )
 
-STRATEGIES = [name for name in CHOICES["strategy"] if name != "optimal"]
+STRATEGIES = CHOICES["strategy"]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -48,7 +48,7 @@ class Encoder:
         return tokens.wrap(which, self._reference.before, self._reference.after, self._eos)
 
     def locate(
-        self, texts: list[str], literals: list[Ranges], places: list[Sequence[int]]
+        self, texts: list[str], literals: Sequence[Ranges], places: Sequence[Sequence[int]]
     ) -> Located:
         """Encodes with control tokens parsed outside `literals`, and finds character places."""
         counts = np.fromiter(map(len, places), np.int64, len(places))
@@ -67,7 +67,11 @@ class Encoder:
         return Located(found.tokens.replace(redone), found.ended, found.started)
 
     def _locate_by_bytes(
-        self, texts: list[str], places: list[Sequence[int]], counts: np.ndarray, sizes: np.ndarray
+        self,
+        texts: list[str],
+        places: Sequence[Sequence[int]],
+        counts: np.ndarray,
+        sizes: np.ndarray,
     ) -> tuple[Located, np.ndarray]:
         """fastokens gives no offsets, but token sizes add up to them if the text is unchanged."""
         tokens = self.encode(texts, parse=True)

@@ -1,0 +1,101 @@
+"""Completions, chats and pairs: each is encoded whole, and its trained text becomes a mask."""
+
+import datetime
+from collections import Counter
+from functools import lru_cache
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from packprep.errors import RecordError
+from packprep.pipeline.documents import Documents
+from packprep.pipeline.notices import TYPED_CONTROLS
+from packprep.pipeline.readers.base import Unreadable
+from packprep.pipeline.recipe import Recipe
+from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.parse import parse
+from packprep.pipeline.tokenizing.encoder import Encoder
+
+if TYPE_CHECKING:
+    from packprep.pipeline.chat.renderer import Rendered, Renderer
+
+
+def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe) -> Documents:
+    renderer = _renderer(msgspec.json.encode(recipe), tuple(encoder.controls.tokens))
+    rendered: list[Rendered] = []
+    records, desirable, unusable = [], [], {}
+    notes: Counter[str] = Counter()
+    for index, value in enumerate(values):
+        try:
+            if isinstance(value, Unreadable):
+                raise RecordError(value.cause)
+            sample = parse(shape, value)
+            sides = renderer.render(sample)
+        except RecordError as error:
+            unusable[index] = str(error)
+            continue
+        rendered += sides
+        records.append(index)
+        desirable.append(sample.desirable)
+        if sides[0].notes or sides[0].literals or sides[-1].notes or sides[-1].literals:
+            typed = [TYPED_CONTROLS for side in sides if side.literals]
+            notes.update({*typed, *sides[0].notes, *sides[-1].notes})
+
+    # Each sequence's places: the edges of its spans, its prompt's end, its turns' ends.
+    places = [[*chain.from_iterable(r.spans), r.prompt_end, *r.turn_ends] for r in rendered]
+    as_text = recipe.options.special_tokens == "text"
+    literals = [r.literals if as_text else [] for r in rendered]
+    found = encoder.locate([r.text for r in rendered], literals, places)
+    plain = not shape.templated
+    framed = (found.tokens.lengths > 0) & plain
+    tokens = encoder.frame(found.tokens, framed)
+    lead = encoder.lead * framed
+
+    spans = np.fromiter((len(r.spans) for r in rendered), np.int64, len(rendered))
+    firsts = np.cumsum([0, *map(len, places)])
+    owner = np.repeat(np.arange(len(rendered)), spans)
+    opening = firsts[owner] + 2 * (np.arange(len(owner)) - (np.cumsum(spans) - spans)[owner])
+    # A token that overlaps a span is trained, and so is the EOS after a completion.
+    base = (tokens.bounds[:-1] + lead)[owner]
+    starts = base + found.ended[opening]
+    stops = tokens.bounds[1:][owner] if plain else base + found.started[opening + 1]
+    prompts = firsts[:-1] + 2 * spans
+
+    def turn_ends(sequence: int) -> list[int]:
+        return [] if plain else found.started[prompts[sequence] + 1 : firsts[sequence + 1]].tolist()
+
+    return Documents(
+        tokens=tokens,
+        records=np.array(records, np.int64),
+        sides=2 if shape.kind == "preference" and not shape.labelled else 1,
+        mask=_mask(starts, stops, len(tokens.ids)),
+        desirable=np.array(desirable, bool) if shape.labelled else None,
+        prompt_length=lambda sequence: int(lead[sequence] + found.ended[prompts[sequence]]),
+        turn_ends=turn_ends,
+        unusable=unusable,
+        notes=notes,
+    )
+
+
+def _mask(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
+    # Two spans may share a token, which would make the edges step back.
+    edges = np.maximum.accumulate(np.r_[0, np.stack([starts, stops], axis=1).ravel(), size])
+    return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(edges))
+
+
+@lru_cache(maxsize=1)
+def _renderer(frozen_recipe: bytes, controls: tuple[str, ...]) -> "Renderer":
+    # Jinja is slow to import, and plain text has no need of it.
+    from packprep.pipeline.chat.renderer import Renderer
+
+    recipe = msgspec.json.decode(frozen_recipe, type=Recipe)
+    return Renderer(
+        recipe.templates,
+        recipe.named_tokens,
+        list(controls),
+        recipe.options.template_vars,
+        datetime.date.fromisoformat(recipe.options.template_date),
+        recipe.options.train_on,
+    )
