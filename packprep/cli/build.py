@@ -1,7 +1,6 @@
 """packprep build"""
 
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +8,7 @@ import typer
 from packprep.cli.progress import choose_observer
 from packprep.cli.report import summary
 from packprep.formats.manifest import read_manifest
+from packprep.formats.storage import locate
 from packprep.pipeline.observer import current_observer
 from packprep.pipeline.options import CHOICES, DEFAULT_DATE, DEFAULT_STRATEGY
 
@@ -25,8 +25,10 @@ def build(
     context: typer.Context,
     inputs: Annotated[list[str], typer.Argument(help="Files, folders or globs.")],
     output: Annotated[str, _option("OUT", "The dataset's folder.", "--output", "-o")],
-    tokenizer: Annotated[str, _option("NAME_OR_PATH", "Hub name, folder or tokenizer.json.")],
     seq_len: Annotated[int, _option("N", "Tokens in a row.")],
+    tokenizer: Annotated[
+        str | None, _option("NAME_OR_PATH", "Hub name, folder or tokenizer.json. Needed for text.")
+    ] = None,
     kind: Annotated[str, _choice("kind", "What the records are.")] = "auto",
     field: Annotated[
         list[str] | None, _option("ROLE=COLUMN", "Name a column, as in text=content. Repeatable.")
@@ -52,6 +54,7 @@ def build(
     engine: Annotated[str, _choice("engine", "hf uses only the tokenizers library.")] = "auto",
     seed: Annotated[int, _option("N", "Decides the order of rows.")] = 0,
     workers: Annotated[int | None, _option("N", "Processes; else one for each core.")] = None,
+    scheduler: Annotated[str | None, _option("ADDRESS", "Run on a Dask cluster.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the dataset.")] = False,
 ) -> None:
     """Tokenize a corpus and pack it into rows."""
@@ -63,4 +66,4 @@ def build(
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to resume.", file=sys.stderr)
         raise typer.Exit(130) from None
-    print(summary(output, read_manifest(Path(output).expanduser())))
+    print(summary(output, read_manifest(locate(output))))

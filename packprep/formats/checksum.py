@@ -14,3 +14,7 @@ def describe_file(path: Path) -> FileInfo:
     return FileInfo(
         name=path.name, bytes=path.stat().st_size, checksum=f"xxh3_128:{digest.hexdigest()}"
     )
+
+
+def checksum_of(data: bytes) -> str:
+    return f"xxh3_128:{xxhash.xxh3_128_hexdigest(data)}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from packprep.errors import UsageError
+from packprep.formats.storage import locate
 from packprep.pipeline.job import Job
 from packprep.pipeline.observer import current_observer
 from packprep.pipeline.options import DEFAULT_DATE, DEFAULT_STRATEGY, Options
@@ -18,7 +19,7 @@ def build(
     inputs: StrPath | Iterable[StrPath],
     output: StrPath,
     *,
-    tokenizer: StrPath,
+    tokenizer: StrPath | None = None,
     seq_len: int,
     kind: str = "auto",
     field: Mapping[str, str] | Iterable[str] = (),
@@ -37,11 +38,13 @@ def build(
     engine: str = "auto",
     seed: int = 0,
     workers: int | None = None,
+    scheduler: Any = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Tokenizes and packs `inputs` into the folder `output`, and returns the statistics.
 
-    The keywords are the flags of `packprep build`; `field` and `template_var` also take a dict.
+    The keywords are the flags of `packprep build`; `field` and `template_var` also take a dict,
+    and `scheduler` a dask.distributed Client.
     Progress and warnings go to the "packprep" logger. Mistakes raise `PackprepError`.
     """
     options = Options(
@@ -65,13 +68,14 @@ def build(
             _path("An input", item)
             for item in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
         ],
-        output=Path(_path("output", output)).expanduser(),
-        tokenizer=_path("tokenizer", tokenizer),
+        output=locate(_path("output", output)),
+        tokenizer=None if tokenizer is None else _path("tokenizer", tokenizer),
         options=options,
         eos_token=eos_token,
         chat_template=None if chat_template is None else Path(chat_template),
         engine=engine,
         workers=workers,
+        scheduler=scheduler,
         overwrite=overwrite,
         observer=current_observer.get(),
     )

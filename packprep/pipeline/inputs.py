@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.checksum import describe_file
+from packprep.formats.storage import Location
 from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options
 from packprep.pipeline.readers import READERS, SUFFIXES, detect_format, format_by_name
@@ -41,7 +43,31 @@ class Part:
     span: Span
 
 
-def find_files(inputs: Sequence[str], output: Path, observer: Observer) -> list[str]:
+@dataclass(frozen=True)
+class Found:
+    path: str
+    # Decides how many workers start, so a guess will do.
+    bytes: int
+    modified: int
+
+
+def find_inputs(
+    inputs: Sequence[Any], output: Location, options: Options, observer: Observer
+) -> list[Found]:
+    return list(map(_found, _find_files(inputs, Path(str(output)), observer)))
+
+
+def _found(path: str) -> Found:
+    stat = Path(path).stat()
+    return Found(path, stat.st_size, stat.st_mtime_ns)
+
+
+def changed_input(found: list[Found]) -> str | None:
+    """An input that is no longer what it was when it was found."""
+    return next((item.path for item in found if _found(item.path) != item), None)
+
+
+def _find_files(inputs: Sequence[str], output: Path, observer: Observer) -> list[str]:
     if not inputs:
         raise UsageError("No input. Give at least one file, folder or glob.")
     files: list[str] = []
@@ -103,8 +129,11 @@ def _is_clutter(path: Path, output: Path) -> bool:
     return bool(_NOT_DATA.fullmatch(path.name)) or path.resolve().is_relative_to(output)
 
 
-def inspect_files(files: list[str], options: Options, observer: Observer) -> list[Source]:
+def inspect_inputs(
+    found: list[Found], options: Options, work: Location, observer: Observer
+) -> list[Source]:
     """Shapes come first, so that a wrong field in the last file stops the build at once."""
+    files = [item.path for item in found]
     formats = [detect_format(path) for path in files]
     shapes = [_shape(path, format, options) for path, format in zip(files, formats, strict=True)]
     sources: list[Source] = []
@@ -168,7 +197,9 @@ def dataset_kind(sources: list[Source]) -> str:
     return first.kind if all(shape.kind == first.kind for _, shape in shapes) else "mixed"
 
 
-def make_chunks(sources: list[Source], chunk_bytes: int) -> list[tuple[Part, ...]]:
+def make_chunks(
+    sources: list[Source], chunk_bytes: int, work: Location, observer: Observer
+) -> list[tuple[Part, ...]]:
     """Large files are cut and small ones gathered."""
     chunks: list[list[Part]] = []
     size = chunk_bytes

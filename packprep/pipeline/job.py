@@ -1,7 +1,6 @@
 """One build from start to finish: check the request, run the stages, publish."""
 
 import json
-import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,15 @@ from packprep import __version__
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import Manifest
 from packprep.pipeline.driver import Driver
-from packprep.pipeline.inputs import Source, dataset_kind, find_files, inspect_files, make_chunks
+from packprep.pipeline.inputs import (
+    Found,
+    Source,
+    changed_input,
+    dataset_kind,
+    find_inputs,
+    inspect_inputs,
+    make_chunks,
+)
 from packprep.pipeline.notices import notices
 from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options, check_choice, check_number
@@ -38,6 +45,7 @@ class Job:
     chat_template: Path | None = None
     engine: str = "auto"
     workers: int | None = None
+    scheduler: Any = None
     overwrite: bool = False
     sizes: Sizes = field(default_factory=Sizes)
     observer: Observer = field(default_factory=Observer)
@@ -47,9 +55,9 @@ class Job:
         if self.workers is not None:
             check_number("workers", self.workers, 1, 4096)
         try:
-            files = find_files(self.inputs, self.output, self.observer)
+            found = find_inputs(self.inputs, self.output, self.options, self.observer)
             with claim_output(self.output) as output:
-                manifest = self._build(files, output)
+                manifest = self._build(found, output)
         except OSError as error:
             raise PackprepError(
                 f"{error.filename or self.output}: {error.strerror or error}. "
@@ -59,15 +67,14 @@ class Job:
             self.observer.warn(notice)
         return manifest
 
-    def _build(self, files: list[str], output: Output) -> Manifest:
+    def _build(self, found: list[Found], output: Output) -> Manifest:
         old = output.existing(self.overwrite)
-        stamps = _stamps(files)
-        total = sum(size for size, _ in stamps)
+        total = sum(item.bytes for item in found)
         chunk_bytes = self.sizes.chunk_bytes(total)
         workers = min(self.workers or default_workers(), -(-total // chunk_bytes))
         # The workers start up while the tokenizer is fetched. One chunk is not worth a worker.
         with Pool(workers if total > chunk_bytes else 0) as pool:
-            sources = inspect_files(files, self.options, self.observer)
+            sources = inspect_inputs(found, self.options, output.work, self.observer)
             kind = dataset_kind(sources)
             shapes = [source.shape for source in sources if source.shape]
             spec, recipe = self._recipe(sources)
@@ -88,8 +95,10 @@ class Job:
                 observer=self.observer,
             )
             try:
-                encoded = driver.encode(make_chunks(sources, chunk_bytes))
-                _require_unchanged(files, stamps, output)
+                encoded = driver.encode(
+                    make_chunks(sources, chunk_bytes, output.work, self.observer)
+                )
+                _require_unchanged(found, output)
                 written = driver.write(encoded)
             except PackprepError as error:
                 output.resumable = isinstance(error, WorkerDied) or total >= _WORTH_RESUMING
@@ -163,14 +172,9 @@ class Job:
         self.observer.note(f"Engine: {engine}. EOS: {eos} (id {spec.info.eos_id}).")
 
 
-def _stamps(files: list[str]) -> list[tuple[int, int]]:
-    return [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, files)]
-
-
-def _require_unchanged(files: list[str], stamps: list[tuple[int, int]], output: Output) -> None:
-    for path, before, now in zip(files, stamps, _stamps(files), strict=True):
-        if before != now:
-            # Its chunks are filed under a checksum that they may not match.
-            shutil.rmtree(output.work)
-            output.work.mkdir()
-            raise PackprepError(f"{path} changed during the build. Run again once it is complete.")
+def _require_unchanged(found: list[Found], output: Output) -> None:
+    if path := changed_input(found):
+        # Its chunks are filed under a checksum that they may not match.
+        shutil.rmtree(output.work)
+        output.work.mkdir()
+        raise PackprepError(f"{path} changed during the build. Run again once it is complete.")

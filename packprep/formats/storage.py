@@ -1,0 +1,225 @@
+"""Files in object storage, behind the part of Path's interface that packprep uses."""
+
+import errno
+import io
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
+
+from packprep.errors import PackprepError, UsageError
+
+# Seconds before each further try of a request that failed.
+RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
+_FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_URL = re.compile(r"([a-zA-Z][\w+.-]*)://")
+_SECRET = re.compile(r"[^/]*://[^/]*:.*@|.*\?.*=")
+_READ_AHEAD = 4 << 20
+
+
+class StorageError(PackprepError):
+    """The store kept failing. That is no fault of the data."""
+
+
+@dataclass(frozen=True, order=True)
+class Url:
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self.text}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition("/")[2]
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
+
+    def is_dir(self) -> bool:
+        return self._kind() == "directory"
+
+    def stat(self) -> SimpleNamespace:
+        """`version` changes whenever the content does, as far as the store can tell."""
+        info = self._call("info")
+        keys = ("ETag", "etag", "md5Hash", "generation", "mtime", "last_modified", "created")
+        version = next((str(info[key]).strip('"') for key in keys if info.get(key)), None)
+        return SimpleNamespace(st_size=info["size"], version=version)
+
+    def iterdir(self) -> Iterator["Url"]:
+        try:
+            entries = self._call("ls", detail=False)
+        except FileNotFoundError:  # An empty folder and an absent one are the same here.
+            entries = []
+        own = self._system._strip_protocol(self.text).rstrip("/")
+        names = {
+            entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != own
+        }
+        return iter([self / name for name in sorted(names)])
+
+    def files(self) -> list["Url"]:
+        """Every file below this folder, or every file that this glob matches, in order."""
+        if any(mark in self.text for mark in "*?["):
+            found = self._call("glob", detail=True)
+        else:
+            found = self._call("find", detail=True)
+        restore = self._system.unstrip_protocol
+        return sorted(
+            Url(restore(path))
+            for path, info in found.items()
+            if info["type"] == "file" and not path.endswith("/")
+        )
+
+    def read_bytes(self) -> bytes:
+        return bytes(self._call("cat_file"))
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        return bytes(self._call("cat_file", start=start, end=stop)) if start < stop else b""
+
+    def write_bytes(self, data: bytes) -> None:
+        self._call("pipe_file", data)
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        """For reading only."""
+        return io.BufferedReader(_Ranges(self), _READ_AHEAD)
+
+    def upload(self, file: Path) -> None:
+        self._retry(lambda filesystem: filesystem.put_file(str(file), self.text))
+
+    def download(self, file: Path) -> None:
+        self._call("get_file", str(file))
+
+    def copy_to(self, target: "Url") -> None:
+        self._call("cp_file", target.text)
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        try:
+            self._call("rm_file")
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
+
+    def remove_tree(self) -> None:
+        def remove(filesystem: Any) -> None:
+            if found := filesystem.find(self.text):
+                filesystem.rm(found)
+
+        self._retry(remove)
+
+    @property
+    def _system(self) -> Any:
+        return _filesystem(self.text.partition("://")[0], os.getpid())
+
+    def _kind(self) -> str | None:
+        try:
+            return str(self._call("info")["type"])
+        except FileNotFoundError:
+            return None
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._retry(lambda system: getattr(system, method)(self.text, *args, **kwargs))
+
+    def _retry(self, request: Any) -> Any:
+        filesystem = self._system
+        for wait in (*RETRY_WAITS, None):
+            try:
+                return request(filesystem)
+            except FileNotFoundError:
+                raise FileNotFoundError(errno.ENOENT, "No such file", self.text) from None
+            except Exception as error:  # Each store's client has its own types.
+                refused = isinstance(error, _FINAL) or "Credentials" in type(error).__name__
+                if refused or wait is None:
+                    # A client's own message may quote a signed request.
+                    raise StorageError(
+                        f"{self}: the store {'refused access' if refused else 'keeps failing'} "
+                        f"({type(error).__name__}). Check the credentials and the connection, "
+                        "and run the same command again."
+                    ) from None
+                time.sleep(wait)
+
+
+Location = Path | Url
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and _URL.match(text) is not None
+
+
+def locate(given: "str | os.PathLike[str] | Url") -> Location:
+    if isinstance(given, Url):
+        return given
+    text = os.fspath(given)
+    if not is_url(text):
+        return Path(text).expanduser() if text.startswith("~") else Path(text)
+    if _SECRET.match(text):
+        raise UsageError(
+            "A URL holds a password or a signed query, which would be stored in the manifest. "
+            "Give the plain URL, and the credentials through the environment."
+        )
+    return (
+        Path(text.removeprefix("file://")) if text.startswith("file://") else Url(text.rstrip("/"))
+    )
+
+
+def read_range(file: Location, start: int, stop: int) -> bytes:
+    if isinstance(file, Url):
+        return file.read_range(start, stop)
+    with file.open("rb") as opened:
+        opened.seek(start)
+        return opened.read(stop - start)
+
+
+def remove_tree(folder: Location) -> None:
+    if isinstance(folder, Url):
+        folder.remove_tree()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+# Clients hold an event loop, which does not survive a fork.
+@cache
+def _filesystem(protocol: str, pid: int) -> Any:
+    try:
+        import fsspec
+
+        return fsspec.filesystem(protocol, use_listings_cache=False, skip_instance_cache=True)
+    except (ImportError, ValueError) as error:
+        fix = "Run: pip install s3fs" if protocol == "s3" else "Install its fsspec package."
+        raise UsageError(f"{protocol}:// cannot be opened here ({error}). {fix}") from None
+
+
+class _Ranges(io.RawIOBase):
+    """Each read is its own request, so that a dropped connection costs only a retry."""
+
+    def __init__(self, url: Url) -> None:
+        self._url, self._at, self._size = url, 0, int(url.stat().st_size)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = (0, self._at, self._size)[whence] + offset
+        return self._at
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._at)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._url.read_range(self._at, min(self._at + len(buffer), self._size))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
