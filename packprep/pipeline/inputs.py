@@ -5,7 +5,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +12,11 @@ from typing import Any
 
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.checksum import describe_file
+from packprep.formats.manifest import MANIFEST
 from packprep.formats.storage import Location
 from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options
-from packprep.pipeline.readers import READERS, SUFFIXES, detect_format, format_by_name
+from packprep.pipeline.readers import READERS, SUFFIXES, dataset, detect_format, format_by_name
 from packprep.pipeline.readers.base import Span, Unreadable
 from packprep.pipeline.shapes.detect import Shape, detect
 
@@ -58,6 +58,9 @@ def find_inputs(
 
 
 def _found(path: str) -> Found:
+    if Path(path).is_dir():
+        size, _, _ = dataset.describe_dataset(path)
+        return Found(path, size, (Path(path) / MANIFEST).stat().st_mtime_ns)
     stat = Path(path).stat()
     return Found(path, stat.st_size, stat.st_mtime_ns)
 
@@ -79,7 +82,9 @@ def _find_files(inputs: Sequence[str], output: Path, observer: Observer) -> list
                 f"{given}: no data files there. packprep looks for {', '.join(SUFFIXES)}."
             )
         files += found
-    if passed_over:
+    for folder in filter(Path.is_dir, passed_over):
+        observer.warn(f"{folder} is a built dataset, and was left out. Name it to repack it.")
+    if passed_over := [path for path in passed_over if not path.is_dir()]:
         observer.warn(
             f"{len(passed_over):,} file(s) with an unknown ending were not read, "
             f"such as {passed_over[0]}."
@@ -93,6 +98,8 @@ def _expand(given: str, output: Path, passed_over: list[Path]) -> Iterator[Path]
     given = str(Path(given).expanduser()) if given.startswith("~") else given
     if given and Path(given).exists():
         matches = [Path(given)]
+        if matches[0].resolve() == output:
+            raise UsageError(f"{given} is both input and output. Choose another output folder.")
     else:
         matches = sorted(map(Path, glob.glob(given, recursive=True)))  # noqa: PTH207
         if not matches:
@@ -101,9 +108,9 @@ def _expand(given: str, output: Path, passed_over: list[Path]) -> Iterator[Path]
         parents = {parent for match in matches for parent in match.parents}
         matches = [m for m in matches if m not in parents and not _is_clutter(m, output)]
     for match in matches:
-        if match.is_dir():
+        if match.is_dir() and not dataset.is_dataset(match):
             yield from _walk(match, output, passed_over, frozenset())
-        elif match.is_file():
+        elif match.is_dir() or match.is_file():
             yield match
         else:
             raise PackprepError(f"{match}: not a regular file. Save the data to a file first.")
@@ -117,7 +124,9 @@ def _walk(
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or _is_clutter(path, output):
             continue
-        if path.is_dir():
+        if path.is_dir() and dataset.is_dataset(path):
+            passed_over.append(path)
+        elif path.is_dir():
             yield from _walk(path, output, passed_over, above | {folder.resolve()})
         elif format_by_name(path):
             yield path
@@ -133,25 +142,26 @@ def inspect_inputs(
     found: list[Found], options: Options, work: Location, observer: Observer
 ) -> list[Source]:
     """Shapes come first, so that a wrong field in the last file stops the build at once."""
-    files = [item.path for item in found]
-    formats = [detect_format(path) for path in files]
-    shapes = [_shape(path, format, options) for path, format in zip(files, formats, strict=True)]
     sources: list[Source] = []
-    total = sum(Path(path).stat().st_size for path in files)
-    with ThreadPoolExecutor(8) as threads, observer.stage("Reading", total, "bytes") as advance:
-        infos = threads.map(describe_file, map(Path, files))
-        for path, format, shape, info in zip(files, formats, shapes, infos, strict=True):
-            sources.append(
-                Source(
-                    number=len(sources),
-                    path=path,
-                    format=format,
-                    bytes=info.bytes,
-                    checksum=info.checksum,
-                    shape=shape,
-                )
+    for number, item in enumerate(found):
+        if Path(item.path).is_dir():
+            format = dataset.FORMAT
+            shape: Shape | None
+            size, checksum, shape = dataset.describe_dataset(item.path)
+        else:
+            format = detect_format(item.path)
+            shape = _shape(item.path, format, options)
+            size, checksum = item.bytes, describe_file(Path(item.path)).checksum
+        sources.append(
+            Source(
+                number=number,
+                path=item.path,
+                format=format,
+                bytes=size,
+                checksum=checksum,
+                shape=shape,
             )
-            advance(info.bytes)
+        )
     return sources
 
 

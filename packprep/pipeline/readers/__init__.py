@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from packprep.errors import PackprepError
+from packprep.pipeline.readers import dataset
 from packprep.pipeline.readers.base import Reader, Unreadable
 from packprep.pipeline.readers.json_array import JSON_ARRAY
 from packprep.pipeline.readers.lines import JSON_LINES, TEXT_LINES, parse_json
@@ -14,6 +15,7 @@ READERS: dict[str, Reader] = {
     "json": JSON_ARRAY,
     "parquet": PARQUET,
     "text": TEXT_LINES,
+    dataset.FORMAT: dataset.DATASET,
 }
 SUFFIXES = {
     ".jsonl": "jsonl",
