@@ -11,7 +11,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 
 LOOP_END, OPEN, CLOSE = range(3)
-_DICT_ATTRIBUTES = frozenset(dir(dict))
+DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 def _statement(action: str, number: int = 0, *value: nodes.Expr) -> nodes.ExprStmt:
@@ -69,8 +69,8 @@ class Generator(CodeGenerator):
 
     def visit_Assign(self, node: nodes.Assign, frame: Frame) -> None:
         # A value that is joined to itself again and again would fill the memory in a few steps.
-        joins: tuple[type[nodes.Expr], ...] = (nodes.Add, nodes.Concat)
-        if isinstance(node.node, joins) or node.node.find(joins):
+        carried = isinstance(node.target, nodes.NSRef) and not isinstance(node.node, nodes.Const)
+        if carried or node.find(nodes.Add) or node.find(nodes.Concat):
             node.node = nodes.Filter(node.node, "_bounded", [], [], None, None, lineno=node.lineno)
             node.node.set_environment(self.environment)
         super().visit_Assign(node, frame)
@@ -84,7 +84,7 @@ class Generator(CodeGenerator):
         self.write(")")
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        if node.attr in _DICT_ATTRIBUTES:
+        if node.attr in DICT_ATTRIBUTES:
             super().visit_Getattr(node, frame)
         else:
             self._read_key(node.node, node.attr, "getattr", frame)

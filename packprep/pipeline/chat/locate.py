@@ -24,6 +24,7 @@ from packprep.pipeline.shapes.sample import Message
 NO_END = "no end-of-turn token after the last answer"
 TAGS_IGNORED = "generation tags ignored: they do not mark just the assistant's text"
 _WORDS = re.compile(WORD_PATTERN)
+_ENDS_IN_WORD = re.compile(rf"{WORD_PATTERN}\s*$")
 
 Method = Callable[[Trace, list[Message], Tools, int], list[list[Span]]]
 
@@ -122,12 +123,12 @@ class Locator:
             self._check_headers(probe, trace.text, turns, method == self._by_prefixes)
         except Unsure as doubt:
             return Verdict(str(doubt))
+        if structure[-1][0] == "assistant" and _ENDS_IN_WORD.search(trace.text):
+            notes.append(NO_END)
         if method == self._by_tags:
             return Verdict(None, tuple(notes))
         if trace.tagged:
             notes.append(TAGS_IGNORED)
-        if probe.words and trace.text.rstrip().endswith(probe.words[-1 - bool(probe.tools)].text):
-            notes += [NO_END] if structure[-1][0] == "assistant" else []
         roles = [None, *(message["role"] for message in probe.messages)]
         befores = [roles[i] for i, role in enumerate(roles[1:]) if role == "assistant"]
         openings = {reply: self._turns.opening(befores[reply]) for reply in sorted(reasoned)}

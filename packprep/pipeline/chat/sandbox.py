@@ -13,14 +13,13 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from packprep.pipeline.chat.compiler import GenerationTag, Generator
+from packprep.pipeline.chat.compiler import DICT_ATTRIBUTES, GenerationTag, Generator
 
 BASE_LIMIT = 1_000_000
 """Characters of output, and steps, that a template may always use."""
 GROWTH_LIMIT = 20
 """How many more of each it may use for each byte of the chat."""
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
 _READS = ("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "lower", "upper")
 _LOOP_FACTS = ("index", "index0", "first", "last", "length")
 _HARMLESS = {
@@ -28,6 +27,8 @@ _HARMLESS = {
     dict: frozenset(("get", "items", "keys", "values")),
     LoopContext: frozenset(_LOOP_FACTS),
 }
+_SEQUENCES = (str, list, tuple)
+_own_attribute = object.__getattribute__
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -53,18 +54,20 @@ class _Namespace(Namespace):
     """Holds public names only: Python looks up private ones, and would call what it finds."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+        contents = dict(*args, **kwargs)
+        for name in contents:
+            _check_public(name)
+        self._Namespace__attrs = contents
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise SecurityError(f"a namespace may not hold the private name {name!r}")
-        _contents(self)[name] = value
+        if name[0] == "_":
+            _check_public(name)
+        _own_attribute(self, "_Namespace__attrs")[name] = value
 
 
-def _contents(namespace: Namespace) -> dict[str, Any]:
-    return object.__getattribute__(namespace, "_Namespace__attrs")
+def _check_public(name: object) -> None:
+    if isinstance(name, str) and name[:1] == "_":
+        raise SecurityError(f"a namespace may not hold the private name {name!r}")
 
 
 class _DictMaker:
@@ -94,6 +97,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             namespace=_Namespace,
             dict=_DictMaker(),
         )
+        # The same input must give the same text.
+        del self.filters["random"], self.globals["lipsum"]
         self.watched: int | None = None
         self.allow(0, 0)
 
@@ -110,7 +115,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         _fail(f"its output passed the limit of {self.limit:,} characters")
 
     def bounded(self, value: Any) -> Any:
-        if isinstance(value, str | list | tuple) and len(value) > self.limit:
+        if isinstance(value, _SEQUENCES) and len(value) > self.limit:
             self.too_long()
         return value
 
@@ -123,7 +128,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for value, times in ((left, right), (right, left))[: 1 if operator == "**" else 2]:
             if isinstance(times, int):
-                if isinstance(value, str | list | tuple):
+                if isinstance(value, _SEQUENCES):
                     size = len(value) * times
                 elif isinstance(value, int):
                     size = value.bit_length() * (times if operator == "**" else 1)
@@ -135,10 +140,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+        if kind is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if kind is _Namespace:
-            contents = _contents(obj)
+            contents = _own_attribute(obj, "_Namespace__attrs")
             if attribute in contents:
                 return contents[attribute]
         elif attribute in _HARMLESS.get(kind, ()):
@@ -147,15 +152,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(function)
-        if function is _Namespace:
-            kwargs.pop("_loop_vars", None)
-            kwargs.pop("_block_vars", None)
-            return _Namespace(*args, **kwargs)
         if kind is BuiltinMethodType:
             harmless = function.__name__ in _HARMLESS.get(type(function.__self__), ())
             if harmless and kwargs.keys() <= {"_loop_vars"}:
                 return function(*args)
-        elif kind is Macro:
+        elif kind is Macro or function is _Namespace:
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            if kind is not Macro:
+                return _Namespace(*args, **kwargs)
             for value in (*args, *kwargs.values()):
                 self.bounded(value)
+            return function(context.eval_ctx, *args, **kwargs)
         return super().call(context, function, *args, **kwargs)

@@ -61,10 +61,13 @@ class Turns:
         self._dialect = dialect
         self._openings: dict[str | None, Opening | None] = {}
         self._eos = dialect.template.eos
-        self.found = self._watch_message_loop()
-        # Whether a turn lacks an end token of its own, when another follows and when none does.
-        self._open_inside = self._is_open((USER, REPLY, USER))
-        self._open_at_end = self._is_open((USER, REPLY))
+        self._watch_message_loop()
+        self._stops = {
+            None: self._learn_stop((USER, REPLY)),
+            "user": self._learn_stop((USER, REPLY, USER)),
+        }
+        if self._stops["user"]:
+            self._stops["tool"] = self._learn_stop((USER, CALL, RESULT), check_end=False)
         self._result_tags = self._learn_result_tags()
 
     def spans(self, trace: Trace, messages: list[Message]) -> list[list[Span]]:
@@ -79,11 +82,10 @@ class Turns:
                 if start < 0:
                     raise Unsure("its loop does not write the assistant's messages one by one")
                 start = self._after_opening(text, start, end, before)
-                if index + 1 == len(messages):
-                    end = self._end_of_chat(text, end)
-                elif self._open_inside and messages[index + 1]["role"] != "assistant":
-                    # The token that opens the next turn is the one that the model stops with.
-                    end = tag.end() if (tag := _NEXT_TAG.match(text, end)) else end
+                after = messages[index + 1]["role"] if index + 1 < len(messages) else None
+                stop = self._stops.get(after)
+                if stop and text.startswith(stop, end):
+                    end += len(stop)
                 if text.endswith("> ", start, end):
                     # A space after the end token joins the next turn's first token.
                     end -= 1
@@ -114,15 +116,6 @@ class Turns:
                 start += 1
         return start
 
-    def _end_of_chat(self, text: str, end: int) -> int:
-        if end == len(text):
-            return end
-        if self._open_at_end and (tag := _NEXT_TAG.match(text, end)):
-            header = opening.header.strip() if (opening := self.opening("user")) else ""
-            if not header.startswith(tag.group().strip()):
-                end = tag.end()
-        return len(text) if self._eos and text[end:].strip() == self._eos else end
-
     def _last_reply(self, structure: Structure, what: str = ANSWER) -> tuple[str, str] | None:
         """What the loop writes before and after the last `what` of a probe's last reply."""
         probe = make_probe(structure, self._dialect.with_tools)
@@ -132,18 +125,35 @@ class Turns:
         lead, word, rest = trace.text[slice(*trace.replies[-1])].partition(probe.last(what))
         return (lead, rest) if word else None
 
-    def _watch_message_loop(self) -> bool:
+    def _watch_message_loop(self) -> None:
         template = self._dialect.template
         for number in range(template.loops):
             template.sandbox.watched = number
             if self._last_reply((USER, REPLY)):
-                return True
+                return
         template.sandbox.watched = None
-        return False
 
-    def _is_open(self, structure: Structure) -> bool:
-        around = self._last_reply(structure)
-        return around is not None and not around[1].strip()
+    def _learn_stop(self, structure: Structure, check_end: bool = True) -> str:
+        """Text after a turn that the model must write to end it.
+
+        That is an EOS that closes the chat or, where turns have no end token, the next tag.
+        """
+        probe = make_probe(structure, self._dialect.with_tools)
+        trace = self._dialect.attempt(probe)
+        if trace is None or not trace.replies:
+            return ""
+        end = trace.replies[0][1]
+        rest = trace.text[end:]
+        if self._eos and rest.strip() == self._eos:
+            return rest.rstrip()
+        tag = _NEXT_TAG.match(rest)
+        if tag is None or (
+            check_end and not trace.text[:end].rstrip().endswith(probe.last(ANSWER))
+        ):
+            return ""
+        # Some templates end every chat with the generation prompt.
+        header = opening.header.strip() if (opening := self.opening("user")) else ""
+        return "" if header and rest.lstrip().startswith(header) else tag.group()
 
     def _learn_opening(self, before: str | None) -> Opening | None:
         leads: dict[str | None, Structure] = {None: (), "tool": (USER, CALL, RESULT)}
@@ -154,17 +164,19 @@ class Turns:
         if around is None or cued is None or cued.loop_end is None:
             return None if before == "user" else self.opening("user")
         lead, cue = around[0], cued.text[cued.loop_end :]
-        if not cue.strip() or cue.strip() == self._eos:
-            # With no generation prompt, all that precedes the answer can only be a header.
-            return Opening(_before_thinking(lead) if lead.strip() else cue[: len(lead)], "", False)
-
+        if self._eos and cue.strip() == self._eos:
+            cue = ""
         header = _before_thinking(_shared_start(cue, lead))
         prefill = cue[len(header) :]
-        if _before_thinking(prefill).strip() and _before_thinking(lead[len(header) :]).strip():
+        unexplained = _before_thinking(lead[len(header) :]).strip()
+        if unexplained and _before_thinking(prefill).strip():
             return None
+        if unexplained and not header.strip():
+            # The generation prompt has no header, so all that precedes the answer counts as one.
+            header = _before_thinking(lead)
         thought = self._last_reply((*lead_in, THOUGHT), REASONING)
-        shut = bool(_THINKING.search(prefill) and thought and not thought[0].startswith(cue))
-        return Opening(header, prefill, shut)
+        opened = thought is None or thought[0].startswith(header + prefill)
+        return Opening(header, prefill, bool(_THINKING.search(prefill)) and not opened)
 
     def _learn_result_tags(self) -> tuple[str, str] | None:
         """The tags around a tool's result, where it is written inside the turn that called it."""

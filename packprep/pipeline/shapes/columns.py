@@ -21,12 +21,20 @@ def getter(column: str) -> Callable[[Any], Any]:
     folded = fold(column)
 
     def get(record: Any) -> Any:
-        try:
-            return record[column]
-        except (KeyError, TypeError):
-            return _search(record, folded)
+        if isinstance(record, dict):
+            if column in record:
+                return record[column]
+            if not _might_hold(tuple(record), folded):
+                return None
+        return _search(record, folded)
 
     return get
+
+
+@lru_cache(maxsize=256)
+def _might_hold(keys: tuple[Any, ...], name: str) -> bool:
+    """Cached, because optional columns are looked for in every record and are mostly absent."""
+    return any(f"{name}.".startswith(f"{fold(key)}.") for key in keys)
 
 
 def _search(value: Any, name: str) -> Any:

@@ -31,6 +31,8 @@ class Shape:
     """Each record is marked desirable or not (KTO)."""
     templated: bool = False
     """The records go through the chat template."""
+    instruction: bool = False
+    """The prompt was not written to run on into its answer: plain text needs a break there."""
     encoded: tuple[str, ...] = ()
     """Roles whose messages are stored as a JSON string."""
     prompt_repeated: bool = False
@@ -65,6 +67,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
         columns=columns,
         labelled="label" in columns,
         templated=templated,
+        instruction=layout.kind == "chat",
         encoded=tuple(role for role, form in forms.items() if form == "json"),
         prompt_repeated=layout.paired and _repeats_prompt(records, columns),
         columnar=columnar,

@@ -81,10 +81,11 @@ def _read_message(raw: Any, columnar: bool) -> tuple[Message, bool]:
         raise RecordError(f"{found}; use system, user, assistant or tool")
 
     content = given.get("content", given.get("value", given.get("text")))
-    reasoning = next((given[key] for key in _REASONING if key in given), "")
+    reasoning = next((given[key] for key in _REASONING if given.get(key)), "")
     if not isinstance(reasoning, str):
         raise RecordError(f"its reasoning is {describe(reasoning)}; write it as a string")
-    calls = read_calls(given.get("tool_calls") or given.get("function_call") or [], columnar)
+    listed = given.get("tool_calls") or given.get("function_call")
+    calls = read_calls(listed, columnar) if listed else []
     if name in _CALLERS and content:
         content, calls = None, calls + read_calls(content, columnar)
     elif content is None:

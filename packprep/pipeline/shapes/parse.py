@@ -39,7 +39,9 @@ def parse(shape: Shape, record: Any) -> Sample:
 
     sides: tuple[Chat | Completion, ...]
     try:
-        sides = _chats(shape, values) if shape.templated else _completions(values)
+        sides = (
+            _chats(shape, values) if shape.templated else _completions(values, shape.instruction)
+        )
     except RecursionError:
         raise RecordError("the record is nested too deeply; flatten its tools or calls") from None
     if not shape.labelled:
@@ -96,7 +98,7 @@ def _split_shared(chosen: str, rejected: str) -> tuple[str, str, str]:
     return chosen[:cut], chosen[cut:], rejected[cut:]
 
 
-def _completions(values: dict[str, Any]) -> tuple[Completion, ...]:
+def _completions(values: dict[str, Any], instruction: bool) -> tuple[Completion, ...]:
     if read_tools(values.get("tools"), False):
         raise RecordError("plain text has no place for tools; use --kind chat")
     replies = [_string(values, r) for r in ("completion", "chosen", "rejected") if r in values]
@@ -106,8 +108,7 @@ def _completions(values: dict[str, Any]) -> tuple[Completion, ...]:
         prompt, *replies = _split_shared(*replies)
     earlier = [message.get("content") for message in _history(values, False).messages]
     prompt = "\n\n".join(filter(None, [_string(values, "system"), *earlier, prompt]))
-    # An instruction, unlike a prompt, was not written to run on into its answer.
-    if "history" in values and prompt and not prompt[-1].isspace():
+    if instruction and prompt and not prompt[-1].isspace():
         prompt += "\n\n"
     return tuple(Completion(prompt, reply) for reply in replies)
 
