@@ -14,12 +14,14 @@ from packprep.binpack.histogram import Problem
 from packprep.binpack.kernel import Floats, Ints
 from packprep.binpack.knapsack import MAX_KINDS, Knapsack, layers_for
 
+_MAX_REPAIRS = 8
+
 
 def priced_bound(problem: Problem, sizes: Ints, prices: Floats, steps: int) -> int:
     """The bound from `prices` for `sizes`, longest first, which need not be the problem's own."""
-    steps //= layers_for(problem.max_items)
-    kinds = len(problem.sizes)
-    affordable = max(steps // kinds if kinds < MAX_KINDS else 0, min(math.isqrt(steps), MAX_KINDS))
+    # A table costs cells times distinct widths, of which there are no more than cells or kinds.
+    area, kinds = steps // layers_for(problem.max_items), len(problem.sizes)
+    affordable = max(area // kinds if kinds < MAX_KINDS else 0, min(math.isqrt(area), MAX_KINDS))
     cells = choose_grid(problem, affordable)
     # Rounded down, every real row still fits. Items that round to nothing are given no value.
     widths = rescale(problem.sizes, problem.capacity, cells)
@@ -37,10 +39,16 @@ def priced_bound(problem: Problem, sizes: Ints, prices: Floats, steps: int) -> i
         slopes = np.append(np.diff(prices) / np.diff(known), 0)
         guesses.append(prices[below] + slopes[below] * (wanted - known[below]))
 
-    knapsack, bound = Knapsack(widths, cells, problem.max_items), 0
+    bound = 0
     for guess in guesses:
-        if guess.max() > 0:
+        knapsack = Knapsack(widths, cells, problem.max_items)
+        for _ in range(_MAX_REPAIRS):
+            if guess.max() <= 0 or knapsack.steps > steps:
+                break
             values, row_values = knapsack.solve(guess)
             total = int(values.astype(object) @ counts.astype(object))
             bound = max(bound, -(-total // int(row_values.max())))
+            # One overvalued row would drag the whole bound down. Valuing each length by its share
+            # of its own best row lowers only those at fault, and raises those with room to spare.
+            guess = values / np.maximum(row_values, 1)
     return bound

@@ -24,7 +24,7 @@ from packprep.binpack.simplex import relax
 _STEPS_PER_ROW, _STEPS_PER_PERCENT = 40_000_000, 300_000_000
 _MAX_STEPS = 5_000_000_000
 
-_FILL_PATTERNS, _MAX_TRIES, _STEPS_PER_TRY = 2000, 32, 3000
+_FILL_PATTERNS, _MAX_TRIES = 2000, 32
 
 _MIN_CLASSES, _MAX_CLASSES = 48, 512
 _MIN_PROGRAM_STEPS, _STEPS_PER_KIND = 20_000_000, 200
@@ -76,7 +76,11 @@ def _simplified(problem: Problem) -> Problem:
 
 
 def _fill_rows(problem: Problem, best: _Best) -> None:
-    steps_per_try = _STEPS_PER_TRY * min(best.bound, len(problem.sizes) + _FILL_PATTERNS)
+    kinds = len(problem.sizes)
+    # A draw walks a tree over the kinds, and each level is less likely to be in the cache.
+    steps_per_draw = 4 * kinds.bit_length() ** 2
+    draws = min(int(problem.counts.sum()) // best.bound, 4)
+    steps_per_try = steps_per_draw * draws * min(best.bound, kinds + _FILL_PATTERNS)
     if best.worth >= steps_per_try:
         tries = min(min(4 * best.worth, _MAX_STEPS) // steps_per_try + 1, _MAX_TRIES)
         best.offer(exact_fill(problem, tries=tries, batch=best.bound // _FILL_PATTERNS + 1))
@@ -99,7 +103,8 @@ def _round_programs(problem: Problem, best: _Best) -> None:
         steps -= solution.steps + _STEPS_PER_KIND * len(problem.sizes)
         place_sizes = rescale(knapsack.widths, knapsack.cells, problem.capacity)
         if rest is problem:
-            proven = priced_bound(problem, place_sizes, solution.prices, budget // 8)
+            longest_in_class = problem.sizes[np.searchsorted(-problem.sizes, -place_sizes)]
+            proven = priced_bound(problem, longest_in_class, solution.prices, budget // 8)
             best.bound = max(best.bound, proven)
         if not best.gap or (exact and solution.estimate > rows_to_beat):
             return

@@ -1,7 +1,7 @@
 """The cutting-stock linear program: the fewest rows, if patterns may be used in fractions.
 
-It is solved by column generation around a revised simplex method. A solver library would pick among
-equal optima differently from one version or processor to the next, and the same input would not
+It is solved by column generation around a revised simplex method. A solver library may pick another
+of many equal optima in its next version or on another processor, and then the same input would not
 give the same rows. Here every float comes from single IEEE operations in a fixed order.
 
 Nothing trusts these floats: `rounding` places real items, and `proof` redoes the bound in integers.

@@ -4,6 +4,20 @@ from itertools import pairwise
 
 import numpy as np
 
+# File, capacity, item limit, rows under global best fit, a known bound, and the most rows allowed.
+REAL_TARGETS = [
+    ("wikipedia_512", 512, None, 8_138_483, 8_135_727, 8_135_800),
+    ("wikipedia_512", 512, 3, None, 8_143_829, 8_147_948),  # a fill of 99.85%
+    ("squad_384", 384, None, 40_631, 40_195, 40_199),
+    ("openchat_v1_2048", 2048, None, 4_673, 4_661, 4_669),
+    ("arxiv_summarization_4096", 8192, None, 10_215, 9_968, 10_030),
+]
+
+
+def read_lengths(path):
+    table = np.loadtxt(path, np.int64, delimiter=",", skiprows=1)
+    return np.repeat(table[:, 0], table[:, 1])
+
 
 def rows_of(packing):
     offsets = packing.row_offsets.tolist()

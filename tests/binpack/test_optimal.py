@@ -6,27 +6,15 @@ import pytest
 
 from packprep.binpack import search
 from packprep.binpack.pack import pack
-from tests.binpack.reference import assert_valid, random_case
+from tests.binpack.reference import REAL_TARGETS, assert_valid, random_case, read_lengths
 from tests.support import shared
 
 
-def real_lengths(name):
-    table = np.loadtxt(shared(f"lengths/{name}.csv"), np.int64, delimiter=",", skiprows=1)
-    return np.repeat(table[:, 0], table[:, 1])
-
-
 @pytest.mark.parametrize(
-    ("name", "capacity", "max_items", "bfd_rows", "least_bound", "most_rows"),
-    [
-        ("wikipedia_512", 512, None, 8_138_483, 8_135_727, 8_135_800),
-        ("wikipedia_512", 512, 3, None, 8_143_829, 8_147_948),  # a fill of 99.85%
-        ("squad_384", 384, None, 40_631, 40_195, 40_199),
-        ("openchat_v1_2048", 2048, None, 4_673, 4_661, 4_669),
-        ("arxiv_summarization_4096", 8192, None, 10_215, 9_968, 10_030),
-    ],
+    ("name", "capacity", "max_items", "bfd_rows", "least_bound", "most_rows"), REAL_TARGETS
 )
 def test_real_lengths(name, capacity, max_items, bfd_rows, least_bound, most_rows):
-    lengths = real_lengths(name)
+    lengths = read_lengths(shared(f"lengths/{name}.csv"))
     packing = pack(lengths, capacity, max_items=max_items)
     assert_valid(packing, lengths, capacity, max_items)
     assert least_bound <= packing.lower_bound <= packing.num_rows <= most_rows
@@ -70,6 +58,17 @@ def test_full_rows_cut_at_random_are_put_nearly_back_together(capacity, per_row,
     assert_valid(packing, lengths, capacity, max_items)
     assert packing.lower_bound == rows and packing.num_rows <= 1.005 * rows
     assert pack(lengths, capacity, "bfd", max_items).num_rows > 1.02 * rows
+
+
+def test_the_bound_stays_tight_when_lengths_are_rounded():
+    # Six plentiful lengths, none on the knapsack's grid, among thousands of rare ones.
+    rng = random.Random(12)
+    plentiful = [133_826, 177_081, 302_641, 350_869, 743_926, 812_854]
+    lengths = plentiful * 20_000 + [rng.randint(20_000, 500_000) for _ in range(3000)]
+    packing = pack(lengths, 10**6, max_items=3)
+    assert_valid(packing, lengths, 10**6, 3)
+    assert packing.num_rows <= 1.002 * packing.lower_bound
+    assert packing.num_rows > 1.02 * pack(lengths, 10**6, "bfd", 3).lower_bound
 
 
 def test_a_common_factor_changes_nothing():
