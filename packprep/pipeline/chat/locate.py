@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 from packprep.errors import RecordError
 from packprep.pipeline.chat.dialect import Dialect
@@ -65,6 +66,8 @@ class Locator:
                 return self._methods[number](trace, messages, tools, size), verdict
             except Unsure as doubt:
                 doubts.append(str(doubt))
+        if any(a[0] == b[0] == "assistant" for a, b in pairwise(structure)):
+            doubts.append("the chat has two assistant messages in a row, which could be joined")
         raise UnknownSpans(
             "cannot tell which text the chat template writes for the assistant: "
             f"{'; '.join(dict.fromkeys(doubts))}. Put {{% generation %}} and "

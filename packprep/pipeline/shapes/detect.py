@@ -12,6 +12,8 @@ from packprep.pipeline.shapes.survey import Survey
 __all__ = ["Shape", "detect", "getter"]
 
 Match = tuple[Layout, dict[str, str]]
+UNUSED = "none"
+"""As the column of an optional role, switches it off: --field label=none."""
 _BODY = ("messages", "prompt", "completion", "chosen", "rejected")
 _FLAGS = {
     "text": "--field text=COLUMN",
@@ -49,6 +51,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     named = _named_columns(survey, fields)
     user_id = named.pop("id", None) or next(filter(survey.has, ID_NAMES), None)
     layout, columns = _choose(survey, kind, named)
+    labelled = "label" in columns and ("label" in named or bool(survey.values(columns["label"])))
 
     forms = {role: survey.form(columns[role]) for role in _BODY if role in columns}
     structured = "messages" in columns or bool({"messages", "json"} & set(forms.values()))
@@ -56,7 +59,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     # System prompts and tools have no place in plain text.
     has_context = any(any(survey.values(columns[r])) for r in ("system", "tools") if r in columns)
     templated = structured or wanted == "chat" or (has_context and kind != "completion")
-    name = f"labelled {layout.name}" if "label" in columns else layout.name
+    name = f"labelled {layout.name}" if labelled else layout.name
     if layout.kind != "text" and not structured:
         name += " (through the chat template)" if templated else " (as plain text)"
     if user_id is not None:
@@ -65,7 +68,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
         name=name,
         kind="preference" if layout.paired else "chat" if templated else wanted,
         columns=columns,
-        labelled="label" in columns,
+        labelled=labelled,
         templated=templated,
         instruction=layout.kind == "chat",
         encoded=tuple(role for role, form in forms.items() if form == "json"),
@@ -79,6 +82,9 @@ def _named_columns(survey: Survey, fields: dict[str, str]) -> dict[str, str]:
     for role, column in fields.items():
         if fold(role) not in ROLES:
             raise UsageError(f"--field {role}={column}: the role must be one of {', '.join(ROLES)}")
+        if column == UNUSED and not survey.has(column):
+            survey.ignored.add(fold(role))
+            continue
         named[fold(role)] = survey.spelling(column)
         # Optional columns may first appear later in the file, but a typing slip is likelier.
         if not survey.has(column):
@@ -98,11 +104,14 @@ def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
             return Layout("text", "text", {}), {"text": WHOLE_RECORD}
 
     fitting = [(layout, _columns(layout, survey, named)) for layout in LAYOUTS]
-    matches = [(lay, cols) for lay, cols in fitting if cols and _allowed(kind, lay, cols)]
+    matches = [(lay, cols) for lay, cols in fitting if cols and _allowed(kind, lay, cols, survey)]
     pairs = [match for match in matches if match[0].paired]
     singles = _distinct([match for match in matches if not match[0].paired])
-    if pairs and (kind in ("auto", "preference") or not singles):
-        return pairs[0]
+    if pairs:
+        # --kind chat picks a record's own answer over its pair, but never the pair's bare prompt.
+        singles = _distinct([pairs[0], *singles])[1:]
+        if kind in ("auto", "preference") or not singles:
+            return pairs[0]
     if not singles and not named:
         singles = _by_content(survey, kind)
     if len(singles) == 1:
@@ -129,14 +138,14 @@ def _columns(layout: Layout, survey: Survey, named: dict[str, str]) -> dict[str,
         return None
     columns = dict(named)
     for role, names in (layout.needs | layout.may_have).items():
-        if role in named:
+        if role in named or (role in survey.ignored and role not in layout.needs):
             continue
         taken = set(map(fold, columns.values()))
         free = [name for name in names if name not in taken]
         found = next((name for name in free if survey.fits(role, name)), None)
         if found is None and role in layout.needs:
             return None
-        if found is None and role != "label":
+        if found is None:
             # Only some records have a system prompt or tools, perhaps none of the first.
             found = next((n for n in free if n == names[0] and survey.form(n) is None), None)
         if found is not None:
@@ -144,11 +153,11 @@ def _columns(layout: Layout, survey: Survey, named: dict[str, str]) -> dict[str,
     return columns
 
 
-def _allowed(kind: str, layout: Layout, columns: dict[str, str]) -> bool:
+def _allowed(kind: str, layout: Layout, columns: dict[str, str], survey: Survey) -> bool:
     if kind == "auto" or "text" in (kind, layout.kind):
         return kind in ("auto", layout.kind)
     if kind == "preference":
-        return layout.paired or "label" in columns
+        return layout.paired or ("label" in columns and bool(survey.values(columns["label"])))
     return kind == "chat" or "messages" not in columns
 
 
@@ -175,7 +184,7 @@ def _by_content(survey: Survey, kind: str) -> list[Match]:
     for guess in guesses:
         layout = next(lay for lay in LAYOUTS if lay.needs.keys() == guess.keys())
         columns = _columns(layout, survey, guess)
-        if columns and _allowed(kind, layout, columns):
+        if columns and _allowed(kind, layout, columns, survey):
             found.append((layout, columns))
     return found
 

@@ -45,6 +45,11 @@ def parse(shape: Shape, record: Any) -> Sample:
     except RecursionError:
         raise RecordError("the record is nested too deeply; flatten its tools or calls") from None
     if not shape.labelled:
+        if isinstance(values.get("label"), bool):
+            raise RecordError(
+                "this record has a label, but the first records of the file have none; "
+                "label them all, or ignore labels with --field label=none"
+            )
         return Sample(sides)
     desirable = as_label(values["label"])
     if desirable is None:

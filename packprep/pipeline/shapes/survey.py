@@ -18,7 +18,8 @@ _ACCEPTS = {
     "chosen": {"string"} | _CHAT,
     "rejected": {"string"} | _CHAT,
 }
-_LABELS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_LABELS = dict.fromkeys(("true", "1", "1.0", "good", "desirable"), True)
+_LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "bad", "undesirable"), False)
 
 
 def as_label(value: Any) -> bool | None:
@@ -52,6 +53,9 @@ class Survey:
         self.records = records
         objects = [record for record in records if isinstance(record, dict)]
         self.bare = 2 * len(objects) < len(records)
+        self.ignored: set[str] = set()
+        """Optional roles that the user switched off."""
+        self._values: dict[str, list[Any]] = {}
         self.names: dict[str, str] = {}
         for record in objects:
             for key in record:
@@ -61,8 +65,10 @@ class Survey:
         return self.names.get(fold(column), column)
 
     def values(self, column: str) -> list[Any]:
-        found = map(getter(self.spelling(column)), self.records)
-        return [value for value in found if value is not None]
+        if column not in self._values:
+            found = map(getter(self.spelling(column)), self.records)
+            self._values[column] = [value for value in found if value is not None]
+        return self._values[column]
 
     def has(self, column: str) -> bool:
         return fold(column) in self.names or bool(self.values(column))

@@ -1,0 +1,252 @@
+"""What transformers and trl's training templates say that a chat's text and mask should be."""
+
+import datetime
+import json
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+
+from packprep.errors import RecordError
+from packprep.pipeline.chat.renderer import Renderer
+from packprep.pipeline.shapes.detect import detect
+from packprep.pipeline.shapes.parse import parse
+
+DATE = datetime.date(2025, 3, 4)
+SPECIAL = {"bos_token": "<bos>", "eos_token": "<eos>"}
+CONTROL = ["<bos>", "<eos>", "<|im_start|>", "<|im_end|>", "<|eot_id|>"]
+RIGHT = ("twin", "tags", "rule")
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def call(call_id, name="weather", **arguments):
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def result(call_id, content):
+    return {"role": "tool", "tool_call_id": call_id, "name": "weather", "content": content}
+
+
+CITY = {"city": {"type": "string", "description": "Where to look"}}
+WEATHER = {"name": "weather", "description": "Looks at the sky"}
+WEATHER["parameters"] = {"type": "object", "properties": CITY, "required": ["city"]}
+TOOLS = [{"type": "function", "function": WEATHER}]
+FIRST = [user("What is 2 + 2?"), assistant("It makes four.")]
+SECOND = [user("Et en français ?"), assistant("Ça fait quatre.\n\nVoilà 🙂")]
+CHATS = {
+    "single": {"messages": FIRST},
+    "multi": {"messages": [*FIRST, *SECOND, user("Thanks a lot"), assistant("Any time!")]},
+    "system": {"messages": [system("Keep it short."), *FIRST, *SECOND]},
+    "tools": {
+        "messages": [
+            user("Is it raining there?"),
+            assistant("", tool_calls=[call("call00001", city="Tromsø")]),
+            result("call00001", "sleet at dusk"),
+            assistant("Worse than rain."),
+            *SECOND,
+        ],
+        "tools": TOOLS,
+    },
+    "reasoning": {
+        "messages": [
+            FIRST[0],
+            FIRST[1] | {"reasoning_content": "Two pairs."},
+            SECOND[0],
+            SECOND[1] | {"reasoning_content": "Now translate."},
+        ]
+    },
+}
+
+
+def random_chat(rng):
+    """A chat with untidy turns: parallel calls, stray spaces, a cut at any place."""
+    numbers = count()
+
+    def phrase():
+        return rng.choice(["", "", " ", "\n"]) + f"say {next(numbers)} é." + rng.choice(["", "\n"])
+
+    def reply(**more):
+        thought = {"reasoning_content": phrase()} if rng.random() < 0.3 else {}
+        return assistant(phrase(), **thought) | more
+
+    messages = [system(phrase())] if rng.random() < 0.4 else []
+    with_tools = rng.random() < 0.5
+    for _ in range(rng.randint(1, 3)):
+        messages.append(user(phrase()))
+        for _ in range(rng.randint(0, 2) if with_tools else 0):
+            ids = [f"call{next(numbers):05}" for _ in range(rng.choice([1, 1, 2]))]
+            calls = [call(each, city=f"town {next(numbers)}.") for each in ids]
+            messages.append(reply(tool_calls=calls, **rng.choice([{}, {"content": ""}])))
+            messages += [result(each, phrase()) for each in ids]
+        messages += [reply() for _ in range(2 if rng.random() < 0.1 else 1)]
+    if len(messages) > 4 and rng.random() < 0.3:
+        del messages[-rng.randint(1, 2) :]
+    return {"messages": messages, "tools": TOOLS if with_tools else None}
+
+
+def folder():
+    spec = find_spec("trl")
+    if spec is None:
+        pytest.skip("trl is not installed", allow_module_level=True)
+    return Path(spec.origin).parent / "chat_templates"
+
+
+def template_names():
+    return sorted(p.stem for p in folder().glob("*.jinja") if not p.stem.endswith("_training"))
+
+
+def source(name):
+    path = folder() / f"{name}.jinja"
+    return path.read_text(encoding="utf-8") if path.exists() else None
+
+
+def renderer(template, control=CONTROL, train_on="assistant", **variables):
+    return Renderer({"default": template}, SPECIAL, control, variables, DATE, train_on)
+
+
+cached_renderer = cache(renderer)
+
+
+def sample(record, kind="auto"):
+    return parse(detect([record], kind, {}), record)
+
+
+def pieces(rendered):
+    return [rendered.text[start:end] for start, end in rendered.spans]
+
+
+def positions(spans):
+    return {at for start, end in spans for at in range(start, end)}
+
+
+def by_transformers(template, messages, tools=None, cue=False, **variables):
+    """The text and the positions inside generation tags, or None where the template fails."""
+    from transformers.utils import chat_template_utils
+
+    try:
+        with patch.object(chat_template_utils, "datetime", SimpleNamespace(now=lambda: DATE)):
+            texts, spans = chat_template_utils.render_jinja_template(
+                [messages],
+                tools=tools,
+                chat_template=template,
+                add_generation_prompt=cue,
+                return_assistant_tokens_mask=bool(re.search(r"{%-?\s*generation", template)),
+                **SPECIAL | variables,
+            )
+    except Exception:
+        return None
+    return texts[0], positions(spans[0]) if spans else None
+
+
+def in_template_form(template, record):
+    """The messages as a user of transformers would have to write them for this template."""
+    messages, tools = record["messages"], record.get("tools")
+    plain = by_transformers(template, FIRST)
+    if plain is None or FIRST[1]["content"] not in plain[0]:
+        parts = [[{"type": "text", "text": m.get("content", "")}] for m in messages]
+        messages = [m | {"content": content} for m, content in zip(messages, parts, strict=True)]
+    if by_transformers(template, messages, tools) is None:
+        messages = json.loads(json.dumps(messages))
+        for message in messages:
+            for each in message.get("tool_calls", []):
+                function = each["function"]
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return messages
+
+
+def breaks_rules(rendered, record):
+    """Checks a mask with no knowledge of the template. Fields must be distinct phrases."""
+    text, trained = rendered.text, positions(rendered.spans)
+    for message in record["messages"]:
+        mine = message["role"] == "assistant"
+        fields = [message.get("content"), message.get("reasoning_content")]
+        fields += [c["function"]["arguments"]["city"] for c in message.get("tool_calls", [])]
+        for field in filter(None, fields):
+            for match in re.finditer(re.escape(field.strip()), text):
+                covered = positions([match.span()])
+                if covered & trained != (covered if mine else set()):
+                    return f"{field!r} is {'not ' if mine else ''}trained"
+    if "Looks at the sky" in "".join(pieces(rendered)):
+        return "a tool's definition is trained"
+    for (start, end), piece in zip(rendered.spans, pieces(rendered), strict=True):
+        if re.match(r"\s*(<[^<>]*>)?(assistant|model\n|<.?assistant)", piece, re.I):
+            return f"{piece!r} starts with a header"
+        # GLM has no end token: a turn stops at the next header, unless that is the assistant's.
+        unended = end == len(text) or text.startswith("<|assistant|>", end)
+        # Gemma 4 lets text that follows a tool's result run on into the next message.
+        unended |= text.endswith("<tool_response|>", 0, start)
+        if not re.search(r"<[^<>]+>\s*$", piece) and not unended:
+            return f"{piece!r} has no end-of-turn token"
+        if re.search(r"<\|(im_start|start|start_header_id|turn)\|?>\s*$", piece):
+            return f"{piece!r} runs into the next turn"
+    return None
+
+
+@dataclass
+class Outcome:
+    result: str
+    """One of RIGHT, `refused`, `WRONG`, or `-` where transformers cannot render the chat."""
+    detail: str = ""
+    notes: tuple = ()
+
+
+def judge(name, kind):
+    return judge_record(name, CHATS[kind])
+
+
+def misses_takeover(rendered, template, messages, tools, variables):
+    """Where a turn follows its generation prompt, training must start just where that ends."""
+    trained = positions(rendered.spans)
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant" and index and messages[index - 1]["role"] == "user":
+            prompt = by_transformers(template, messages[:index], tools, cue=True, **variables)
+            if prompt and rendered.text.startswith(prompt[0]):
+                end = len(prompt[0])
+                first = len(rendered.text) - len(rendered.text[end:].lstrip())
+                if end - 1 in trained or first not in trained:
+                    return f"training does not start after {prompt[0][-40:]!r}"
+    return None
+
+
+def judge_record(name, record, **variables):
+    template, tools = source(name), record.get("tools")
+    messages = in_template_form(template, record)
+    expected = by_transformers(template, messages, tools, **variables)
+    if expected is None:
+        return Outcome("-")
+    try:
+        (ours,) = cached_renderer(template, **variables).render(sample(record))
+    except RecordError as error:
+        return Outcome("refused", str(error))
+    if ours.text != expected[0]:
+        return Outcome("WRONG", f"text {ours.text!r} is not {expected[0]!r}")
+    if broken := breaks_rules(ours, record):
+        return Outcome("WRONG", f"{broken} in {ours.text!r}")
+
+    twin = source(f"{name}_training")
+    marked = twin and by_transformers(twin, messages, tools, **variables)
+    how, mask = ("twin", marked[1]) if marked and marked[0] == ours.text else ("tags", expected[1])
+    if mask is None or (how == "tags" and twin):
+        missed = misses_takeover(ours, template, messages, tools, variables)
+        return Outcome("WRONG", missed) if missed else Outcome("rule", notes=ours.notes)
+    if mask != positions(ours.spans):
+        wanted = "".join(c if at in mask else "·" for at, c in enumerate(ours.text))
+        return Outcome("WRONG", f"{pieces(ours)} is not {re.sub('·+', '·', wanted)!r}")
+    return Outcome(how, notes=ours.notes)
