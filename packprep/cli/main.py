@@ -7,6 +7,7 @@ import typer
 
 from packprep import __version__
 from packprep.cli.build import build
+from packprep.cli.check import check
 from packprep.cli.show import show
 from packprep.cli.stats import stats
 from packprep.cli.text import printable
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command()(build)
 app.command()(stats)
 app.command()(show)
+app.command()(check)
 
 
 def _print_version(wanted: bool) -> None:

@@ -15,7 +15,7 @@ from packprep.loader.assemble import Row, assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.check_fit import compare_positions, compare_tokenizers
 from packprep.loader.source import RowSource
-from packprep.loader.transformers_attention import NAME
+from packprep.loader.transformers_attention import NAME, UnbuiltPackprepMask
 from packprep.loader.transformers_inputs import model_positions
 
 _FEWEST_SEGMENTS, _MOST_SEGMENTS = 4, 16
@@ -84,6 +84,8 @@ def check_model(
             figures = _measure(model, batch)
     except Exception as error:  # Whatever stops the model here would stop training too.
         problems.append(f"the model raised {type(error).__name__}: {error}")
+        if UnbuiltPackprepMask.__name__ in str(error):
+            problems.append(f"it computes attention itself, so it cannot use the {NAME} backend.")
         return CheckReport(problems=problems, notes=notes)
     return CheckReport(problems=problems + _diagnose(model, figures), notes=notes, figures=figures)
 
@@ -176,7 +178,7 @@ def _diagnose(model: Any, figures: dict[str, float]) -> list[str]:
     if figures["logit_error"] > figures["tolerance"]:
         return [
             "no segment sees another, but packing changes the logits. The model may ignore or "
-            "renumber position_ids, or scale them by the batch's length. Train it on padded batches."
+            "renumber position_ids, or scale them by the batch's length. Use padded batches."
         ]
     gap = abs(figures["packed_loss"] - figures["separate_loss"])
     if gap > figures["tolerance"] * max(figures["separate_loss"], 1):
@@ -185,14 +187,12 @@ def _diagnose(model: Any, figures: dict[str, float]) -> list[str]:
 
 
 def _why_it_leaks(model: Any) -> str:
-    layers = sorted({type(module).__name__ for module in model.modules()})
-    stateful = [name for name in layers if any(word in name.lower() for word in _RECURRENT)]
     # GPT-2's Conv1D is a linear layer, and a vision tower's convolutions see no text.
-    stateful = [name for name in stateful if name not in ("Conv1D", "Conv2d", "Conv3d")]
-    if stateful:
+    layers = {type(module).__name__ for module in model.modules()} - {"Conv1D", "Conv2d", "Conv3d"}
+    if any(word in name.lower() for name in layers for word in _RECURRENT):
         return (
-            f"Layers such as {stateful[-1]} carry state from token to token. Where the model takes "
-            "seq_idx, install its GPU kernels and check again; otherwise use padded batches."
+            "Its recurrent or convolution layers carry state across boundaries. If they take "
+            "seq_idx, install their GPU kernels and check again; otherwise use padded batches."
         )
     attention = model.config._attn_implementation
     if attention != NAME and getattr(model, "_supports_attention_backend", False):

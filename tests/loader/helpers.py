@@ -1,6 +1,8 @@
 """Data, tiny models and references that share no code with the loader."""
 
+import json
 import os
+import re
 import runpy
 import sys
 from itertools import pairwise
@@ -15,6 +17,18 @@ import packprep
 from tests.support import ROOT, segment, write_dataset
 
 VOCAB = 64
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,  # Large enough for context to matter.
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -52,19 +66,7 @@ def real_segments(batch, field="input_ids"):
 
 def tiny_model(model_type="llama", attention="sdpa", **overrides):
     transformers = pytest.importorskip("transformers")
-    sizes = {
-        "vocab_size": VOCAB,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "initializer_range": 0.2,  # Large enough for context to matter.
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    config = transformers.AutoConfig.for_model(model_type, **sizes | overrides)
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | overrides)
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
@@ -113,3 +115,15 @@ def run_script(name, *args):
     """In this process, which has already paid for importing torch."""
     with mock.patch.object(sys, "argv", [name, *map(str, args)]), mock.patch.dict(os.environ):
         runpy.run_path(str(ROOT / name), run_name="__main__")
+
+
+def docs_of(batches):
+    return [doc for batch in batches for doc in batch.doc_ids.tolist() if doc >= 0]
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def printed_losses(text):
+    return [float(loss) for loss in re.findall(r"loss (\d+\.\d+)$", text, re.MULTILINE)]

@@ -8,6 +8,7 @@ import packprep
 from tests.loader.helpers import (
     flat,
     gradients,
+    printed_losses,
     random_rows,
     run_script,
     stored,
@@ -59,5 +60,5 @@ def test_the_safe_batch_has_no_mask_and_no_cache(tmp_path):
 def test_the_plain_torch_example_learns(tmp_path, capsys):
     stored(tmp_path, random_rows(2), 32)
     run_script("examples/train.py", tmp_path, "--steps", 30, "--rows", 2)
-    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    losses = printed_losses(capsys.readouterr().out)
     assert len(losses) == 30 and losses[-1] < losses[0] / 2

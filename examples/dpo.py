@@ -1,0 +1,63 @@
+"""Direct preference optimisation on packed pairs.
+
+python examples/dpo.py pairs HuggingFaceTB/SmolLM2-135M-Instruct
+"""
+
+import argparse
+import copy
+
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+import packprep
+
+
+def margins(model, batch):
+    """Per pair, the chosen answer's log-probability less the rejected one's."""
+    inputs = batch.for_transformers(model.config) | {"labels": None}
+    logprobs = packprep.segment_logprobs(model(**inputs).logits, batch)
+    chosen, rejected = logprobs[batch.doc_ids >= 0].view(-1, 2).unbind(1)
+    return chosen - rejected
+
+
+def dpo_loss(policy, reference, batch, beta=0.1):
+    with torch.no_grad():
+        baseline = margins(reference, batch)
+    losses = -functional.logsigmoid(beta * (margins(policy, batch) - baseline))
+    # The mean over the step's pairs, however they fall among ranks and batches.
+    return losses.sum() * batch.world_size / (batch.step_segments // 2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("dataset")
+    parser.add_argument("model")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--rate", type=float, default=1e-6, help="the learning rate")
+    args = parser.parse_args()
+
+    dataset = packprep.PackedArrowDataset(args.dataset)
+    if dataset.manifest.kind != "preference":
+        parser.error(f"{args.dataset} holds no pairs. Build it with --kind preference.")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    packprep.register_attention()
+    policy = AutoModelForCausalLM.from_pretrained(
+        args.model, attn_implementation="packprep", dtype="float32"
+    ).to(device)
+    reference = copy.deepcopy(policy)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=args.rate)
+    loader = packprep.PackedLoader(dataset, rows_per_batch=1)
+
+    for epoch in range(args.epochs):
+        for batch in loader:
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                loss = dpo_loss(policy, reference, batch.to(device))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            print(f"epoch {epoch}: loss {loss.item():.6f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Fine-tunes with transformers.Trainer.
+
+python examples/transformers_trainer.py out HuggingFaceTB/SmolLM2-135M runs/trainer
+"""
+
+import argparse
+from functools import partial
+
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+import packprep
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("dataset")
+parser.add_argument("model")
+parser.add_argument("output")
+args = parser.parse_args()
+
+packprep.register_attention()
+model = AutoModelForCausalLM.from_pretrained(
+    args.model, attn_implementation="packprep", dtype="float32"
+)
+trainer = Trainer(
+    model,
+    TrainingArguments(args.output, per_device_train_batch_size=1),
+    train_dataset=packprep.PackedArrowDataset(args.dataset),
+    data_collator=partial(packprep.collate_for_transformers, config=model.config),
+)
+print(f"loss {trainer.train().training_loss:.6f}")
+trainer.save_model()

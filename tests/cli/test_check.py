@@ -1,0 +1,74 @@
+import sys
+
+import pytest
+
+import packprep
+from packprep.cli.main import main
+from tests.building import TINY, build, random_texts, tiny
+
+transformers = pytest.importorskip("transformers")
+from tests.loader.helpers import tiny_model  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("check"), random_texts(30))[0]
+
+
+@pytest.fixture
+def check(dataset, monkeypatch, capsys):
+    """In this process: a new one would spend seconds importing transformers."""
+
+    def run(*arguments, out=dataset):
+        monkeypatch.setattr(sys, "argv", ["packprep", "check", str(out), *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def saved(folder, model_type, tokenizer=None):
+    tiny_model(model_type, None, vocab_size=tiny().get_vocab_size()).save_pretrained(folder)
+    if tokenizer:
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("options", [[], ["--attention", "packprep", "--dtype", "bfloat16"]])
+def test_a_sound_model_passes_with_figures(check, tmp_path, options):
+    status, out, _ = check("--model", saved(tmp_path, "llama", tiny()), *options)
+    assert status == 0 and out.startswith("PASS") and "one by one" in out and "Note" not in out
+
+
+def test_a_leaking_model_fails_with_a_cause(check, tmp_path):
+    status, out, _ = check("--model", saved(tmp_path, "bloom", tiny()))
+    assert status == 1 and out.startswith("FAIL") and "cause: segments see each other" in out
+
+
+def test_another_tokenizer_fails(check, tmp_path):
+    from tokenizers import Tokenizer, models
+
+    other = Tokenizer(models.WordLevel({f"word{n}": n for n in range(50)}, "word0"))
+    status, out, _ = check("--model", saved(tmp_path, "llama", other))
+    assert status == 1 and "is not the model's" in out and TINY.name in out
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2"])
+def test_a_model_without_a_tokenizer_passes_and_says_so(check, tmp_path, model_type):
+    status, out, _ = check("--model", saved(tmp_path, model_type))
+    assert status == 0 and "tokenizers were not compared" in out
+
+
+def test_mistakes_give_one_message(check, tmp_path):
+    status, out, err = check("--model", tmp_path)
+    assert (status, out) == (1, "") and "cannot load the model" in err
+    status, _, err = check("--model", tmp_path, out=tmp_path / "absent")
+    assert status == 1 and "no such folder" in err
+    assert check()[0] == check("--model", tmp_path, "--dtype", "int3")[0] == 2
+
+
+def test_the_command_prints_what_the_function_returns(check, dataset, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved(tmp_path, "mamba", tiny()))
+    report = packprep.check_model(model, packprep.PackedArrowDataset(dataset), max_tokens=64)
+    assert check("--model", tmp_path, "--max-tokens", 64)[1] == f"{report}\n"

@@ -1,0 +1,116 @@
+"""Real gloo processes. They meet through a file, as a TCP store would listen on every interface."""
+
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from datetime import timedelta
+
+import pytest
+import torch
+from torch import distributed
+from torch.testing import assert_close
+
+import packprep
+from tests.loader.helpers import (
+    LOOPBACK,
+    docs_of,
+    flat,
+    gradients,
+    printed_losses,
+    random_rows,
+    stored,
+    tiny_model,
+    unpacked_loss,
+)
+from tests.support import ROOT
+
+peft = pytest.importorskip("peft")
+ROWS = random_rows(9, masked=True)  # The second step has one row, and padding for the other rank.
+CASES = [("sdpa", False), ("sdpa", True), ("packprep", True)]
+
+
+def make_model(attention, lora):
+    packprep.register_attention()
+    model = tiny_model(attention=attention)
+    if lora:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=2, target_modules="all-linear", init_lora_weights=False
+        )
+        model = peft.get_peft_model(model, config)
+    return model.train()
+
+
+def one_rank(rank, folder):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    distributed.init_process_group(
+        "gloo", f"file://{folder}/store", timedelta(minutes=3), world_size=2, rank=rank
+    )
+    results = {}
+    for case in CASES:
+        model = torch.nn.parallel.DistributedDataParallel(make_model(*case))
+        dataset = packprep.PackedArrowDataset(folder / "data")
+        batches = iter(packprep.PackedLoader(dataset, 2, accumulation_steps=2, balance=True))
+        results[case] = []
+        for step in zip(batches, batches, strict=True):
+            total = torch.zeros(())
+            for batch, context in zip(step, (model.no_sync(), nullcontext()), strict=True):
+                with context:
+                    loss = model(**batch.for_transformers()).loss
+                    loss = loss * batch.num_targets * batch.loss_scale
+                    loss.backward()
+                total += loss.detach() / 2
+            distributed.all_reduce(total)
+            grads = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
+            results[case].append((total, torch.cat(grads)))
+            model.zero_grad()
+    torch.save(results, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+def test_two_ranks_give_the_single_process_loss_and_gradients(tmp_path):
+    dataset = stored(tmp_path / "data", ROWS, 32)
+    torch.multiprocessing.spawn(one_rank, (tmp_path,), nprocs=2)
+    results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    for attention, lora in CASES:
+        model, expected = make_model("sdpa", lora), []
+        for batch in packprep.PackedLoader(dataset, 8):
+            loss = unpacked_loss(model, [flat(ROWS)[doc] for doc in docs_of([batch])])
+            expected.append((loss, gradients(model, loss)))
+        assert len(expected) == 2
+        for result in results:
+            assert_close(result[attention, lora], expected, atol=1e-5, rtol=0)
+
+
+def test_the_torchrun_example_resumes_a_single_process_run(tmp_path):
+    dataset = stored(tmp_path / "data", ROWS, 32)
+    model = tiny_model()
+    model.save_pretrained(tmp_path / "model")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+    loader, losses = packprep.PackedLoader(dataset, 4), []
+    for batch in (batch for _ in range(2) for batch in loader):
+        loss = unpacked_loss(model, [flat(ROWS)[doc] for doc in docs_of([batch])])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        if len(losses) == 2:
+            parts = {"model": model, "optimizer": optimizer, "loader": loader}
+            torch.save({name: part.state_dict() for name, part in parts.items()}, tmp_path / "run")
+
+    launch = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 --rdzv-id test "
+    launch += "--rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint rendezvous"
+    arguments = ["data", "model", "run", "--epochs", "2", "--init-method", f"file://{tmp_path}/s"]
+    environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(
+        [sys.executable, *launch.split(), ROOT / "examples/torchrun_loop.py", *arguments],
+        cwd=tmp_path,
+        env=os.environ | LOOPBACK | environment | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    assert printed_losses(result.stdout) == pytest.approx(losses[2:], abs=1e-5)
