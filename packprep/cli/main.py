@@ -11,6 +11,7 @@ from packprep.cli.check import check
 from packprep.cli.show import show
 from packprep.cli.stats import stats
 from packprep.cli.text import printable
+from packprep.cli.verify import verify
 from packprep.errors import PackprepError, UsageError
 
 app = typer.Typer(
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command()(build)
 app.command()(stats)
 app.command()(show)
+app.command()(verify)
 app.command()(check)
 
 

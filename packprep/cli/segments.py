@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -13,6 +12,7 @@ from packprep.errors import PackprepError, UsageError
 from packprep.formats.documents import read_documents
 from packprep.formats.manifest import TOKENIZER, read_manifest
 from packprep.formats.segments import Segment, segments_of_document, segments_of_row
+from packprep.formats.storage import Location
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _TRAINED, _HEADING, _RESET = "\x1b[30;42m", "\x1b[1m", "\x1b[0m"
@@ -21,7 +21,7 @@ _MARGIN = "│ "
 
 
 class Viewer:
-    def __init__(self, folder: Path, colour: bool) -> None:
+    def __init__(self, folder: Location, colour: bool) -> None:
         self._folder, self._colour = folder, colour
         self._manifest = read_manifest(folder)
         self._tokenizer = _load_tokenizer(folder) if self._manifest.tokenizer else None
@@ -98,9 +98,9 @@ def _origin(document: dict[str, Any]) -> str:
     return f"{document['source']}:{document['line']}{own_id}"
 
 
-def _load_tokenizer(folder: Path) -> Tokenizer:
+def _load_tokenizer(folder: Location) -> Tokenizer:
     try:
-        return Tokenizer.from_file(str(folder / TOKENIZER))
+        return Tokenizer.from_buffer((folder / TOKENIZER).read_bytes())
     except Exception as error:  # The library raises no narrower type.
         raise PackprepError(
             f"{folder / TOKENIZER}: missing or damaged ({error}). Copy it again."

@@ -1,6 +1,7 @@
 """documents.parquet: one row for every record that was read, in order of doc id."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 
 from packprep.errors import PackprepError
 from packprep.formats.manifest import DOCUMENTS
+from packprep.formats.storage import Location
 
 FATES = ("packed", "split", "truncated", "dropped")
 _CODED = pa.dictionary(pa.int32(), pa.string())
@@ -20,6 +22,7 @@ _SCHEMA = pa.schema(
         "source": _CODED,
         "line": pa.int64(),
         "id": pa.large_string(),
+        "kind": _CODED,
         "length": pa.int64(),
         "packed_length": pa.int64(),
         "fate": _CODED,
@@ -32,12 +35,14 @@ _GROUP_ROWS = 1 << 17
 
 @dataclass(frozen=True, kw_only=True)
 class DocumentRows:
-    """Consecutive records of one source. `reasons` and `details` are keyed by place among them."""
+    """Consecutive records of one kind. `reasons` and `details` are keyed by place among them."""
 
     first_doc: int
-    source: str
+    sources: list[str]
+    source_codes: np.ndarray
     lines: np.ndarray
     ids: Sequence[str | None] | None
+    kind: str
     lengths: np.ndarray
     packed: np.ndarray
     fates: np.ndarray
@@ -53,7 +58,7 @@ def write_documents(path: Path, batches: Iterable[DocumentRows]) -> None:
         _SCHEMA,
         store_schema=False,
         compression="zstd",
-        use_dictionary=["source", "fate", "reason"],
+        use_dictionary=["source", "kind", "fate", "reason"],
         column_encoding=counting,
     ) as writer:
         group: list[pa.RecordBatch] = []
@@ -68,24 +73,45 @@ def write_documents(path: Path, batches: Iterable[DocumentRows]) -> None:
             writer.write_table(pa.Table.from_batches(group))
 
 
-def read_documents(folder: Path, doc_ids: Iterable[int]) -> dict[int, dict[str, Any]]:
-    """Reads only the row groups that hold the ids."""
-    wanted, first = sorted(set(doc_ids)), 0
+def iter_documents(
+    folder: Location, start: int = 0, stop: int = 2**63, columns: list[str] | None = None
+) -> Iterator[pa.Table]:
+    """Documents `start` to `stop`, a row group at a time. Other row groups are not read."""
+    with _open(folder) as file:
+        for index, first, last in _groups(file):
+            if first < stop and start < last:
+                group = file.read_row_group(index, columns, use_threads=False)
+                yield group[max(start - first, 0) : min(stop, last) - first]
+
+
+def read_documents(folder: Location, doc_ids: Iterable[int]) -> dict[int, dict[str, Any]]:
+    wanted = sorted(set(doc_ids))
     found: dict[int, dict[str, Any]] = {}
+    with _open(folder) as file:
+        for index, first, last in _groups(file):
+            if own := [doc for doc in wanted if first <= doc < last]:
+                group = file.read_row_group(index)
+                found |= {doc: group.slice(doc - first, 1).to_pylist()[0] for doc in own}
+    return found
+
+
+@contextmanager
+def _open(folder: Location) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(folder / DOCUMENTS) as file:
-            for index in range(file.num_row_groups):
-                stop = first + file.metadata.row_group(index).num_rows
-                if own := [doc for doc in wanted if first <= doc < stop]:
-                    group = file.read_row_group(index)
-                    found |= {doc: group.slice(doc - first, 1).to_pylist()[0] for doc in own}
-                first = stop
+        with (folder / DOCUMENTS).open("rb") as stream, pq.ParquetFile(stream) as file:
+            yield file
     except (OSError, pa.ArrowException) as error:
         raise PackprepError(
             f"{folder / DOCUMENTS}: missing or damaged ({error}). "
             "Copy it again, or build the dataset again."
         ) from error
-    return found
+
+
+def _groups(file: pq.ParquetFile) -> Iterator[tuple[int, int, int]]:
+    last = 0
+    for index in range(file.num_row_groups):
+        first, last = last, last + file.metadata.row_group(index).num_rows
+        yield index, first, last
 
 
 def _to_arrow(rows: DocumentRows) -> pa.RecordBatch:
@@ -96,9 +122,10 @@ def _to_arrow(rows: DocumentRows) -> pa.RecordBatch:
 
     columns = [
         _numbers(np.arange(count) + rows.first_doc),
-        _coded(np.zeros(count), [rows.source]),
+        _coded(rows.source_codes, rows.sources),
         _numbers(rows.lines),
         _strings(rows.ids, count),
+        _coded(np.zeros(count), [rows.kind]),
         _numbers(rows.lengths),
         _numbers(rows.packed),
         _coded(rows.fates, FATES),

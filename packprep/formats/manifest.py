@@ -3,10 +3,10 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Any, TypeVar
 
 from packprep.errors import PackprepError
+from packprep.formats.storage import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -84,14 +84,14 @@ def vocab_hash(vocab: dict[str, int]) -> str:
     return _digest(sorted(zip(vocab.values(), vocab, strict=True)))
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise PackprepError(_why_not_a_dataset(folder))
     return read_manifest_file(path)
 
 
-def read_manifest_file(path: Path) -> Manifest:
+def read_manifest_file(path: Location) -> Manifest:
     try:
         data = json.loads(path.read_bytes())
         if data["format_version"] > FORMAT_VERSION:
@@ -126,7 +126,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def _why_not_a_dataset(folder: Path) -> str:
+def _why_not_a_dataset(folder: Location) -> str:
     if (folder / WORK).is_dir():
         return f"{folder}: the build has not finished. Wait for it, or run it again to resume."
     cause = f"there is no {MANIFEST} in it" if folder.is_dir() else "no such folder"

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from packprep.formats.manifest import Manifest
+from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.shard import Shard, read_shard, unpack_bits
+from packprep.formats.storage import Location, on_disk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,20 +23,25 @@ class Segment:
     desirable: bool | None
 
 
-def segments_of_row(folder: Path, manifest: Manifest, row: int) -> Iterator[Segment]:
+def fetch_shard(folder: Location, info: ShardInfo) -> Shard:
+    with on_disk(folder, info.name) as local:
+        return read_shard(local, info)  # The mapping outlives a temporary file.
+
+
+def segments_of_row(folder: Location, manifest: Manifest, row: int) -> Iterator[Segment]:
     first = 0
     for info in manifest.shards:
         if first <= row < first + info.rows:
-            shard = read_shard(folder, info)
+            shard = fetch_shard(folder, info)
             for index in range(*shard.segment_offsets[row - first : row - first + 2]):
                 yield _segment(shard, index, first)
         first += info.rows
 
 
-def segments_of_document(folder: Path, manifest: Manifest, doc_id: int) -> Iterator[Segment]:
+def segments_of_document(folder: Location, manifest: Manifest, doc_id: int) -> Iterator[Segment]:
     first = 0
     for info in manifest.shards:
-        shard = read_shard(folder, info)
+        shard = fetch_shard(folder, info)
         for index in np.flatnonzero(shard.doc_ids == doc_id).tolist():
             yield _segment(shard, index, first)
         first += info.rows

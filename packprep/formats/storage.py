@@ -4,9 +4,10 @@ import errno
 import io
 import os
 import re
-import shutil
+import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -110,12 +111,15 @@ class Url:
             if not missing_ok:
                 raise
 
-    def remove_tree(self) -> None:
-        def remove(filesystem: Any) -> None:
-            if found := filesystem.find(self.text):
-                filesystem.rm(found)
-
-        self._retry(remove)
+    @staticmethod
+    def unlink_all(files: list["Url"]) -> None:
+        """In as few requests as the store allows. Files that are already gone are no fault."""
+        try:
+            if files:
+                files[0]._retry(lambda system: system.rm([file.text for file in files]))
+        except FileNotFoundError:
+            for file in files:
+                file.unlink(missing_ok=True)
 
     @property
     def _system(self) -> Any:
@@ -180,11 +184,25 @@ def read_range(file: Location, start: int, stop: int) -> bytes:
         return opened.read(stop - start)
 
 
-def remove_tree(folder: Location) -> None:
-    if isinstance(folder, Url):
-        folder.remove_tree()
+def write_whole(file: Location, data: bytes) -> None:
+    """No reader ever sees a part of it."""
+    if isinstance(file, Url):
+        file.write_bytes(data)
     else:
-        shutil.rmtree(folder, ignore_errors=True)
+        draft = file.with_name(f"draft-{os.getpid()}-{file.name}")
+        draft.write_bytes(data)
+        draft.replace(file)
+
+
+@contextmanager
+def on_disk(folder: Location, name: str) -> Iterator[Path]:
+    """A local folder that holds the named file, if `folder` does."""
+    if isinstance(folder, Path):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder / name).download(Path(scratch, name))
+        yield Path(scratch)
 
 
 # Clients hold an event loop, which does not survive a fork.

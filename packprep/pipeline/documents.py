@@ -10,6 +10,20 @@ from packprep.pipeline.tokenizing.tokens import Tokens
 
 
 @dataclass(frozen=True, kw_only=True)
+class History:
+    """What an earlier build recorded of each record."""
+
+    sources: list[str]
+    lines: list[int]
+    ids: list[str | None]
+    lengths: list[int]
+    reasons: dict[int, str]
+    details: dict[int, str]
+    # Per sequence: the tokens that were cut from its start.
+    offsets: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
 class Documents:
     """Document d is sequences `d * sides` onward of `tokens`. A pair has two, chosen first."""
 
@@ -27,3 +41,4 @@ class Documents:
     unusable: dict[int, str] = field(default_factory=dict)
     # How many documents each remark applies to.
     notes: Counter[str] = field(default_factory=Counter)
+    history: History | None = None

@@ -1,18 +1,18 @@
 """One build from start to finish: check the request, run the stages, publish."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from packprep import __version__
-from packprep.errors import PackprepError, UsageError
+from packprep.errors import PackprepError
 from packprep.formats.manifest import Manifest
-from packprep.pipeline.driver import Driver
+from packprep.formats.storage import Location, StorageError, write_whole
+from packprep.pipeline.assembly import Assembly, Written
+from packprep.pipeline.cluster import Cluster
+from packprep.pipeline.encoding import encode_all
 from packprep.pipeline.inputs import (
     Found,
     Source,
@@ -26,10 +26,10 @@ from packprep.pipeline.notices import notices
 from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options, check_choice, check_number
 from packprep.pipeline.output import Output, claim_output
-from packprep.pipeline.pool import Pool, WorkerDied, default_workers
-from packprep.pipeline.recipe import Recipe
+from packprep.pipeline.pool import Pool, default_workers
+from packprep.pipeline.preparation import Prepared, prepare
 from packprep.pipeline.sizes import Sizes
-from packprep.pipeline.tokenizing.spec import TokenizerSpec, load_spec, read_template
+from packprep.pipeline.tasks import Executor, WorkerDied, fingerprint
 
 # Less input than this is quicker to encode again than to explain a leftover folder for.
 _WORTH_RESUMING = 1 << 30
@@ -37,9 +37,9 @@ _WORTH_RESUMING = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    inputs: Sequence[str]
-    output: Path
-    tokenizer: str
+    inputs: Sequence[Any]
+    output: Location
+    tokenizer: str | None
     options: Options
     eos_token: str | None = None
     chat_template: Path | None = None
@@ -67,82 +67,91 @@ class Job:
             self.observer.warn(notice)
         return manifest
 
+    def _executor(self, input_bytes: int) -> Pool | Cluster:
+        if self.scheduler is not None:
+            return Cluster(self.scheduler, self.observer)
+        chunks = -(-input_bytes // self.sizes.chunk_bytes(input_bytes))
+        # One chunk is not worth a worker.
+        return Pool(min(self.workers or default_workers(), chunks) if chunks > 1 else 0)
+
     def _build(self, found: list[Found], output: Output) -> Manifest:
         old = output.existing(self.overwrite)
-        total = sum(item.bytes for item in found)
-        chunk_bytes = self.sizes.chunk_bytes(total)
-        workers = min(self.workers or default_workers(), -(-total // chunk_bytes))
-        # The workers start up while the tokenizer is fetched. One chunk is not worth a worker.
-        with Pool(workers if total > chunk_bytes else 0) as pool:
+        # The workers start up while the inputs are inspected and the tokenizer is fetched.
+        with self._executor(sum(item.bytes for item in found)) as executor:
             sources = inspect_inputs(found, self.options, output.work, self.observer)
             kind = dataset_kind(sources)
-            shapes = [source.shape for source in sources if source.shape]
-            spec, recipe = self._recipe(sources)
-            request = self._request(kind, sources, recipe)
+            prepared = prepare(
+                sources,
+                self.options,
+                tokenizer=self.tokenizer,
+                eos_token=self.eos_token,
+                chat_template=self.chat_template,
+                engine=self.engine,
+            )
+            request = self._request(kind, sources, prepared)
             if old and not self.overwrite:
                 self._require_same(old, request)
                 return old
-            self._announce(spec, recipe)
-            (output.work / recipe.tokenizer_file).write_bytes(spec.json)
-            driver = Driver(
-                recipe=recipe,
-                paired=kind == "preference" and not shapes[0].labelled,
-                labelled=shapes[0].labelled,
-                masked=kind != "text",
-                work=output.work,
-                pool=pool,
-                sizes=self.sizes,
-                observer=self.observer,
-            )
             try:
-                encoded = driver.encode(
-                    make_chunks(sources, chunk_bytes, output.work, self.observer)
-                )
-                _require_unchanged(found, output)
-                written = driver.write(encoded)
+                written = self._run_stages(found, sources, prepared, request, output, executor)
             except PackprepError as error:
-                output.resumable = isinstance(error, WorkerDied) or total >= _WORTH_RESUMING
+                large = sum(source.bytes for source in sources) >= _WORTH_RESUMING
+                output.resumable = large or isinstance(error, WorkerDied | StorageError)
                 raise
-        for number, entry in enumerate(request["inputs"]):
-            entry["records"] = encoded.records[number]
         manifest = Manifest(
             **request, shards=written.shards, files=written.files, stats=written.stats
         )
         output.publish(manifest, written.paths, old)
         return manifest
 
-    def _recipe(self, sources: list[Source]) -> tuple[TokenizerSpec, Recipe]:
-        chats = [source for source in sources if source.shape and source.shape.templated]
-        spec = load_spec(self.tokenizer, self.eos_token, templates=bool(chats))
-        templates = spec.templates
-        if self.chat_template:
-            templates = {"default": read_template(self.chat_template)}
-        if chats and not templates:
-            raise UsageError(
-                f"{chats[0].path} needs a chat template, and {self.tokenizer} has none. Give an "
-                "instruction-tuned model's tokenizer or --chat-template FILE. Records that are "
-                "strings, not messages, can be joined without one by --kind completion."
-            )
-        return spec, Recipe(
-            options=self.options,
-            tokenizer=spec.info,
-            fast=spec.fast and self.engine == "auto",
-            named_tokens=spec.named_tokens,
-            templates=templates if chats else {},
-        )
+    def _run_stages(
+        self,
+        found: list[Found],
+        sources: list[Source],
+        prepared: Prepared,
+        request: dict[str, Any],
+        output: Output,
+        executor: Executor,
+    ) -> Written:
+        recipe, work = prepared.recipe, output.work
+        build = fingerprint([sources, recipe, self.sizes])
+        output.forget_spent_work(build)
+        if prepared.remark:
+            self.observer.note(prepared.remark)
+        if prepared.tokenizer_json:
+            write_whole(work / recipe.tokenizer_file, prepared.tokenizer_json)
+        chunk_bytes = self.sizes.chunk_bytes(sum(source.bytes for source in sources))
+        chunks = make_chunks(sources, chunk_bytes, work, self.observer)
+        encoded = encode_all(chunks, recipe, work, executor, self.observer)
+        if path := changed_input(found):
+            output.clear_work()  # Its chunks are filed under a checksum that they may not match.
+            raise PackprepError(f"{path} changed during the build. Run again once it is complete.")
+        for number, entry in enumerate(request["inputs"]):
+            entry["records"] = encoded.records[number]
+        for manifest in prepared.earlier:
+            encoded.ledger.notes.update(manifest.stats["notes"])
 
-    def _request(self, kind: str, sources: list[Source], recipe: Recipe) -> dict[str, Any]:
+        labelled = any(source.shape and source.shape.labelled for source in sources)
+        output.begin_spending(build)
+        return Assembly(
+            encoded=encoded,
+            recipe=recipe,
+            labelled=labelled,
+            sides=2 if request["kind"] == "preference" and not labelled else 1,
+            work=work,
+            executor=executor,
+            sizes=self.sizes,
+            observer=self.observer,
+        ).run()
+
+    def _request(self, kind: str, sources: list[Source], prepared: Prepared) -> dict[str, Any]:
         """The manifest's entries that say what was asked for."""
-        template = None
-        if recipe.templates:
-            text = json.dumps([recipe.templates, recipe.named_tokens], sort_keys=True)
-            template = {"hash": f"xxh3_128:{xxhash.xxh3_128_hexdigest(text.encode())}"}
         return {
             "packprep_version": __version__,
             "kind": kind,
             "options": json.loads(json.dumps(asdict(self.options), sort_keys=True)),
-            "tokenizer": recipe.tokenizer,
-            "template": template,
+            "tokenizer": prepared.recipe.tokenizer,
+            "template": prepared.template,
             "inputs": [
                 {"path": s.path, "format": s.format, "shape": s.shape and s.shape.name}
                 | {"bytes": s.bytes, "checksum": s.checksum}
@@ -151,8 +160,8 @@ class Job:
         }
 
     def _require_same(self, old: Manifest, request: dict[str, Any]) -> None:
-        inputs = [{k: v for k, v in entry.items() if k != "records"} for entry in old.inputs]
-        stored = {name: getattr(old, name) for name in request} | {"inputs": inputs}
+        files = [{k: v for k, v in entry.items() if k != "records"} for entry in old.inputs]
+        stored = {name: getattr(old, name) for name in request} | {"inputs": files}
         if changed := [name.replace("_", " ") for name in request if request[name] != stored[name]]:
             raise PackprepError(
                 f"{self.output} already holds a dataset, which differs in its "
@@ -163,18 +172,3 @@ class Job:
             if not path.is_file() or path.stat().st_size != file.bytes:
                 raise PackprepError(f"{path} is missing or cut. Pass --overwrite to build again.")
         self.observer.note(f"{self.output} is already up to date. Nothing to do.")
-
-    def _announce(self, spec: TokenizerSpec, recipe: Recipe) -> None:
-        engine = "fastokens, checked against tokenizers" if recipe.fast else "tokenizers"
-        if not spec.fast:
-            engine += " (the fast engine is not proved for this tokenizer)"
-        eos = spec.named_tokens["eos_token"]
-        self.observer.note(f"Engine: {engine}. EOS: {eos} (id {spec.info.eos_id}).")
-
-
-def _require_unchanged(found: list[Found], output: Output) -> None:
-    if path := changed_input(found):
-        # Its chunks are filed under a checksum that they may not match.
-        shutil.rmtree(output.work)
-        output.work.mkdir()
-        raise PackprepError(f"{path} changed during the build. Run again once it is complete.")

@@ -1,29 +1,38 @@
 """The output folder: claiming it, keeping working files in it, and publishing into it."""
 
-import fcntl
+import json
 import os
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from packprep.errors import PackprepError
 from packprep.formats.manifest import MANIFEST, WORK, Manifest, read_manifest_file
+from packprep.formats.storage import Location, Url, write_whole
+from packprep.pipeline.locks import LEASE, locked
+from packprep.pipeline.tasks import DRAFT, RECEIPT
 
-_STAGED = "staged"
-_REPLACED = "replaced.json"
+# Once this exists the new dataset is complete, and any later run finishes moving it into place.
+_JOURNAL = "publish.json"
+# Names the build that has begun to delete the tokens of encoded chunks.
+_SPENDING = "spending"
 
 
 class Output:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.work = folder / WORK
+    def __init__(self, folder: Location, require_claim: Callable[[], None]) -> None:
+        self.folder, self._require_claim = folder, require_claim
+        # Workers may have another current directory.
+        self.work = (folder if isinstance(folder, Url) else folder.absolute()) / WORK
         # Whether the working files are worth keeping for the next run if this one fails.
         self.resumable = True
 
     def existing(self, overwrite: bool) -> Manifest | None:
         """The finished dataset that is there, if any. Refuses a folder that holds anything else."""
-        if (self.folder / MANIFEST).exists():
+        others = sorted(path.name for path in self.folder.iterdir() if path.name != WORK)
+        if MANIFEST in others:
             try:
                 return read_manifest_file(self.folder / MANIFEST)
             except PackprepError as error:
@@ -31,7 +40,6 @@ class Output:
                     f"{self.folder} holds a {MANIFEST} that this packprep cannot read, so it "
                     "will not be replaced. Choose another output folder."
                 ) from error
-        others = sorted(path.name for path in self.folder.iterdir() if path.name != WORK)
         if others and not overwrite:
             raise PackprepError(
                 f"{self.folder} is not empty (it holds {others[0]}). Choose a new or empty "
@@ -39,92 +47,119 @@ class Output:
             )
         return None
 
-    def publish(self, manifest: Manifest, files: list[Path], old: Manifest | None) -> None:
-        ours = _names(old) if old else set()
-        for name in sorted(_names(manifest) - ours):
-            if os.path.lexists(self.folder / name):
-                raise PackprepError(
-                    f"{self.folder / name} was not written by packprep, and will not be replaced. "
-                    "Move it away and run the same command again."
-                )
-        staged = self.work / _STAGED
-        shutil.rmtree(staged, ignore_errors=True)
-        staged.mkdir()
-        names = [file.name for file in (*manifest.shards, *manifest.files)]
-        for file, name in zip(files, names, strict=True):
-            _link(file, staged / name)
-            if old:  # The old copy must outlast a power cut until the new one is on disk.
-                with file.open("rb") as opened:
-                    os.fsync(opened.fileno())
-        (staged / "draft").write_text(manifest.to_json())
-        (staged / "draft").rename(staged / MANIFEST)
+    def forget_spent_work(self, build: str) -> None:
+        """Another build cannot use chunks whose receipts have outlived their tokens."""
+        marker = self.work / _SPENDING
+        if marker.is_file() and marker.read_bytes() != build.encode():
+            self.clear_work(lambda name: name.startswith(("encode-", "plan-", "scatter-")))
+            marker.unlink()
+
+    def begin_spending(self, build: str) -> None:
+        write_whole(self.work / _SPENDING, build.encode())
+
+    def publish(self, manifest: Manifest, files: list[str], old: Manifest | None) -> None:
+        """`files` says where the manifest's shards and files lie among the working files."""
+        ours, names = set(_names(old) if old else ()), _names(manifest)
+        present = {path.name for path in self.folder.iterdir()}
+        for name in sorted(present.intersection(names) - ours):
+            raise PackprepError(
+                f"{self.folder / name} was not written by packprep, and will not be replaced. "
+                "Move it away and run the same command again."
+            )
+        for file in files if old and isinstance(self.work, Path) else ():
+            # The old dataset must outlast a power cut until the new one is on disk.
+            with (self.work / file).open("rb") as opened:
+                os.fsync(opened.fileno())
+        journal = {
+            "manifest": manifest.to_json(),
+            "moves": dict(zip(names, files, strict=True)),
+            "obsolete": sorted(ours.difference(names)),
+        }
+        self._require_claim()
+        write_whole(self.work / _JOURNAL, json.dumps(journal).encode())
         self.finish_publishing()
 
     def finish_publishing(self) -> None:
-        """Moves a complete staged dataset into place. Safe to repeat after a crash at any point."""
-        staged, replaced = self.work / _STAGED, self.work / _REPLACED
-        if not (staged / MANIFEST).exists():
+        """Safe to repeat after a crash at any point."""
+        if not (self.work / _JOURNAL).is_file():
             return
-        if (self.folder / MANIFEST).exists():
-            (self.folder / MANIFEST).rename(replaced)
-        if replaced.exists():
-            for name in _names(read_manifest_file(replaced)):
-                (self.folder / name).unlink(missing_ok=True)
-            replaced.unlink()
-        for path in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST):
-            path.rename(self.folder / path.name)
+        journal = json.loads((self.work / _JOURNAL).read_bytes())
+        for name in (MANIFEST, *journal["obsolete"]):
+            (self.folder / name).unlink(missing_ok=True)
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(self._move, journal["moves"].values(), journal["moves"]))
+        write_whole(self.work / MANIFEST, journal["manifest"].encode())
+        self._move(MANIFEST, MANIFEST)
+        self.clear_work(lambda name: name != _JOURNAL)
+        (self.work / _JOURNAL).unlink()
+
+    def _move(self, file: str, name: str) -> None:
+        source, target = self.work / file, self.folder / name
+        if not source.is_file() and target.is_file():
+            return
+        if isinstance(source, Url):
+            source.copy_to(Url(str(target)))
+            source.unlink()
+        else:
+            source.replace(str(target))
+
+    def clear_work(self, chosen: Callable[[str], bool] = lambda name: True) -> None:
+        entries = [e for e in self.work.iterdir() if e.name != LEASE and chosen(e.name)]
+        if isinstance(self.work, Url):
+            prefix, names = len(str(self.work)) + 1, {entry.name for entry in entries}
+            doomed = [f for f in self.work.files() if str(f)[prefix:].split("/")[0] in names]
+            # Receipts first, so that none vouches for files that are gone.
+            Url.unlink_all([file for file in doomed if file.name == RECEIPT])
+            Url.unlink_all([file for file in doomed if file.name != RECEIPT])
+            return
+        for entry in map(Path, map(str, entries)):
+            # Renamed first: neither a crash nor a task that still runs may leave half a folder.
+            with suppress(FileNotFoundError):
+                doomed_path = entry.rename(entry.with_name(DRAFT + secrets.token_hex(8)))
+                if doomed_path.is_dir():
+                    shutil.rmtree(doomed_path, ignore_errors=True)
+                else:
+                    doomed_path.unlink()
 
 
 @contextmanager
-def claim_output(folder: Path) -> Iterator[Output]:
-    if folder.exists() and not folder.is_dir():
+def claim_output(folder: Location) -> Iterator[Output]:
+    if folder.is_file():
         raise PackprepError(f"{folder} is a file. The output must be a folder.")
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    output = Output(folder)
-    with _locked(folder):
-        resumed = output.work.exists()
-        output.work.mkdir(exist_ok=True)
-        for draft in output.work.glob("draft-*"):
-            shutil.rmtree(draft, ignore_errors=True)
+    created: list[Path] = []
+    if isinstance(folder, Path):
+        created = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder) as require_claim:
+        output = Output(folder, require_claim)
+        if isinstance(output.work, Path):
+            output.work.mkdir(exist_ok=True)
+        output.clear_work(lambda name: name.startswith(DRAFT))
         output.finish_publishing()
+        resumed = _has_work(output)
         try:
             yield output
         except BaseException:
             # A mistake that is found early leaves no trace.
-            if not resumed and not (output.resumable and any(output.work.iterdir())):
-                shutil.rmtree(output.work, ignore_errors=True)
-                with suppress(OSError):
+            with suppress(OSError, PackprepError):
+                if not resumed and not (output.resumable and _has_work(output)):
+                    require_claim()
+                    _remove_work(output)
                     for path in created:
                         path.rmdir()
             raise
-        shutil.rmtree(output.work)
+        _remove_work(output)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PackprepError(
-                f"Another build is writing to {folder}. Wait for it, or choose another folder."
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks, and must still be usable.
-        yield
-    finally:
-        os.close(descriptor)
+def _has_work(output: Output) -> bool:
+    return any(entry.name.startswith(("encode-", _JOURNAL)) for entry in output.work.iterdir())
 
 
-def _names(manifest: Manifest) -> set[str]:
-    return {file.name for file in (*manifest.shards, *manifest.files)}
+def _remove_work(output: Output) -> None:
+    output.clear_work()
+    if isinstance(output.work, Path):
+        shutil.rmtree(output.work, ignore_errors=True)
 
 
-def _link(file: Path, target: Path) -> None:
-    # Not a move: a task's folder must stay whole for as long as its receipt exists.
-    try:
-        target.hardlink_to(file)
-    except OSError:
-        shutil.copyfile(file, target)
+def _names(manifest: Manifest) -> list[str]:
+    return [file.name for file in (*manifest.shards, *manifest.files)]

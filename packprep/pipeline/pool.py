@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
-from packprep.errors import PackprepError
+from packprep.formats.storage import Location
 from packprep.pipeline.observer import Advance
-from packprep.pipeline.tasks import Receipt, Task, is_done, perform
+from packprep.pipeline.tasks import Receipt, Task, WorkerDied, is_done, perform
 
 # Workers are the parallelism; threads inside them would only compete.
-_ONE_THREAD = dict.fromkeys(
+ONE_THREAD = dict.fromkeys(
     ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
 )
 # Ctrl-C reaches the whole process group, and is the parent's to handle.
@@ -27,10 +27,6 @@ _BOOT = (
     "from packprep.pipeline.worker import serve; serve()"
 )
 _WORKER_BYTES = 1 << 30
-
-
-class WorkerDied(PackprepError):
-    """No fault of the input, so finished work is worth keeping."""
 
 
 def default_workers() -> int:
@@ -60,10 +56,10 @@ class _Worker:
                 [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
 
-    def perform(self, task: Task, work: Path, advance: Advance) -> Receipt:
+    def perform(self, task: Task, work: Location, advance: Advance) -> Receipt:
         try:
             self.connection.send((task, work))
             while isinstance(reply := self.connection.recv(), int):
@@ -82,20 +78,19 @@ class Pool:
     """With no workers, tasks run in this process."""
 
     def __init__(self, workers: int) -> None:
-        self.workers = workers
+        self.parallel = workers > 0
         self._workers = [_Worker() for _ in range(workers)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(max(1, workers))
 
-    def map(self, tasks: Sequence[Task], work: Path, advance: Advance) -> Iterator[Receipt]:
-        """Starts the tasks at once. Receipts, and so the first error, come in task order."""
-        if not self.workers:
+    def map(self, tasks: Sequence[Task], work: Location, advance: Advance) -> Iterator[Receipt]:
+        if not self.parallel:
             return (perform(task, work, advance) for task in tasks)
         return self._threads.map(lambda task: self._perform(task, work, advance), tasks)
 
-    def _perform(self, task: Task, work: Path, advance: Advance) -> Receipt:
+    def _perform(self, task: Task, work: Location, advance: Advance) -> Receipt:
         if is_done(task, work):
             return perform(task, work, advance)
         worker = self._idle.get()

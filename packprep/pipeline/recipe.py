@@ -1,6 +1,6 @@
 """All that turns a record into a document, frozen so that it can be fingerprinted and sent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from packprep.formats.manifest import TokenizerInfo
 from packprep.pipeline.options import Options
@@ -9,16 +9,13 @@ from packprep.pipeline.options import Options
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     options: Options
-    tokenizer: TokenizerInfo
-    fast: bool
-    named_tokens: dict[str, str]
-    templates: dict[str, str]
+    # None if the input is token ids and nothing says whose.
+    tokenizer: TokenizerInfo | None = None
+    fast: bool = False
+    named_tokens: dict[str, str] = field(default_factory=dict)
+    templates: dict[str, str] = field(default_factory=dict)
 
     @property
     def tokenizer_file(self) -> str:
         """The merged tokenizer.json's name among the working files."""
-        return f"tokenizer-{self.tokenizer.hash.partition(':')[2]}.json"
-
-    @property
-    def id_type(self) -> str:
-        return "<u2" if self.tokenizer.vocab_size <= 1 << 16 else "<u4"
+        return f"tokenizer-{self.tokenizer and self.tokenizer.hash.partition(':')[2]}.json"

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Sizes:
     min_chunk_bytes: int = 2 << 20
     max_chunk_bytes: int = 128 << 20
+    # Chunks that a shard draws on. This bounds the reads that writing one takes.
+    block_chunks: int = 512
     # Segments packed together. This bounds the planner's memory.
     group_segments: int = 4 << 20
     shard_tokens: int = 32 << 20

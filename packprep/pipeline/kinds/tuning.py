@@ -2,11 +2,9 @@
 
 import datetime
 from collections import Counter
-from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
 
 from packprep.errors import RecordError
@@ -16,6 +14,7 @@ from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.parse import parse
+from packprep.pipeline.tasks import keep
 from packprep.pipeline.tokenizing.encoder import Encoder
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe) -> Documents:
-    renderer = _renderer(msgspec.json.encode(recipe), tuple(encoder.controls.tokens))
+    renderer = keep("renderer", recipe, lambda: _renderer(recipe, encoder.controls.tokens))
     rendered: list[Rendered] = []
     records, desirable, unusable = [], [], {}
     notes: Counter[str] = Counter()
@@ -85,16 +84,14 @@ def _mask(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
     return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(edges))
 
 
-@lru_cache(maxsize=1)
-def _renderer(frozen_recipe: bytes, controls: tuple[str, ...]) -> "Renderer":
+def _renderer(recipe: Recipe, controls: list[str]) -> "Renderer":
     # Jinja is slow to import, and plain text has no need of it.
     from packprep.pipeline.chat.renderer import Renderer
 
-    recipe = msgspec.json.decode(frozen_recipe, type=Recipe)
     return Renderer(
         recipe.templates,
         recipe.named_tokens,
-        list(controls),
+        controls,
         recipe.options.template_vars,
         datetime.date.fromisoformat(recipe.options.template_date),
         recipe.options.train_on,

@@ -8,11 +8,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from packprep.formats.storage import Location, read_range
+
 IDS = "ids"
 MASK = "mask"
 SEGMENTS = "segments"
 RECORDS = "records"
-# One JSON line a batch: the users' ids, and the reasons for dropping.
+# One JSON line of Labels for each batch.
 LABELS = "labels.jsonl"
 
 SEGMENT = np.dtype(
@@ -30,15 +32,20 @@ class Chunk:
     name: str
     first_doc: int
     segments: int
-    # For each of its parts: the file, and the lines of that file before the part.
-    parts: list[tuple[str, int]]
+    id_type: str
+    masked: bool
 
 
 class Labels(msgspec.Struct):
+    """What is text about a batch's records."""
+
     records: int
+    kind: str
     ids: list[str | None] | None
     reasons: dict[int, str]
     details: dict[int, str]
+    # For repacked documents, the files that they first came from. `part` then indexes these.
+    sources: list[str] | None = None
 
 
 class ChunkWriter(ExitStack):
@@ -51,13 +58,6 @@ class ChunkWriter(ExitStack):
         self._files[name].write(data)
 
 
-def write_chunk_list(path: Path, chunks: list[Chunk]) -> None:
-    path.write_bytes(msgspec.json.encode(chunks))
-
-
-def read_chunk_list(path: Path) -> list[Chunk]:
-    return msgspec.json.decode(path.read_bytes(), type=list[Chunk])
-
-
-def read_rows(path: Path, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
-    return np.fromfile(path, dtype, stop - start, offset=start * dtype.itemsize)
+def read_rows(file: Location, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+    data = read_range(file, int(start) * dtype.itemsize, int(stop) * dtype.itemsize)
+    return np.frombuffer(data, dtype, stop - start)

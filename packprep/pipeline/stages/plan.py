@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from packprep.formats.storage import Location
 from packprep.pipeline.histogram import Histogram
 from packprep.pipeline.observer import Advance
 from packprep.pipeline.options import Options
@@ -17,57 +18,63 @@ PLACED = "placed"
 ROW_OFFSETS = "row_offsets"
 # Documents that the packer cut, sorted.
 CUT = "cut"
+# For the scatter stage: each chunk's segments in the order of their rows.
+BY_CHUNK = "by_chunk"
 PLACED_SEGMENT = np.dtype([*chunk.SEGMENT.descr, ("chunk", "i4")])
+RUN = np.dtype([("start", "i8"), ("length", "i8")])
 OFFSET = np.dtype("i8")
-IN_ORDER = ("sequential", "concat")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Task):
-    """Packs one of `groups` equal shares of the segments. Most corpora are one group."""
+    """Packs one of `groups` equal shares of a block's segments. Most corpora are one group."""
 
     stage = "plan"
 
-    chunk_list: str
+    block: tuple[chunk.Chunk, ...]
     group: int
     groups: int
+    seed: int
     # Adjacent segments that stay together.
     sides: int
     options: Options
+    scattered: bool
 
     @property
     def weight(self) -> int:
-        return 1
+        low, high = share(sum(entry.segments for entry in self.block), self.group, self.groups)
+        return high - low
 
-    def run(self, work: Path, out: Path, advance: Advance) -> Receipt:
+    def run(self, work: Location, out: Path, advance: Advance) -> Receipt:
         # Numba is slow to import, and most workers never plan.
         from packprep.binpack.pack import pack
         from packprep.binpack.shuffle import permutation
 
         options, align = self.options, self.options.align
         items = self._read_share(work).reshape(-1, self.sides)
-        seed = options.seed + (self.group << 64)  # No two pairs of seed and group collide.
         packing = pack(
             aligned(items["length"], align).sum(axis=1) // align,
             options.seq_len // align,
             options.strategy,
             options.max_docs_per_row,
-            seed,
+            self.seed,
         )
         counts, entries = np.diff(packing.row_offsets), np.arange(len(packing.order))
-        if options.strategy != "sequential":
-            rows = permutation(packing.num_rows, seed)
+        if options.strategy == "concat":  # The strategies that sort have shuffled their rows.
+            rows = permutation(packing.num_rows, self.seed)
             counts = counts[rows]
             entries += np.repeat(packing.row_offsets[rows] - (np.cumsum(counts) - counts), counts)
-        placed = items[packing.order[entries]].ravel()
+        placed = _take(items.ravel(), packing.order[entries], self.sides)
 
-        skipped = np.zeros(len(placed), np.int64)
+        cut = np.empty(0, OFFSET)
         if len(packing.order) > len(items):
             skipped, room = packing.starts[entries] * align, packing.sizes[entries] * align
             placed["start"] += skipped
             placed["offset"] += skipped
             placed["length"] = np.minimum(placed["length"] - skipped, room)
-        (out / CUT).write_bytes(np.unique(placed["doc"][skipped > 0]).data)
+            cut = np.unique(placed["doc"][skipped > 0])
+        by_chunk = self._scatter(placed, out) if self.scattered else None
+        (out / CUT).write_bytes(cut.data)
         (out / PLACED).write_bytes(placed.data)
         (out / ROW_OFFSETS).write_bytes(np.cumsum(np.r_[0, counts * self.sides], dtype=OFFSET).data)
 
@@ -77,31 +84,50 @@ class Plan(Task):
             "rows": packing.num_rows,
             "lower_bound": int(packing.lower_bound),
             "per_row": per_row.columns(),
-            "padding": int((aligned(placed["length"], align) - placed["length"]).sum()),
+            "padding": int((-placed["length"] % align).sum()),
+            "cut": len(cut),
+            "by_chunk": by_chunk,
         }
 
-    def _read_share(self, work: Path) -> np.ndarray:
-        chunks = chunk.read_chunk_list(work / self.chunk_list)
-        counts = [entry.segments // self.sides for entry in chunks]
-        pieces = [np.empty(0, PLACED_SEGMENT)]
-        for index, (start, stop) in enumerate(self._ranges(counts)):
+    def _read_share(self, work: Location) -> np.ndarray:
+        ranges = self._ranges([entry.segments // self.sides for entry in self.block])
+        segments = np.empty(sum(b - a for a, b in ranges if a < b) * self.sides, PLACED_SEGMENT)
+        at = 0
+        for index, (entry, (start, stop)) in enumerate(zip(self.block, ranges, strict=True)):
             if start < stop:
-                path = work / chunks[index].name / chunk.SEGMENTS
-                read = chunk.read_rows(path, chunk.SEGMENT, start * self.sides, stop * self.sides)
-                pieces.append(np.empty(len(read), PLACED_SEGMENT))
-                pieces[-1][list(chunk.SEGMENT.fields or ())] = read
-                pieces[-1]["doc"] += chunks[index].first_doc
-                pieces[-1]["chunk"] = index
-        return np.concatenate(pieces)
+                file = work / entry.name / chunk.SEGMENTS
+                read = chunk.read_rows(file, chunk.SEGMENT, start * self.sides, stop * self.sides)
+                own, at = segments[at : at + len(read)], at + len(read)
+                own[list(chunk.SEGMENT.fields or ())] = read
+                own["doc"] += entry.first_doc
+                own["chunk"] = index
+        return segments
 
     def _ranges(self, counts: list[int]) -> list[tuple[int, int]]:
         """Which items of each chunk are this group's."""
-        if self.options.strategy in IN_ORDER:
+        if self.options.strategy == "sequential":
             low, high = share(sum(counts), self.group, self.groups)
             edges = pairwise(np.cumsum([0, *counts]).tolist())
             return [(max(low, a) - a, min(high, b) - a) for a, b in edges]
         # A slice of every chunk, so that a corpus sorted by source or length still mixes.
         return [share(n, (self.group + i) % self.groups, self.groups) for i, n in enumerate(counts)]
+
+    def _scatter(self, placed: np.ndarray, out: Path) -> list[int]:
+        """Points `placed` at the files that scatter will write. Returns each chunk's range."""
+        order = np.argsort(placed["chunk"], kind="stable")
+        runs = np.empty(len(placed), RUN)
+        runs["start"], runs["length"] = placed["start"][order], placed["length"][order]
+        (out / BY_CHUNK).write_bytes(runs.data)
+        counts = np.bincount(placed["chunk"], minlength=len(self.block))
+        edges, before = np.r_[0, np.cumsum(counts)], np.r_[0, np.cumsum(runs["length"])]
+        placed["start"][order] = before[:-1] - np.repeat(before[edges[:-1]], counts)
+        return list(edges.tolist())
+
+
+def _take(segments: np.ndarray, items: np.ndarray, sides: int) -> np.ndarray:
+    # As opaque bytes, since numpy copies records field by field.
+    whole = segments.view(f"V{segments.itemsize * sides}")
+    return whole.take(items).view(segments.dtype)
 
 
 def share(total: int, index: int, shares: int) -> tuple[int, int]:

@@ -11,74 +11,98 @@ import numpy as np
 
 from packprep.formats.checksum import describe_file
 from packprep.formats.manifest import DOCUMENTS
+from packprep.formats.storage import Location
 from packprep.pipeline.observer import Advance
 from packprep.pipeline.stages import chunk, plan
-from packprep.pipeline.tasks import Receipt, Task
+from packprep.pipeline.tasks import Receipt, Task, read_shared
 
 if TYPE_CHECKING:
     from packprep.formats.documents import DocumentRows
 
 
 @dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where an encoded chunk's records came from."""
+
+    name: str
+    # For each of its parts: the file, and the lines of that file before the part.
+    paths: list[str]
+    lines_before: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
 class WriteDocuments(Task):
     stage = "documents"
 
-    chunk_list: str
-    plan_names: tuple[str, ...]
+    # A shared list of Origins.
+    origins: str
+    # Each plan that cut documents, and how many.
+    cuts: tuple[tuple[str, int], ...]
 
     @property
     def weight(self) -> int:
         return 0
 
-    def run(self, work: Path, out: Path, advance: Advance) -> Receipt:
+    def run(self, work: Location, out: Path, advance: Advance) -> Receipt:
         from packprep.formats.documents import write_documents
 
         fates: Counter[str] = Counter()
         write_documents(out / DOCUMENTS, self._rows(work, fates))
         return {"file": asdict(describe_file(out / DOCUMENTS)), "fates": fates}
 
-    def _rows(self, work: Path, tally: Counter[str]) -> Iterator["DocumentRows"]:
+    def _rows(self, work: Location, tally: Counter[str]) -> Iterator["DocumentRows"]:
         from packprep.formats.documents import FATES, DocumentRows
 
-        cut_files = (work / name / plan.CUT for name in self.plan_names)
-        # Only concat cuts, and its groups follow each other, so these ids come in order.
-        cuts = (np.fromfile(path, np.int64) for path in cut_files if path.stat().st_size)
-        cut = np.empty(0, np.int64)
-        for entry, first, records, labels in self._batches(work):
-            while (not len(cut) or cut[-1] < first + len(records)) and (
-                more := next(cuts, None)
-            ) is not None:
-                cut = np.concatenate([cut, more])
-            own = np.searchsorted(cut, first + len(records))
-            records["split"][cut[:own] - first] = True
-            cut = cut[own:]
-
-            kept = records["kept"]
-            tests = {"dropped": kept == 0, "truncated": kept < records["length"]}
-            tests["split"] = records["split"]
+        cuts = [_SortedIds(work / name / plan.CUT, count) for name, count in self.cuts]
+        first = 0
+        for origin, records, labels in self._batches(work):
+            split, kept = records["split"].copy(), records["kept"]
+            for cut in cuts:
+                split[cut.take_below(first + len(records)) - first] = True
+            tests = {"dropped": kept == 0, "truncated": kept < records["length"], "split": split}
             fates = np.select(list(tests.values()), list(map(FATES.index, tests)), 0)
             tally.update(dict(zip(FATES, np.bincount(fates, minlength=4).tolist(), strict=True)))
-            lines_before = np.array([lines for _, lines in entry.parts], np.int64)
+            used, codes = np.unique(records["part"], return_inverse=True)
+            before = [0 if labels.sources else origin.lines_before[part] for part in used]
             yield DocumentRows(
                 first_doc=first,
-                source=entry.parts[records["part"][0]][0],
-                lines=records["line"] + lines_before[records["part"]],
+                sources=[(labels.sources or origin.paths)[part] for part in used],
+                source_codes=codes,
+                lines=records["line"] + np.array(before, np.int64)[codes],
                 ids=labels.ids,
+                kind=labels.kind,
                 lengths=records["length"],
                 packed=kept,
                 fates=fates,
                 reasons=labels.reasons,
                 details=labels.details,
             )
+            first += len(records)
 
-    def _batches(self, work: Path) -> Iterator[tuple[chunk.Chunk, int, np.ndarray, chunk.Labels]]:
-        for entry in chunk.read_chunk_list(work / self.chunk_list):
-            folder, done = work / entry.name, 0
-            with (folder / chunk.LABELS).open("rb") as file:
-                for line in file:
+    def _batches(self, work: Location) -> Iterator[tuple[Origin, np.ndarray, chunk.Labels]]:
+        for origin in read_shared(work, self.origins, list[Origin]):
+            folder = work / origin.name
+            with (
+                (folder / chunk.LABELS).open("rb") as lines,
+                (folder / chunk.RECORDS).open("rb") as file,
+            ):
+                for line in lines:
                     labels = msgspec.json.decode(line, type=chunk.Labels)
-                    stop = done + labels.records
-                    if labels.records:
-                        records = chunk.read_rows(folder / chunk.RECORDS, chunk.RECORD, done, stop)
-                        yield entry, entry.first_doc + done, records, labels
-                    done = stop
+                    data = file.read(labels.records * chunk.RECORD.itemsize)
+                    yield origin, np.frombuffer(data, chunk.RECORD), labels
+
+
+class _SortedIds:
+    """A file of ascending ids, read a little at a time."""
+
+    def __init__(self, file: Location, count: int) -> None:
+        self._file, self._count, self._read = file, count, 0
+        self._held = np.empty(0, plan.OFFSET)
+
+    def take_below(self, limit: int) -> np.ndarray:
+        while self._read < self._count and not (len(self._held) and self._held[-1] >= limit):
+            start, self._read = self._read, min(self._read + 8192, self._count)
+            more = chunk.read_rows(self._file, plan.OFFSET, start, self._read)
+            self._held = np.concatenate([self._held, more])
+        taken, self._held = np.split(self._held, [np.searchsorted(self._held, limit)])
+        return taken

@@ -4,7 +4,6 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -24,8 +23,7 @@ class Located:
 
 
 class Encoder:
-    def __init__(self, path: Path, info: TokenizerInfo, fast: bool) -> None:
-        json = path.read_text(encoding="utf-8")
+    def __init__(self, json: str, info: TokenizerInfo, fast: bool) -> None:
         self._reference = Reference(info.name, json)
         self._fast = FastEngine(json, self._reference) if fast else None
         self._eos = info.eos_id or 0

@@ -10,6 +10,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 from packprep.errors import PackprepError
+from packprep.pipeline.tokenizing import windows
 from packprep.pipeline.tokenizing.controls import Controls
 from packprep.pipeline.tokenizing.tokens import Tokens
 
@@ -46,13 +47,20 @@ class Reference:
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         """`parse` says whether control tokens in the texts become their ids or stay text."""
         try:
-            encoded = self._tokenizer(parse).encode_batch_fast(texts, add_special_tokens=False)
+            tokenizer = self._tokenizer(parse)
+            huge = {
+                i: windows.ids_in_windows(tokenizer, text)
+                for i, text in enumerate(texts)
+                if len(text) > 4 * windows.WINDOW
+            }
+            texts = ["" if i in huge else text for i, text in enumerate(texts)]
+            encoded = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise PackprepError(
                 f"Tokenizer {self._name} cannot encode the input ({error}). "
                 "Use a tokenizer that covers it, or has an unknown token."
             ) from error
-        return Tokens.join([encoding.ids for encoding in encoded])
+        return Tokens.join([huge[i] if i in huge else e.ids for i, e in enumerate(encoded)])
 
     def locate(
         self, text: str, literals: Ranges, places: Sequence[int]
@@ -64,9 +72,9 @@ class Reference:
         if literals:
             real_ids = self._aliases
             text, places = self._use_aliases(text, literals, places)
-        encoding = self._tokenizer(not literals).encode(text, add_special_tokens=False)
-        ids = np.array([real_ids.get(i, i) for i in encoding.ids] if literals else encoding.ids)
-        offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        ids, offsets = windows.encode_in_windows(self._tokenizer(not literals), text)
+        if literals:
+            ids = np.array([real_ids.get(index, index) for index in ids.tolist()], np.uint32)
         # A header token that swallows the answer's leading space is still no part of the answer.
         for index in np.flatnonzero(np.isin(ids, self._strippers)) if self._strippers else ():
             start, end = offsets[index]

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import xxhash
 
 from packprep.errors import PackprepError, UsageError
+from packprep.formats.checksum import checksum_of
 from packprep.formats.manifest import TokenizerInfo, vocab_hash
 from packprep.pipeline.tokenizing.allowlist import suits_fast_engine
 from packprep.pipeline.tokenizing.files import TOKENIZER_JSON, find_tokenizer_files
@@ -81,7 +81,7 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
     merged = msgspec.json.encode(spec)
     info = TokenizerInfo(
         name=name,
-        hash=f"xxh3_128:{xxhash.xxh3_128_hexdigest(merged)}",
+        hash=checksum_of(merged),
         vocab_hash=vocab_hash(vocab),
         vocab_size=max(by_id) + 1,
         **{f"{r}_id": vocab.get(named[f"{r}_token"]) for r in ("bos", "eos", "pad")},  # type: ignore[arg-type]

@@ -1,0 +1,120 @@
+"""Settles which tokenizer and template a build uses."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packprep.errors import PackprepError, UsageError
+from packprep.formats.checksum import checksum_of
+from packprep.formats.manifest import TOKENIZER, Manifest, read_manifest
+from packprep.formats.storage import locate
+from packprep.pipeline.inputs import Source
+from packprep.pipeline.options import Options
+from packprep.pipeline.readers import dataset
+from packprep.pipeline.recipe import Recipe
+from packprep.pipeline.stages.encode import needs_tokenizer
+from packprep.pipeline.tokenizing.spec import load_spec, read_template
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    recipe: Recipe
+    tokenizer_json: bytes | None
+    # The manifest's entry
+    template: dict[str, Any] | None
+    # The manifests of the inputs that are built datasets
+    earlier: list[Manifest]
+    remark: str | None = None
+
+
+def prepare(
+    sources: list[Source],
+    options: Options,
+    *,
+    tokenizer: str | None,
+    eos_token: str | None,
+    chat_template: Path | None,
+    engine: str,
+) -> Prepared:
+    built = [(s.path, read_manifest(locate(s.path))) for s in sources if s.format == dataset.FORMAT]
+    raw = list(filter(needs_tokenizer, sources))
+    if tokenizer is None and raw:
+        raise UsageError(
+            f"{raw[0].path} is not tokenized. Give --tokenizer: a Hub name such as "
+            "openai-community/gpt2, a model folder, or a tokenizer.json."
+        )
+    if tokenizer is None:
+        prepared = _inherit(built, options)
+    else:
+        prepared = _load(tokenizer, raw, built, options, eos_token, chat_template, engine)
+    info = prepared.recipe.tokenizer
+    for path, manifest in built:
+        if info and manifest.tokenizer and manifest.tokenizer.vocab_hash != info.vocab_hash:
+            raise PackprepError(
+                f"{path} was built with {manifest.tokenizer.name}, whose ids mean other tokens "
+                f"than those of {info.name}. Build it again from its text."
+            )
+    return prepared
+
+
+def _inherit(built: list[tuple[str, Manifest]], options: Options) -> Prepared:
+    path, info = next(((p, m.tokenizer) for p, m in built if m.tokenizer), ("", None))
+    return Prepared(
+        recipe=Recipe(options=options, tokenizer=info),
+        tokenizer_json=(locate(path) / TOKENIZER).read_bytes() if info else None,
+        template=_shared_template(built),
+        earlier=[manifest for _, manifest in built],
+    )
+
+
+def _shared_template(built: list[tuple[str, Manifest]]) -> dict[str, Any] | None:
+    templates = [manifest.template for _, manifest in built if manifest.template]
+    return templates[0] if templates and templates.count(templates[0]) == len(templates) else None
+
+
+def _load(
+    name: str,
+    raw: list[Source],
+    built: list[tuple[str, Manifest]],
+    options: Options,
+    eos_token: str | None,
+    chat_template: Path | None,
+    engine: str,
+) -> Prepared:
+    chats = [source for source in raw if source.shape and source.shape.templated]
+    spec = load_spec(name, eos_token, templates=bool(chats))
+    templates = {"default": read_template(chat_template)} if chat_template else spec.templates
+    if chats and not templates:
+        raise UsageError(
+            f"{chats[0].path} needs a chat template, and {name} has none. Give an "
+            "instruction-tuned model's tokenizer or --chat-template FILE. Records that are "
+            "strings, not messages, can be joined without one by --kind completion."
+        )
+    if chat_template and not chats:
+        raise UsageError(
+            "--chat-template would not be used: the records are not chats. Leave it out, or pass "
+            "--kind chat to put prompts and completions through it."
+        )
+    fast = spec.fast and engine == "auto"
+    used = "fastokens, checked against tokenizers" if fast else "tokenizers"
+    if not spec.fast:
+        used += " (the fast engine is not proved for this tokenizer)"
+    identity = json.dumps([templates, spec.named_tokens], sort_keys=True).encode()
+    return Prepared(
+        recipe=Recipe(
+            options=options,
+            tokenizer=spec.info,
+            fast=fast,
+            named_tokens=spec.named_tokens,
+            templates=templates if chats else {},
+        ),
+        tokenizer_json=spec.json,
+        template={"hash": checksum_of(identity), "date": options.template_date}
+        if chats
+        else _shared_template(built),
+        earlier=[manifest for _, manifest in built],
+        remark=f"Engine: {used}. EOS: {spec.named_tokens['eos_token']} (id {spec.info.eos_id})."
+        if raw
+        else None,
+    )

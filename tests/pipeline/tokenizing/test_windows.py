@@ -1,0 +1,56 @@
+import random
+
+import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+from packprep.pipeline.tokenizing import windows
+from packprep.pipeline.tokenizing.allowlist import HARD_TEXTS
+from tests.building import TINY, build, expected_documents, hub_file, random_texts, read_documents
+
+
+def unsplit_bpe():
+    """Llama 2's form: a prefix on the whole text, and no pre-tokenizer."""
+    tokenizer = Tokenizer(models.BPE(unk_token="?"))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=["?"], show_progress=False)
+    tokenizer.train_from_iterator([*random_texts(50), "a" * 9, "1234567"], trainer)
+    return tokenizer
+
+
+def digit_triples():
+    tokenizer = Tokenizer.from_file(str(TINY))
+    triples = pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([triples, tokenizer.pre_tokenizer])
+    return tokenizer
+
+
+def from_hub(name):
+    return lambda: Tokenizer.from_file(str(hub_file(name)))
+
+
+HUB = ["openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"]
+
+
+@pytest.mark.parametrize("make", [unsplit_bpe, digit_triples, *map(from_hub, HUB)])
+def test_windows_give_the_ids_and_offsets_of_the_whole(monkeypatch, make):
+    monkeypatch.setattr(windows, "WINDOW", 4096)
+    tokenizer, rng = make(), random.Random(0)
+    runs = [
+        piece * rng.randint(900, 6000) for piece in ("a", " ", "\n", "1", "雨", "🙂", "ab", "=")
+    ]
+    for _ in range(4):
+        pieces = [*random_texts(200, rng.random()), *HARD_TEXTS, *runs]
+        text = "".join(rng.sample(pieces, len(pieces)))
+        whole = tokenizer.encode(text, add_special_tokens=False)
+        tokenizer.post_processor = None
+        ids, offsets = windows.encode_in_windows(tokenizer, text)
+        assert ids.tolist() == whole.ids
+        assert list(map(tuple, offsets.tolist())) == tokenizer.encode(text).offsets
+
+
+@pytest.mark.parametrize("engine", ["auto", "hf"])
+def test_a_document_of_many_windows_builds(tmp_path, monkeypatch, engine):
+    monkeypatch.setattr(windows, "WINDOW", 2048)
+    texts = ["short", " it'ſ ".join(random_texts(500)), "short"]
+    assert read_documents(build(tmp_path, texts, engine=engine)[0]) == expected_documents(texts)
