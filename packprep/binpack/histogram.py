@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from packprep.binpack.kernel import Ints, kernel, offsets_of
+from packprep.binpack.kernel import Indices, Ints, kernel, offsets_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Problem:
         return replace(self, counts=counts)
 
 
-def group_by_length(lengths: Ints, capacity: int, max_items: int) -> tuple[Problem, Ints]:
+def group_by_length(lengths: Ints, capacity: int, max_items: int) -> tuple[Problem, Indices]:
     """The problem, and the items in the order of its kinds."""
     longest = int(lengths.max())
     if longest <= 8 * len(lengths) + 4096:
@@ -33,7 +33,7 @@ def group_by_length(lengths: Ints, capacity: int, max_items: int) -> tuple[Probl
         values, inverse = np.unique(lengths, return_inverse=True)
         keys = inverse.astype(np.int64)
     counts = np.bincount(keys).astype(np.int64)[::-1]
-    items = np.empty(len(keys), np.int64)
+    items = np.empty(len(keys), np.uint32)
     _scatter(keys, offsets_of(counts)[-2::-1].copy(), items)
     present = counts > 0
     sizes, counts = values[::-1][present], counts[present]
@@ -41,7 +41,7 @@ def group_by_length(lengths: Ints, capacity: int, max_items: int) -> tuple[Probl
 
 
 @kernel
-def _scatter(keys: Ints, cursors: Ints, items: Ints) -> None:
+def _scatter(keys: Ints, cursors: Ints, items: Indices) -> None:
     for item in range(len(keys)):
         items[cursors[keys[item]]] = item
         cursors[keys[item]] += 1

@@ -12,6 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+# Numbers of items or rows in the long arrays, whose speed is that of memory.
+Indices = NDArray[np.uint32]
+MAX_INDEX = 2**32 - 1
 Floats = NDArray[np.float64]
 Function = TypeVar("Function", bound=Callable)
 

@@ -2,17 +2,17 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from packprep.binpack.best_fit import best_fit
 from packprep.binpack.bounds import lower_bound
 from packprep.binpack.histogram import group_by_length
 from packprep.binpack.in_order import fill_in_order
-from packprep.binpack.kernel import Ints, offsets_of
+from packprep.binpack.kernel import MAX_INDEX, Ints, offsets_of
 from packprep.binpack.patterns import deal
 from packprep.binpack.search import search
 from packprep.errors import UsageError
@@ -32,7 +32,7 @@ class Packing:
     order: Ints
     row_offsets: Ints
     lower_bound: int
-    _lengths: Ints
+    _lengths: NDArray[np.integer]
     _piece_sizes: Ints | None = None
 
     @property
@@ -42,14 +42,19 @@ class Packing:
     @cached_property
     def sizes(self) -> Ints:
         """The length of each entry of `order`."""
-        return self._lengths[self.order] if self._piece_sizes is None else self._piece_sizes
+        if self._piece_sizes is None:
+            return self._lengths[self.order].astype(np.int64)
+        return self._piece_sizes
 
     @cached_property
     def starts(self) -> Ints:
         """Where each entry of `order` starts within its item."""
         if self._piece_sizes is None:
             return np.zeros(len(self.order), np.int64)
-        return offsets_of(self._piece_sizes)[:-1] - offsets_of(self._lengths)[self.order]
+        return (
+            offsets_of(self._piece_sizes)[:-1]
+            - offsets_of(self._lengths.astype(np.int64))[self.order]
+        )
 
     def __repr__(self) -> str:
         return f"Packing(num_rows={self.num_rows}, lower_bound={self.lower_bound})"
@@ -108,13 +113,15 @@ def pack(
     seed = _integer("seed", seed)
     if max_items is not None:
         max_items = _integer("max_items", max_items, positive=True)
-    lengths = _checked_lengths(lengths, None if strategy == "concat" else capacity)
+    lengths, longest = _checked_lengths(lengths, None if strategy == "concat" else capacity)
     if len(lengths) == 0:
         return Packing(np.zeros(0, np.int64), np.zeros(1, np.int64), 0, lengths)
     # Limits that cannot bind are lowered until they fit the kernels' integers.
-    capacity = min(capacity, int(lengths.sum()))
+    capacity = min(capacity, longest * len(lengths), MAX_TOTAL)
     max_items = min(max_items or len(lengths), len(lengths))
-    return STRATEGIES[strategy](lengths, capacity, max_items, seed)
+    packing = STRATEGIES[strategy](lengths, capacity, max_items, seed)
+    # A narrow copy, because `sizes` is computed later, when the caller's array may have changed.
+    return replace(packing, _lengths=lengths.astype(np.min_scalar_type(longest)))
 
 
 def _integer(name: str, value: int, *, positive: bool = False) -> int:
@@ -127,7 +134,8 @@ def _integer(name: str, value: int, *, positive: bool = False) -> int:
     return number
 
 
-def _checked_lengths(lengths: ArrayLike, limit: int | None) -> Ints:
+def _checked_lengths(lengths: ArrayLike, limit: int | None) -> tuple[Ints, int]:
+    """The lengths as the kernels need them, and the longest."""
     fix = "Give a flat list or array of integers, one per item."
     try:
         array = np.asarray(lengths)
@@ -136,9 +144,11 @@ def _checked_lengths(lengths: ArrayLike, limit: int | None) -> Ints:
     if array.ndim != 1:
         raise UsageError(f"lengths is a {type(lengths).__name__} of shape {array.shape}. {fix}")
     if len(array) == 0:
-        return np.zeros(0, np.int64)
+        return np.zeros(0, np.int64), 0
     if array.dtype.kind not in "iu":
         raise UsageError(f"lengths has type {array.dtype}. {fix}")
+    if len(array) > MAX_INDEX:
+        raise UsageError(f"There are more than {MAX_INDEX:,} items. Pack them in several groups.")
     if array.min() < 1:
         item = int(np.argmax(array < 1))
         raise UsageError(
@@ -153,5 +163,4 @@ def _checked_lengths(lengths: ArrayLike, limit: int | None) -> Ints:
         )
     if longest * len(array) > MAX_TOTAL and array.sum(dtype=np.float64) > MAX_TOTAL:
         raise UsageError("The lengths add up to more than 2**61. Count them in a larger unit.")
-    # Always a copy: `sizes` is computed later, when the caller's array may have changed.
-    return np.array(array, np.int64)
+    return np.require(array, np.int64, ["CONTIGUOUS", "ALIGNED", "WRITEABLE"]), longest

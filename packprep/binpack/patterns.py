@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from packprep.binpack.kernel import Ints, kernel, offsets_of
+from packprep.binpack.kernel import Indices, Ints, kernel, offsets_of
 from packprep.binpack.shuffle import shuffle_runs
 
 
@@ -41,15 +41,15 @@ class Patterns:
         return counts
 
 
-def deal(patterns: Patterns, counts: Ints, items: Ints, seed: int) -> tuple[Ints, Ints]:
+def deal(patterns: Patterns, counts: Ints, items: Indices, seed: int) -> tuple[Ints, Ints]:
     """The order and row offsets, from `items` grouped by kind, which it shuffles in place."""
     first_of_kind = offsets_of(counts)
     shuffle_runs(items, first_of_kind, seed, "items")
-    rows = np.repeat(np.arange(len(patterns.repeats), dtype=np.int64), patterns.repeats)
+    rows = np.repeat(np.arange(len(patterns.repeats), dtype=np.uint32), patterns.repeats)
     shuffle_runs(rows, np.array([0, len(rows)], np.int64), seed, "rows")
     # NumPy asks for huge pages and Numba does not, so large arrays are made here.
-    order, row_offsets = np.empty_like(items), np.zeros(len(rows) + 1, np.int64)
-    slots = np.repeat(patterns.kinds, patterns.copies)
+    order, row_offsets = np.empty(len(items), np.int64), np.zeros(len(rows) + 1, np.int64)
+    slots = np.repeat(patterns.kinds.astype(np.uint32), patterns.copies)
     first_slot = offsets_of(patterns.copies)[patterns.offsets]
     _deal(rows, first_slot, slots, first_of_kind, items, order, row_offsets)
     return order, row_offsets
@@ -57,18 +57,19 @@ def deal(patterns: Patterns, counts: Ints, items: Ints, seed: int) -> tuple[Ints
 
 @kernel
 def _deal(
-    rows: Ints,
+    rows: Indices,
     first_slot: Ints,
-    slots: Ints,
+    slots: Indices,
     cursors: Ints,
-    items: Ints,
+    items: Indices,
     order: Ints,
     row_offsets: Ints,
 ) -> None:
     placed = 0
     for row in range(len(rows)):
         for slot in range(first_slot[rows[row]], first_slot[rows[row] + 1]):
-            order[placed] = items[cursors[slots[slot]]]
-            cursors[slots[slot]] += 1
+            kind = slots[np.uint32(slot)]
+            cursor = cursors[kind]
+            order[np.uint32(placed)], cursors[kind] = items[np.uint32(cursor)], cursor + 1
             placed += 1
         row_offsets[row + 1] = placed

@@ -3,17 +3,18 @@
 import numpy as np
 import xxhash
 
-from packprep.binpack.kernel import Ints, kernel
+from packprep.binpack.kernel import MAX_INDEX, Indices, Ints, kernel
 
 
 def permutation(n: int, seed: int) -> Ints:
     """0..n-1 in a random order that depends on `n` and `seed` alone."""
-    values = np.arange(n, dtype=np.int64)
+    assert n <= MAX_INDEX
+    values = np.arange(n, dtype=np.uint32)
     shuffle_runs(values, np.array([0, n], np.int64), seed, "permutation")
-    return values
+    return values.astype(np.int64)
 
 
-def shuffle_runs(values: Ints, offsets: Ints, seed: int, purpose: str) -> None:
+def shuffle_runs(values: Indices, offsets: Ints, seed: int, purpose: str) -> None:
     """Shuffles each `values[offsets[i]:offsets[i + 1]]` in place.
 
     Each purpose has its own stream, so that shuffles under one seed are independent.
@@ -23,13 +24,13 @@ def shuffle_runs(values: Ints, offsets: Ints, seed: int, purpose: str) -> None:
 
 
 @kernel
-def _fisher_yates(values: Ints, offsets: Ints, state: np.uint64) -> None:
+def _fisher_yates(values: Indices, offsets: Ints, state: np.uint64) -> None:
     for run in range(len(offsets) - 1):
-        first = offsets[run]
-        for i in range(1, offsets[run + 1] - first):
+        part = values[offsets[run] : offsets[run + 1]]
+        for i in range(1, len(part)):
             state += np.uint64(0x9E3779B97F4A7C15)
             bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
             bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
             # One IEEE product: the same everywhere, below i + 1, and faster than a remainder.
-            j = int(np.int64(bits >> np.uint64(11)) * 2.0**-53 * (i + 1))
-            values[first + i], values[first + j] = values[first + j], values[first + i]
+            j = np.uint32(np.int64(bits >> np.uint64(11)) * 2.0**-53 * (i + 1))
+            part[i], part[j] = part[j], part[i]
