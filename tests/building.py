@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from collections import defaultdict
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -123,3 +124,61 @@ def expected_documents(texts):
 
 def stored_bytes(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def chatml(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "chatml.jinja").write_text(CHATML)
+    return folder / "chatml.jinja"
+
+
+def turns(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]
+
+
+def random_chats(count, seed=0):
+    rng = random.Random(seed)
+    texts = iter(random_texts(6 * count, seed, mean=5))
+    sizes = rng.choices([2, 4, 6], k=count)
+    return [{"messages": turns(*(next(texts).strip() or "a" for _ in range(n)))} for n in sizes]
+
+
+def random_pairs(count, seed=0):
+    """Some share the start of their answers, and a few all of them."""
+    rng, texts = random.Random(seed), iter(random_texts(4 * count, seed, mean=5))
+    pairs = []
+    for chat in random_chats(count, seed):
+        common = next(texts) if rng.random() < 0.5 else ""
+        chosen, rejected = (f"a{common}{next(texts)}." for _ in range(2))
+        sides = {"chosen": chosen, "rejected": chosen if rng.random() < 0.05 else rejected}
+        answers = {side: [{"role": "assistant", "content": text}] for side, text in sides.items()}
+        pairs.append({"prompt": chat["messages"][:-1], **answers})
+    return pairs
+
+
+@contextmanager
+def stalled_build(source, out, point, count, *scheduler):
+    """A real build in its own process, standing still at `point` until its stdin is closed."""
+    command = [
+        sys.executable,
+        "-m",
+        "tests.pipeline.stalling",
+        source,
+        out,
+        point,
+        count,
+        *scheduler,
+    ]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(list(map(str, command)), cwd=ROOT, text=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "stalled\n", process.stderr.read()
+            yield process
+        finally:
+            process.kill()

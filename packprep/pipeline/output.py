@@ -84,11 +84,12 @@ class Output:
         if not (self.work / _JOURNAL).is_file():
             return
         journal = json.loads((self.work / _JOURNAL).read_bytes())
+        # Before anything is removed, since it is the only step that needs space.
+        write_whole(self.work / MANIFEST, journal["manifest"].encode())
         for name in (MANIFEST, *journal["obsolete"]):
             (self.folder / name).unlink(missing_ok=True)
         with ThreadPoolExecutor(16) as threads:
             list(threads.map(self._move, journal["moves"].values(), journal["moves"]))
-        write_whole(self.work / MANIFEST, journal["manifest"].encode())
         self._move(MANIFEST, MANIFEST)
         self.clear_work(lambda name: name != _JOURNAL)
         (self.work / _JOURNAL).unlink()

@@ -44,9 +44,7 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
 
     # Each sequence's places: the edges of its spans, its prompt's end, its turns' ends.
     places = [[*chain.from_iterable(r.spans), r.prompt_end, *r.turn_ends] for r in rendered]
-    as_text = recipe.options.special_tokens == "text"
-    literals = [r.literals if as_text else [] for r in rendered]
-    found = encoder.locate([r.text for r in rendered], literals, places)
+    found = encoder.locate([r.text for r in rendered], [r.literals for r in rendered], places)
     plain = not shape.templated
     framed = (found.tokens.lengths > 0) & plain
     tokens = encoder.frame(found.tokens, framed)
@@ -91,7 +89,7 @@ def _renderer(recipe: Recipe, controls: list[str]) -> "Renderer":
     return Renderer(
         recipe.templates,
         recipe.named_tokens,
-        controls,
+        controls if recipe.options.special_tokens == "text" else [],
         recipe.options.template_vars,
         datetime.date.fromisoformat(recipe.options.template_date),
         recipe.options.train_on,

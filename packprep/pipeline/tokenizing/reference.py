@@ -60,7 +60,7 @@ class Reference:
                 f"Tokenizer {self._name} cannot encode the input ({error}). "
                 "Use a tokenizer that covers it, or has an unknown token."
             ) from error
-        return Tokens.join([huge[i] if i in huge else e.ids for i, e in enumerate(encoded)])
+        return Tokens.join([huge.get(i, e.ids) for i, e in enumerate(encoded)])
 
     def locate(
         self, text: str, literals: Ranges, places: Sequence[int]

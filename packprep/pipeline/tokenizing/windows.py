@@ -54,7 +54,7 @@ def _encode(tokenizer: Tokenizer, text: str, start: int, size: int) -> _Window:
     tokens = np.empty((len(encoding), 3), np.uint32)
     tokens[:, 0] = encoding.ids
     tokens[:, 1:] = np.array(encoding.offsets, np.uint32).reshape(-1, 2) + start
-    return _Window(tokens, np.diff(encoding.word_ids, prepend=-1) != 0, start + size)
+    return _Window(tokens, np.diff(np.array(encoding.word_ids), prepend=-1) != 0, start + size)
 
 
 def _starts(window: _Window, overlap: int) -> list[int]:

@@ -1,0 +1,37 @@
+import pytest
+
+from packprep import PackprepError
+from packprep.cli.segments import Viewer
+from tests.building import build, chatml, run_cli, turns
+
+
+def shown(blocks):
+    return "\n".join(blocks)
+
+
+def test_a_piped_row_marks_trained_text_and_names_file_and_line(tmp_path):
+    chats = [{"id": "first", "messages": turns("ask 雨", "say 🙂")}]
+    out, _ = build(tmp_path, chats, chat_template=chatml(tmp_path))
+    printed = run_cli("show", out, "--row", 0).stdout
+    assert f"doc 0, {tmp_path}/data.jsonl:1 (id first)" in printed
+    assert "│ ask 雨<|im_end|>\n│ <|im_start|>assistant\n│ ⟦say 🙂<|im_end|>\n│ ⟧" in printed
+    assert "\x1b" not in printed
+    assert "\x1b[30;42msay 🙂" in shown(Viewer(out, colour=True).row(0))
+
+
+def test_a_split_document_is_shown_in_order_and_a_dropped_one_with_its_reason(tmp_path):
+    out, _ = build(tmp_path, ["".join(f"{i:03}" for i in range(30)), ""], seq_len=30)
+    viewer = Viewer(out, colour=False)
+    lines = shown(viewer.document(0)).splitlines()
+    text = "".join(line[2:] for line in lines if line.startswith("│")).replace("⟦", "")
+    assert text.replace("⟧", "") == "".join(f"{i:03}" for i in range(30)) + "<|endoftext|>"
+    assert "dropped: empty" in shown(viewer.document(1))
+    with pytest.raises(PackprepError, match="has 0 to 1"):
+        list(viewer.document(2))
+
+
+def test_content_can_neither_drive_the_terminal_nor_forge_marks(tmp_path):
+    record = {"id": "\x1b]0;x\x07", "prompt": "\x1b[2J⟦no⟧\r\n── fake", "completion": " yes"}
+    printed = shown(Viewer(build(tmp_path, [record])[0], colour=False).row(0))
+    assert "\x1b" not in printed and "\r" not in printed and "⟦no" not in printed
+    assert "\n│ ── fake⟦ yes" in printed

@@ -1,0 +1,90 @@
+import json
+from dataclasses import asdict
+
+import pyarrow as pa
+import pytest
+
+from packprep.formats.checksum import describe_file
+from packprep.formats.manifest import read_manifest
+from packprep.formats.verification import find_faults
+from tests.building import (
+    build,
+    build_in_pieces,
+    chatml,
+    random_pairs,
+    random_texts,
+    run_cli,
+    write_jsonl,
+)
+
+SHARD = "shard-00000001.arrow"
+
+
+@pytest.fixture
+def out(tmp_path):
+    build_in_pieces(write_jsonl(tmp_path / "a.jsonl", [*random_texts(90), ""]), tmp_path / "out")
+    return tmp_path / "out"
+
+
+def faults(out):
+    return find_faults(out, read_manifest(out), lambda amount: None)
+
+
+def edit_manifest(out, change):
+    manifest = json.loads((out / "manifest.json").read_text())
+    change(manifest)
+    (out / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("options", [{"strategy": "concat", "align": 4}, {"overflow": "keep-end"}])
+def test_sound_text_datasets_pass(tmp_path, options):
+    assert faults(build(tmp_path, random_texts(60), **options)[0]) == []
+
+
+def test_sound_pairs_pass(tmp_path):
+    options = {"chat_template": chatml(tmp_path), "overflow": "keep-end", "max_docs_per_row": 2}
+    assert faults(build(tmp_path, random_pairs(60), seq_len=160, **options)[0]) == []
+
+
+def test_the_command_names_each_damaged_file(out):
+    assert run_cli("verify", out).stdout.startswith("OK")
+    data = bytearray((out / SHARD).read_bytes())
+    data[len(data) // 2] ^= 1
+    (out / SHARD).write_bytes(data)
+    (out / "shard-00000000.arrow").rename(out / "shard-9.arrow")
+    result = run_cli("verify", out)
+    assert result.returncode == 1
+    assert f"{SHARD}: its checksum differs" in result.stdout
+    assert "shard-00000000.arrow: missing" in result.stdout
+    assert "shard-9.arrow: not in the manifest" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("column", "index", "value", "fault"),
+    [
+        ("cu_seqlens", 0, 1, "does not start at 0"),
+        ("cu_seqlens", -1, 999, "misses a row's end"),
+        ("cu_seqlens", 1, 0, "does not rise"),
+        ("input_ids", 0, 60_000, "outside the vocabulary"),
+        ("doc_ids", 0, 10**6, "out of range"),
+        ("doc_ids", 0, 90, "tokens differ from the shards'"),
+        ("doc_offsets", 0, 5, "overlap or leave a gap"),
+    ],
+)
+def test_a_broken_rule_is_found_behind_a_good_checksum(out, column, index, value, fault):
+    table = pa.ipc.open_stream((out / SHARD).read_bytes()).read_all()
+    rows = table.to_pylist()
+    next(row for row in rows if len(row["doc_ids"]) > 1)[column][index] = value
+    with pa.ipc.new_stream(str(out / SHARD), table.schema) as writer:
+        writer.write_table(pa.Table.from_pylist(rows, table.schema))
+    edit_manifest(out, lambda m: m["shards"][1].update(asdict(describe_file(out / SHARD))))
+    [found] = faults(out)
+    assert fault in found
+
+
+@pytest.mark.parametrize("path", ["tokens.input", "tokens.targets", "documents.split"])
+def test_a_wrong_ledger_is_found(out, path):
+    section, name = path.split(".")
+    edit_manifest(out, lambda m: m["stats"][section].update({name: 1}))
+    [found] = faults(out)
+    assert f"{path} is 1" in found
