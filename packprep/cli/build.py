@@ -23,7 +23,9 @@ def _choice(name: str, help: str) -> Any:
 
 def build(
     context: typer.Context,
-    inputs: Annotated[list[str], typer.Argument(help="Files, folders or globs.")],
+    inputs: Annotated[
+        list[str], typer.Argument(help="Files, folders, globs, URLs, Hub datasets, or - for stdin.")
+    ],
     output: Annotated[str, _option("OUT", "The dataset's folder.", "--output", "-o")],
     seq_len: Annotated[int, _option("N", "Tokens in a row.")],
     tokenizer: Annotated[
@@ -33,6 +35,12 @@ def build(
     field: Annotated[
         list[str] | None, _option("ROLE=COLUMN", "Name a column, as in text=content. Repeatable.")
     ] = None,
+    format: Annotated[
+        str, _choice("format", "How files hold records. The last three are for plain text.")
+    ] = "auto",
+    encoding: Annotated[str | None, _option("NAME", "If not UTF-8 or UTF-16, as cp1252.")] = None,
+    config: Annotated[str | None, _option("NAME", "Of a Hugging Face dataset.")] = None,
+    split: Annotated[str | None, _option("NAME", "Of a Hugging Face dataset; else train.")] = None,
     overflow: Annotated[
         str | None, _choice("overflow", "For long documents. Text is split, all else dropped.")
     ] = None,

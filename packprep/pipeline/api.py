@@ -8,6 +8,7 @@ from typing import Any
 
 from packprep.errors import UsageError
 from packprep.formats.storage import locate
+from packprep.pipeline.inputs.streamed import as_inputs
 from packprep.pipeline.job import Job
 from packprep.pipeline.observer import current_observer
 from packprep.pipeline.options import DEFAULT_DATE, DEFAULT_STRATEGY, Options
@@ -16,13 +17,17 @@ StrPath = str | os.PathLike[str]
 
 
 def build(
-    inputs: StrPath | Iterable[StrPath],
+    inputs: StrPath | Iterable[Any],
     output: StrPath,
     *,
     tokenizer: StrPath | None = None,
     seq_len: int,
     kind: str = "auto",
     field: Mapping[str, str] | Iterable[str] = (),
+    format: str = "auto",
+    encoding: str | None = None,
+    config: str | None = None,
+    split: str | None = None,
     overflow: str | None = None,
     max_doc_len: int | None = None,
     train_on: str = "assistant",
@@ -43,6 +48,8 @@ def build(
 ) -> dict[str, Any]:
     """Tokenizes and packs `inputs` into the folder `output`, and returns the statistics.
 
+    An input is a path, a `datasets.Dataset`, a data frame or an iterable of dicts; a list gives
+    several. A string is always a path.
     The keywords are the flags of `packprep build`; `field` and `template_var` also take a dict,
     and `scheduler` a dask.distributed Client.
     Progress and warnings go to the "packprep" logger. Mistakes raise `PackprepError`.
@@ -51,6 +58,10 @@ def build(
         seq_len=seq_len,
         kind=kind,
         fields=parse_fields(field),
+        format=format,
+        encoding=encoding,
+        config=config,
+        split=split,
         overflow=overflow,
         max_doc_len=max_doc_len,
         train_on=train_on,
@@ -64,10 +75,7 @@ def build(
         seed=seed,
     )
     job = Job(
-        inputs=[
-            _path("An input", item)
-            for item in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
-        ],
+        inputs=as_inputs(inputs),
         output=locate(_path("output", output)),
         tokenizer=None if tokenizer is None else _path("tokenizer", tokenizer),
         options=options,

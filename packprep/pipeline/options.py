@@ -1,5 +1,6 @@
 """The options of a build that decide its bytes, checked once."""
 
+import codecs
 import datetime
 import json
 import operator
@@ -9,7 +10,8 @@ from typing import Any
 from packprep.errors import UsageError
 
 CHOICES = {
-    "kind": ("auto", "text", "completion", "chat", "preference"),
+    "kind": ("auto", "text", "completion", "chat", "preference", "tokens"),
+    "format": ("auto", "jsonl", "json", "csv", "tsv", "raw-tsv", "lines", "paragraphs", "files"),
     "overflow": ("split", "drop", "keep-start", "keep-end", "keep-turns", "error"),
     "train_on": ("assistant", "last", "all"),
     "special_tokens": ("text", "parse"),
@@ -29,6 +31,10 @@ class Options:
     seq_len: int
     kind: str = "auto"
     fields: dict[str, str] = field(default_factory=dict)
+    format: str = "auto"
+    encoding: str | None = None
+    config: str | None = None
+    split: str | None = None
     overflow: str | None = None
     max_doc_len: int | None = None
     train_on: str = "assistant"
@@ -52,6 +58,8 @@ class Options:
             self._number("max_doc_len", 2, self.seq_len)
         if self.max_docs_per_row is not None:
             self._number("max_docs_per_row", 1, MAX_SEQ_LEN)
+        if self.encoding is not None:
+            object.__setattr__(self, "encoding", _check_encoding(self.encoding))
         try:
             datetime.date.fromisoformat(self.template_date)
         except (TypeError, ValueError):
@@ -84,6 +92,11 @@ class Options:
                 f"{source} holds plain text, which has no turns. "
                 "Use --overflow split, keep-start, keep-end, drop or error."
             )
+        if kind == "masked token" and self.overflow == "keep-turns":
+            raise UsageError(
+                f"{source} holds token ids, whose turns are not known. "
+                "Use --overflow keep-start, keep-end, drop or error."
+            )
         if kind != "text" and (self.overflow == "split" or self.strategy == "concat"):
             culprit = "--overflow split" if self.overflow == "split" else "--strategy concat"
             raise UsageError(
@@ -99,6 +112,17 @@ def flag(name: str) -> str:
 def check_choice(name: str, value: object) -> None:
     if value not in CHOICES[name]:
         raise UsageError(f"{flag(name)} is {value!r}. Choose from: {', '.join(CHOICES[name])}.")
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # Unlike a look-up, this refuses codecs such as base64.
+        usual = codecs.lookup(name).name
+        codecs.decode(b"\xff", usual, "ignore")
+    except (LookupError, TypeError, ValueError):
+        raise UsageError(f"--encoding is {name!r}. Give one such as cp1252 or shift_jis.") from None
+    # A byte order mark overrides this.
+    return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(usual, usual)
 
 
 def check_number(name: str, value: Any, low: int, high: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from packprep.pipeline.documents import Documents
 from packprep.pipeline.kinds.text import encode_text
+from packprep.pipeline.kinds.tokens import encode_tokens
 from packprep.pipeline.kinds.tuning import encode_tuning
 from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.shapes.detect import Shape
@@ -15,4 +16,5 @@ KINDS: dict[str, Callable[[list[Any], Shape, Encoder, Recipe], Documents]] = {
     "completion": encode_tuning,
     "chat": encode_tuning,
     "preference": encode_tuning,
+    "tokens": encode_tokens,
 }

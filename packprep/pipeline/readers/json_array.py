@@ -1,105 +1,119 @@
-"""A file that is one JSON array of records, read without holding all of it."""
+"""JSON whose records may span lines: one array, or objects one after another. Both are streamed."""
 
-import codecs
-import json
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import IO, Any
+from functools import partial
+from itertools import pairwise
 
-from packprep.errors import PackprepError
-from packprep.pipeline.readers.base import Reader, Records, Span, Unreadable
-from packprep.pipeline.readers.lines import explain
-from packprep.pipeline.readers.streams import open_stream
+from packprep.pipeline.readers import limits
+from packprep.pipeline.readers.base import Form, Reader, Records, Span, choose_cut
+from packprep.pipeline.readers.json_records import Malformed, parse_all, parse_json, structure
+from packprep.pipeline.readers.streams import BOM, Stream, Unbounded
 
-_SPACE = re.compile(r"[ \t\r\n]*")
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_raw_decode = json.JSONDecoder().raw_decode
+_SPACE = re.compile(rb"(?:[ \t\r\n]++|" + BOM + rb")*+")
+_CUT_OFF = "the file ends before the JSON array does. Download or write it again."
 
 
-class _Scanner:
-    def __init__(self, path: str, stream: IO[bytes], block_bytes: int) -> None:
-        self.path, self.stream, self.block_bytes = path, stream, block_bytes
-        self.decoder = codecs.getincrementaldecoder("utf-8-sig")()
-        self.text, self.at, self.line, self.passed = "", 0, 1, 0
+def _ends(data: bytes | bytearray, array: bool) -> Iterator[int]:
+    """Where records end. In an array that is before a comma, which then starts the next block."""
+    base, marks, found = int(array and data.startswith(b",")), 0, False
+    for places, steps, depths in structure(data):
+        depths += base
+        if array:
+            ends = places[((steps == 0) & (depths == 1)) | ((steps < 0) & (depths == 0))]
+        else:
+            ends = places[(steps < 0) & (depths == 0)] + 1
+        yield from (ends := ends[ends > 0]).tolist()
+        marks, found = (0, True) if len(ends) else (marks + len(places), found)
+        if marks > 2 * limits.JSON_VALUES:
+            if found:
+                return
+            raise Unbounded(limits.TOO_MANY.cause)
 
-    def fail(self, cause: str, at: int) -> PackprepError:
-        line = self.line + self.text.count("\n", self.at, at)
-        return PackprepError(f"{self.path}, line {line}: {cause}")
 
-    def more(self) -> bool:
-        # Doubling keeps the cost of a record that spans many blocks linear.
-        block = self.stream.read(max(self.block_bytes, len(self.text) - self.at))
+def _cut(array: bool, data: bytearray, size: int, form: Form) -> int:
+    ends = _ends(data, array)
+    return choose_cut((end for end in ends if not array or data[end] == ord(",")), size)
+
+
+def _skip_space(block: bytes, at: int) -> int:
+    return _SPACE.match(block, at).end()  # type: ignore[union-attr]
+
+
+class _Parser:
+    def __init__(self, span: Span, array: bool) -> None:
+        self.span, self.array = span, array
+        self.stream = Stream(span)
+        self.lines = 0
+        self.closed = False
+
+    def batch(self, block: bytes) -> Records:
         try:
-            self.text, self.at = self.text[self.at :] + self.decoder.decode(block, not block), 0
-        except UnicodeDecodeError as error:
-            self.line += error.object.count(b"\n", 0, error.start)
-            raise self.fail(explain(error), len(self.text)) from error
-        return bool(block)
+            places = self._in_array(block) if self.array else self._in_sequence(block)
+        except Unbounded as error:
+            raise self.span.error(str(error), self.lines + 1) from None
+        values = parse_all([block[start:stop] for start, stop in places])
+        lines, at = [], 0
+        for (start, _), value in zip(places, values, strict=True):
+            self.lines += block.count(b"\n", at, start)
+            at = start
+            lines.append(self.lines + 1)
+            if isinstance(value, Malformed):
+                raise self.span.error(value.cause, self.lines + 1 + value.line)
+        self.lines += block.count(b"\n", at)
+        return Records(
+            values=values, lines=lines, lines_read=self.lines, bytes_read=self.stream.bytes_read
+        )
 
-    def move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.passed += to - self.at
-        self.at = to
+    def _in_sequence(self, block: bytes) -> list[tuple[int, int]]:
+        edges = [0, *_ends(block, array=False)]
+        places = [(_skip_space(block, start), stop) for start, stop in pairwise(edges)]
+        if (rest := _skip_space(block, edges[-1])) < len(block):
+            self._require_json(block, places)
+            fault = parse_json(block[rest:])
+            if not isinstance(fault, Malformed):
+                fault = Malformed(getattr(fault, "cause", "not a JSON object. Remove it."))
+            raise self._error(block, rest, fault)
+        return places
 
-    def peek(self) -> str:
-        while True:
-            self.move(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self.more():
-                return self.text[self.at : self.at + 1]
-
-    def take(self, allowed: str) -> str:
-        mark = self.peek()
-        if not mark or mark not in allowed:
-            found = repr(mark) if mark else "the end of the file"
-            wanted = " or ".join(map(repr, allowed))
-            raise self.fail(f"not valid JSON ({found} where {wanted} belongs). Mend it.", self.at)
-        self.move(self.at + 1)
-        return mark
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _raw_decode(self.text, self.at)
+    def _in_array(self, block: bytes) -> list[tuple[int, int]]:
+        places, start = [], _skip_space(block, 0) + 1
+        for end in _ends(block, array=True):
+            start = _skip_space(block, start)
+            self.closed = block[end] == ord("]")
+            # A comma before the closing bracket hides no record, so it is let pass.
+            if start < end or not self.closed:
+                places.append((start, end))
+            start = end + 1
+            if block[end] != ord(","):
                 break
-            except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                failure = self.fail(explain(error), error.pos)
-                if not (cut and self.more()):
-                    raise failure from error
-            except (ValueError, RecursionError) as error:
-                raise self.fail(explain(error), self.at) from error
-        if _SURROGATE_ESCAPE.search(self.text, self.at, end):
-            try:
-                json.dumps(value, ensure_ascii=False).encode()
-            except UnicodeEncodeError as error:
-                value = Unreadable(explain(error))
-        self.move(end)
-        return value
+        else:
+            return [*places, (_skip_space(block, start), len(block))]
+        if self.closed and _skip_space(block, start) == len(block):
+            return places
+        self._require_json(block, places)
+        cause = "text follows the end of the JSON array" if self.closed else "a stray '}'"
+        at = _skip_space(block, start) if self.closed else start
+        raise self._error(block, at, Malformed(f"not valid JSON ({cause}). Remove it."))
+
+    def _require_json(self, block: bytes, places: list[tuple[int, int]]) -> None:
+        """An earlier fault may have put the brackets out of step, and is then the one to name."""
+        for start, stop in places:
+            if isinstance(fault := parse_json(block[start:stop]), Malformed):
+                raise self._error(block, start, fault)
+
+    def _error(self, block: bytes, at: int, fault: Malformed) -> Exception:
+        return self.span.error(fault.cause, self.lines + block.count(b"\n", 0, at) + fault.line + 1)
 
 
-def _whole(path: str, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
-    size = Path(path).stat().st_size
-    yield 0, size, size
+def _read(
+    array: bool, span: Span, columns: Sequence[str] | None, batch_bytes: int
+) -> Iterator[Records]:
+    parser = _Parser(span, array)
+    yield from map(parser.batch, parser.stream.blocks(partial(_cut, array), batch_bytes))
+    if array and span.last and not parser.closed:
+        raise span.error(_CUT_OFF, parser.lines + 1)
 
 
-def _read(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Records]:
-    with open_stream(span.path) as (stream, file):
-        scanner = _Scanner(span.path, stream, batch_bytes)
-        scanner.take("[")
-        mark = scanner.take("]") if scanner.peek() == "]" else ","
-        while mark == ",":
-            values, lines, scanner.passed = [], [], 0
-            while mark == "," and scanner.passed < batch_bytes:
-                scanner.peek()
-                lines.append(scanner.line)
-                values.append(scanner.value())
-                mark = scanner.take(",]")
-            yield Records(
-                values=values, lines=lines, lines_read=scanner.line, bytes_read=file.tell()
-            )
-        if scanner.peek():
-            raise scanner.fail("text follows the end of the JSON array. Remove it.", scanner.at)
-
-
-JSON_ARRAY = Reader(split=_whole, read=_read)
+JSON_ARRAY = Reader(cut=partial(_cut, True), read=partial(_read, True))
+JSON_OBJECTS = Reader(cut=partial(_cut, False), read=partial(_read, False))

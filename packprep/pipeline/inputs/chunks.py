@@ -1,0 +1,98 @@
+"""From sources to chunks of work. They depend on the input alone, never on the machine."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any
+
+from packprep.formats.storage import Location
+from packprep.pipeline.inputs.source import EXPANSION, LARGE_SHARE, Part, Source
+from packprep.pipeline.inputs.spool import divide
+from packprep.pipeline.observer import Observer
+from packprep.pipeline.readers import READERS
+from packprep.pipeline.readers.base import Span
+
+# Decompressors and stores release the interpreter's lock.
+_THREADS = 8
+# Opening a file and recording its origin costs as much as reading this much text.
+_FILE_BYTES = 256
+
+
+def make_chunks(
+    sources: list[Source], chunk_bytes: int, work: Location, observer: Observer
+) -> list[tuple[Part, ...]]:
+    """Large files are cut and small ones gathered."""
+    cuttable = [source for source in sources if _can_split(source, chunk_bytes)]
+    cut = _in_threads(lambda source: _split(source, chunk_bytes), cuttable)
+    spans = {source.number: found for source, found in zip(cuttable, cut, strict=True)}
+    parts = [Part(s, span) for s in sources for span in spans.get(s.number, [s.span()])]
+    chunks: list[list[Part]] = []
+    size = 0
+    for part in _divide_large(parts, chunk_bytes, work, observer):
+        weight = max(part.span.bytes, _FILE_BYTES)
+        if size + weight > chunk_bytes or not chunks:
+            chunks.append([])
+            size = 0
+        chunks[-1].append(part)
+        size += weight
+    return [tuple(chunk) for chunk in chunks]
+
+
+def _can_split(source: Source, chunk_bytes: int) -> bool:
+    reader = READERS[source.format]
+    # Only a text file's size is sure to say how much is in it.
+    small = reader.cut is not None and source.bytes <= chunk_bytes
+    return reader.split is not None and source.form.plain and not small
+
+
+def _split(source: Source, chunk_bytes: int) -> list[Span]:
+    split = READERS[source.format].split
+    assert split is not None
+    return [source.span(*place) for place in split(source.location, chunk_bytes, source.path)]
+
+
+def _weight(span: Span) -> int:
+    return span.bytes * (EXPANSION if span.form.compression else 1)
+
+
+def _divide_large(
+    parts: list[Part], chunk_bytes: int, work: Location, observer: Observer
+) -> list[Part]:
+    least = max(2 * chunk_bytes, LARGE_SHARE * sum(_weight(part.span) for part in parts))
+    large = [i for i, part in enumerate(parts) if _weight(part.span) > least and _can_divide(part)]
+    if not large:
+        return parts
+    stopping = threading.Event()
+    with observer.stage("Dividing", sum(parts[i].span.bytes for i in large), "bytes") as advance:
+
+        def step(amount: int) -> None:
+            if stopping.is_set():
+                raise CancelledError
+            advance(amount)
+
+        def pieces(index: int) -> list[Part]:
+            source, span = parts[index].source, parts[index].span
+            return [Part(source, piece) for piece in divide(source, span, chunk_bytes, work, step)]
+
+        divided = dict(zip(large, _in_threads(pieces, large, stopping), strict=True))
+    return [piece for i, part in enumerate(parts) for piece in divided.get(i, [part])]
+
+
+def _can_divide(part: Part) -> bool:
+    reader = READERS[part.span.format]
+    # Lines that `split` left together are one long record.
+    return bool(reader.steps or (reader.cut and not (reader.split and part.span.form.plain)))
+
+
+def _in_threads(
+    function: Callable[[Any], Any], items: Sequence[Any], stopping: threading.Event | None = None
+) -> list[Any]:
+    """In order. After an error or Ctrl-C, `stopping` asks the calls that are under way to end."""
+    if len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_THREADS) as threads:
+        try:
+            return list(threads.map(function, items))
+        finally:
+            if stopping:
+                stopping.set()

@@ -1,0 +1,191 @@
+"""Each input's format, shape and checksum."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import xxhash
+
+from packprep.errors import PackprepError, UsageError
+from packprep.formats.checksum import checksum_of
+from packprep.formats.storage import Location, is_url
+from packprep.pipeline.inputs import streamed
+from packprep.pipeline.inputs.source import Found, Source
+from packprep.pipeline.inputs.token_shape import COLUMN_NAMES, detect_any
+from packprep.pipeline.observer import Advance, Observer
+from packprep.pipeline.options import Options
+from packprep.pipeline.readers import READERS, dataset
+from packprep.pipeline.readers.base import END, Span, Unreadable
+from packprep.pipeline.readers.endings import TEXT_FORMATS
+from packprep.pipeline.readers.megatron import index_path
+from packprep.pipeline.readers.sniff import Binary, sniff
+from packprep.pipeline.readers.streams import HEAD_BYTES, open_file
+from packprep.pipeline.shapes.columns import fold
+from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.layouts import LAYOUTS, OTHER_TEXT_NAMES
+
+SKIP_HINT = "To count and skip such records, pass --on-bad-record skip."
+_TEXT = Shape(name="text", kind="text", columns={"text": "text"}, columnar=False)
+_TOKENS = Shape(name="tokens", kind="tokens", columns={"input_ids": "input_ids"}, columnar=False)
+_THREADS = 8
+
+
+def inspect_inputs(
+    found: list[Found], options: Options, work: Location, observer: Observer
+) -> list[Source]:
+    """Shapes come first, so that a wrong field in the last file stops the build at once."""
+    examiner = _Examiner(options, work)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        # Threads hide a store's delays, but only slow down the opening of local files.
+        remote = all(is_url(item.location) for item in found)
+        examined = list((threads.map if remote else map)(examiner.examine, found))
+        if left := [item.path for item, source in zip(found, examined, strict=True) if not source]:
+            observer.warn(f"{len(left):,} binary file(s) were not read, such as {left[0]}.")
+        if not (sources := list(filter(None, examined))):
+            raise PackprepError(f"{left[0]}: binary data, and there is no other input. Check it.")
+        for remark in examiner.remarks.values():
+            observer.warn(remark)
+        unread = [source for source in sources if not source.checksum]
+        with observer.stage("Reading", sum(source.bytes for source in sources), "bytes") as advance:
+            advance(sum(source.bytes for source in sources if source.checksum))
+            sums = threads.map(lambda source: _checksum(source, advance), unread)
+            return [
+                replace(source, number=number, checksum=source.checksum or next(sums))
+                for number, source in enumerate(sources)
+            ]
+
+
+class _Examiner:
+    def __init__(self, options: Options, work: Location) -> None:
+        self.options, self.work = options, work
+        # The first of each sort
+        self.remarks: dict[str, str] = {}
+        names = {name for layout in LAYOUTS for names in layout.needs.values() for name in names}
+        named = map(fold, options.fields.values())
+        self.known = {*names, *OTHER_TEXT_NAMES, *COLUMN_NAMES, *named}
+
+    def examine(self, item: Found) -> Source | None:
+        """The checksum is left empty if it would take long."""
+        checksum, shape = "", None
+        if item.stream is not None:
+            item, checksum = streamed.capture(item, self.work)
+        size = item.stamps[0][0]
+        span = Span(
+            path=item.location, name=item.path, format=item.format, start=0, stop=END, bytes=size
+        )
+        if item.format == dataset.FORMAT:
+            size, checksum, shape = dataset.describe_dataset(item.location)
+        elif item.format not in ("megatron", "python"):
+            with open_file(item.location) as file:
+                head = file.read(HEAD_BYTES)
+            format = self.options.format if item.format == "auto" else item.format
+            try:
+                span = sniff(span, head, format, self.options.encoding, self.known)
+            except Binary:
+                if item.optional:
+                    return None
+                raise
+            checksum = checksum or (checksum_of(head) if len(head) == size else "")
+        if not checksum and is_url(item.location) and all(version for _, version in item.stamps):
+            checksum = "version:" + ",".join(f"{size}-{version}" for size, version in item.stamps)
+        return Source(
+            number=0,
+            path=item.path,
+            location=item.location,
+            format=span.format,
+            form=span.form,
+            bytes=size,
+            checksum=checksum,
+            shape=shape or self._shape(span),
+        )
+
+    def _shape(self, span: Span) -> Shape | None:
+        kind = self.options.kind
+        if span.format in TEXT_FORMATS or span.format == "megatron":
+            shape: Shape | None = _TOKENS if span.format == "megatron" else _TEXT
+            if shape and kind not in ("auto", shape.kind):
+                raise UsageError(
+                    f"{span.name} holds {shape.kind}, not --kind {kind}. Leave one out."
+                )
+            if not span.bytes and span.format != "files":
+                shape = None
+        else:
+            shape = self._detect(span)
+        if shape:
+            masked = shape.kind == "tokens" and {"mask", "labels"} & shape.columns.keys()
+            plain = "text" if shape.kind == "tokens" else shape.kind
+            self.options.check_kind("masked token" if masked else plain, span.name)
+        if span.form.header_line > 1:
+            self.remarks.setdefault(
+                "title",
+                f"{span.name}: the header is on line {span.form.header_line}, "
+                "and the lines above it were not read.",
+            )
+        return shape
+
+    def _detect(self, span: Span) -> Shape | None:
+        reader = READERS[span.format]
+        for line, records in self._heads(span):
+            try:
+                shape, remark = detect_any(records, self.options, reader.columnar)
+            except UsageError:
+                raise
+            except PackprepError as error:
+                hint = _hint(span, records)
+                raise PackprepError(f"{span.name}, {reader.unit} {line}: {error}{hint}") from error
+            if remark:
+                self.remarks.setdefault(remark, f"{span.name} {remark}")
+            return shape
+        return None
+
+    def _heads(self, span: Span) -> Iterator[tuple[int, list[Any]]]:
+        """Runs of readable records, each with the line of its first."""
+        reader = READERS[span.format]
+        with closing(reader.read(span, None, HEAD_BYTES)) as batches:  # type: ignore[type-var]
+            for batch in batches:
+                good = [i for i, v in enumerate(batch.values) if not isinstance(v, Unreadable)]
+                if batch.values and good[:1] != [0] and self.options.on_bad_record == "error":
+                    where = f"{span.name}, {reader.unit} {batch.lines[0]}"
+                    raise PackprepError(f"{where}: {batch.values[0].cause} {SKIP_HINT}")
+                if good:
+                    yield batch.lines[good[0]], [batch.values[i] for i in good]
+
+
+def _hint(span: Span, records: list[Any]) -> str:
+    if span.format == "csv":
+        return f". Line {span.form.header_line} was taken as the header; a CSV file needs one"
+    if len(records) == 1 and isinstance(records[0], dict):
+        for key, value in records[0].items():
+            if isinstance(value, list) and value and isinstance(value[0], dict):
+                return f". If {key!r} holds the records, save that array alone (jq '.{key}')"
+    return ""
+
+
+def _checksum(source: Source, advance: Advance) -> str:
+    digest = xxhash.xxh3_128()
+    for path in (source.location, index_path(source.location))[: 1 + (source.format == "megatron")]:
+        with open_file(path) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+                advance(len(block) if path == source.location else 0)
+    return f"xxh3_128:{digest.hexdigest()}"
+
+
+def dataset_kind(sources: list[Source]) -> str:
+    """Text, completions and chats train alike. Pairs and labelled data each need their own loss."""
+    shapes = [(source.path, source.shape) for source in sources if source.shape]
+    if not shapes:
+        raise PackprepError(f"{sources[0].path}: no readable records. Check the input.")
+    first_path, first = shapes[0]
+    for path, shape in shapes:
+        if (shape.kind == "preference", shape.labelled) != (
+            first.kind == "preference",
+            first.labelled,
+        ):
+            raise PackprepError(
+                f"{first_path} holds {first.name} but {path} holds {shape.name}, which are "
+                "trained differently. Build a dataset for each."
+            )
+    return first.kind if all(shape.kind == first.kind for _, shape in shapes) else "mixed"

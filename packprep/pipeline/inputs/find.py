@@ -1,0 +1,211 @@
+"""From what the user gave to an ordered list of files and streams."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from packprep.errors import PackprepError, UsageError
+from packprep.formats.manifest import MANIFEST
+from packprep.formats.storage import Location, Url, is_url, locate, read_range
+from packprep.pipeline.inputs import hub, listing, streamed
+from packprep.pipeline.inputs.folders import Chooser
+from packprep.pipeline.inputs.source import EXPANSION, LARGE_SHARE, Found
+from packprep.pipeline.observer import Observer
+from packprep.pipeline.options import Options
+from packprep.pipeline.readers import dataset
+from packprep.pipeline.readers.compression import compression_of
+from packprep.pipeline.readers.endings import format_by_name
+from packprep.pipeline.readers.megatron import index_path
+
+# Requests to a store that are under way at once
+_REQUESTS = 32
+
+
+def find_inputs(
+    inputs: Sequence[Any], output: Location, options: Options, observer: Observer
+) -> list[Found]:
+    if not inputs:
+        raise UsageError("No input. Give at least one file, folder or glob.")
+    finder = _Finder(listing.real(output), options, observer)
+    found: list[Found] = []
+    for given in inputs:
+        items = finder.find(given)
+        # A shell's glob names both files of a Megatron pair.
+        if not (items[0].format == "megatron" and found[-1:] == items and given.endswith(".idx")):
+            found += items
+    if (options.config or options.split) and not finder.met_dataset:
+        raise UsageError(
+            "--config and --split choose from a Hub dataset, a dataset's folder or a DatasetDict, "
+            "and no input is one. Leave them out."
+        )
+    found = _each(_measure, found)
+    _warn(found, len(inputs) > 1, options, observer)
+    least = LARGE_SHARE * sum(item.bytes for item in found)
+    return [_expanded(item) if item.bytes > least else item for item in found]
+
+
+def changed_input(found: list[Found]) -> str | None:
+    """An input that is no longer what it was when it was found."""
+    return next(filter(None, _each(_path_if_changed, found)), None)
+
+
+class _Finder:
+    def __init__(self, output: str, options: Options, observer: Observer) -> None:
+        self.output, self.options, self.observer = output, options, observer
+        self.met_dataset = False
+
+    def find(self, given: Any) -> list[Found]:
+        if not isinstance(given, str | os.PathLike):
+            self.met_dataset |= streamed.has_splits(given)
+            return [streamed.from_python(given, self.options, self.observer)]
+        given = os.fspath(given)
+        if given == "-":
+            return [streamed.from_pipe(None)]
+        if given.startswith("hf://") and hub.is_hub_name(given):
+            return self._repository(given)
+        place = locate(given)
+        if isinstance(place, Url) and listing.is_pattern(given):
+            return self._matches(given, place)
+        if not _exists(given, place):
+            return self._missing(given, place)
+        if place.is_dir():
+            return self._folder(place)
+        if isinstance(place, Path) and not place.is_file():
+            return [streamed.from_pipe(place)]
+        return [self._file(str(place))]
+
+    def _missing(self, given: str, place: Location) -> list[Found]:
+        if listing.is_pattern(given) and "\n" not in given and "\0" not in given:
+            return self._matches(given, place)
+        if _exists(given, locate(f"{place}.idx")):  # Megatron names its files by their prefix.
+            return [self._file(f"{place}.idx")]
+        if hub.is_hub_name(given):
+            return self._repository(given)
+        raise _not_there(given)
+
+    def _file(self, path: str) -> Found:
+        folder, _, name = listing.real(path).rpartition("/")
+        if folder == self.output and listing.is_built_name(name):
+            raise UsageError(f"{path} is a part of the output. Leave it out of the input.")
+        if path.endswith((".bin", ".idx")):
+            tokens = path[:-4] + ".bin"
+            if path.endswith(".idx") or locate(index_path(tokens)).exists():
+                return Found(path=tokens, format="megatron")
+        return Found(path=path)
+
+    def _folder(self, folder: Location) -> list[Found]:
+        if listing.real(folder) == self.output:
+            raise UsageError(f"{folder} is both input and output. Choose another output folder.")
+        if dataset.is_dataset(folder):
+            return [Found(path=str(folder), format=dataset.FORMAT)]
+        if saved := hub.saved_files(folder, self.options, self.observer):
+            self.met_dataset |= (folder / hub.SAVED_SPLITS).exists()
+            return saved
+        wanted = self.options.config or self.options.split
+        if isinstance(folder, Path) and (wanted or hub.has_configs(folder)):
+            # `datasets` would take an output inside the folder for a part of the data.
+            files = self._repository(str(folder))
+            return self._some(str(folder), [f for f in files if not self._in_output(f.path)])
+        files = listing.list_folder(folder, self.output)
+        chooser = Chooser(str(folder), self.options, self.observer)
+        return self._some(str(folder), chooser.choose(files, any_ending=False))
+
+    def _in_output(self, path: str) -> bool:
+        return listing.real(path).startswith(self.output + "/")
+
+    def _matches(self, given: str, pattern: Location) -> list[Found]:
+        if not (files := listing.list_matches(pattern, self.output)):
+            raise _not_there(given)
+        spelled_out = "." in pattern.name and not pattern.name.endswith("*")
+        found = Chooser(given, self.options, self.observer).choose(files, spelled_out)
+        pairs = (".bin", ".idx")
+        found = [self._file(item.path) if item.path.endswith(pairs) else item for item in found]
+        return self._some(given, found)
+
+    def _repository(self, given: str) -> list[Found]:
+        self.met_dataset = True
+        return self._some(given, hub.repository_files(given, self.options, self.observer))
+
+    def _some(self, given: str, found: list[Found]) -> list[Found]:
+        if not found:
+            raise PackprepError(
+                f"{given}: no data files there. packprep looks for endings such as .jsonl, .json, "
+                ".parquet, .arrow, .csv, .txt, .md and .py. For others, pass --format."
+            )
+        return found
+
+
+def _exists(given: str, place: Location) -> bool:
+    return place.exists() if isinstance(place, Url) else bool(given) and os.path.exists(place)  # noqa: PTH110
+
+
+def _not_there(given: str) -> PackprepError:
+    advice = "Check the path."
+    if " " in given or "\n" in given:
+        advice += ' A string is always a path: give texts as {"text": ...} records.'
+    shown = given if len(given) < 300 else given[:80] + "..."
+    return PackprepError(f"{shown}: no such file or folder. {advice}")
+
+
+def _each(function: Callable[[Found], Any], found: list[Found]) -> list[Any]:
+    if not any(is_url(item.path) for item in found):
+        return list(map(function, found))
+    with ThreadPoolExecutor(_REQUESTS) as threads:
+        return list(threads.map(function, found))
+
+
+def _stamps(location: str, format: str) -> tuple[tuple[int, str | None], ...]:
+    files = [f"{location}/{MANIFEST}" if format == dataset.FORMAT else location]
+    if format == "megatron":
+        files.append(index_path(location))
+    if is_url(location):
+        return tuple((stat.st_size, stat.version) for stat in (Url(f).stat() for f in files))
+    return tuple((stat.st_size, str(stat.st_mtime_ns)) for stat in map(os.stat, files))
+
+
+def _measure(item: Found) -> Found:
+    if item.stream is not None:
+        return item
+    location = item.location or listing.absolute(item.path)
+    if not location.isascii() and location != location.encode(errors="replace").decode():
+        shown = os.fsencode(location).decode(errors="backslashreplace")
+        raise PackprepError(
+            f"{shown}: the name is not valid UTF-8, so it cannot be stored. Rename it."
+        )
+    stamps = _stamps(location, item.format)
+    size = dataset.describe_dataset(location)[0] if item.format == dataset.FORMAT else stamps[0][0]
+    return replace(item, location=location, stamps=stamps, bytes=size)
+
+
+def _expanded(item: Found) -> Found:
+    if item.stream is not None or item.format == dataset.FORMAT:
+        return item
+    head = read_range(locate(item.location), 0, min(item.bytes, 16))
+    packed = compression_of(head) or head.startswith((b"PAR1", b"ARROW1"))
+    return replace(item, bytes=EXPANSION * item.bytes) if packed else item
+
+
+def _path_if_changed(item: Found) -> str | None:
+    try:
+        same = item.stream is not None or _stamps(item.location, item.format) == item.stamps
+    except FileNotFoundError:
+        same = False
+    return None if same else item.path
+
+
+def _warn(found: list[Found], several: bool, options: Options, observer: Observer) -> None:
+    if several:
+        places = Counter(listing.real(item.location) for item in found if item.location)
+        if repeated := [path for path, count in places.items() if count > 1]:
+            observer.warn(f"{repeated[0]} is named more than once, so it is packed more than once.")
+    guessed = (item for item in found if item.format == options.format == "auto")
+    texts = [item.path for item in guessed if format_by_name(item.path) == "lines"]
+    if texts and len(found) > 1:
+        observer.warn(
+            f"Each line of {len(texts):,} text file(s), such as {texts[0]}, is one document. "
+            "Pass --format files or paragraphs if that is wrong, or --format lines if it is right."
+        )

@@ -1,0 +1,141 @@
+"""Hugging Face datasets: saved with save_to_disk, in a repository's folder, or on the Hub.
+
+`datasets` only says which files a split has. packprep reads them itself, and runs no dataset code.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from packprep.errors import PackprepError, UsageError
+from packprep.formats.storage import Location
+from packprep.pipeline.inputs.source import Found
+from packprep.pipeline.observer import Observer
+from packprep.pipeline.options import Options
+from packprep.pipeline.readers.endings import format_by_name
+
+SAVED_STATE = "state.json"
+SAVED_SPLITS = "dataset_dict.json"
+_PREFIX = "hf://datasets/"
+_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
+_FILE = re.compile(rf"{_PREFIX}([^@]+)@([^/]+)/(.+)")
+_CARD_CONFIGS = re.compile(rb"\A\W*---\r?\n(?:(?!---).*\n)*?configs:")
+_SAMPLE_BY = {"line": "lines", "paragraph": "paragraphs", "document": "files"}
+# A card may set these for the `datasets` readers. Ignoring them would give other records.
+_UNHONOURED = ("field", "filters", "names", "column_names", "skiprows", "nrows")
+
+
+def choose_split(
+    where: object, names: Collection[str], split: str | None, observer: Observer
+) -> str:
+    if split is None and len(names) == 1:
+        return next(iter(names))
+    if split is None and "train" in names:
+        observer.note(f"{where} has the splits {', '.join(names)}. Reading train.")
+        return "train"
+    if split is None or split not in names:
+        what = "has several splits" if split is None else f"has no split {split!r}"
+        raise UsageError(f"{where} {what}. Pass --split with one of: {', '.join(names)}.")
+    return split
+
+
+def saved_files(folder: Location, options: Options, observer: Observer) -> list[Found] | None:
+    """None unless save_to_disk wrote the folder."""
+    if splits := _listed(folder / SAVED_SPLITS, "splits"):
+        folder /= choose_split(folder, list(map(str, splits)), options.split, observer)
+    files = _listed(folder / SAVED_STATE, "_data_files")
+    if files is None and not splits:
+        return None
+    names = [entry.get("filename") if isinstance(entry, dict) else None for entry in files or ()]
+    if not names or not all(isinstance(name, str) and "/" not in name for name in names):
+        raise PackprepError(f"{folder / SAVED_STATE} is missing or lists no data. Save it again.")
+    return [Found(path=str(folder / str(name)), format="arrow") for name in names]
+
+
+def _listed(file: Location, key: str) -> list[Any] | None:
+    try:
+        value = msgspec.json.decode(file.read_bytes()).get(key) if file.is_file() else None
+    except (ValueError, AttributeError, RecursionError):
+        return None
+    return value if isinstance(value, list) else None
+
+
+def has_configs(folder: Path) -> bool:
+    """Whether a dataset card says which files belong together."""
+    card = folder / "README.md"
+    return card.is_file() and _CARD_CONFIGS.match(card.read_bytes()) is not None
+
+
+def is_hub_name(text: str) -> bool:
+    """For a name that is no local path. A slip in a file's name must not go to the network."""
+    name = text.removeprefix(_PREFIX)
+    if not _NAME.fullmatch(name) or format_by_name(name.partition("@")[0]):
+        return False
+    return name != text or not Path(name.partition("/")[0]).exists()
+
+
+def repository_files(given: str, options: Options, observer: Observer) -> list[Found]:
+    local = Path(given).is_dir()
+    config = _config(given, local, options.config)
+    by_split = {str(name): files for name, files in (config.data_files or {}).items()}
+    files = by_split[choose_split(given, list(by_split), options.split, observer)]
+    if setting := next((name for name in _UNHONOURED if getattr(config, name, None)), None):
+        raise PackprepError(
+            f"{given}: its card sets {setting!r}, which packprep does not apply. "
+            "Load it with datasets.load_dataset, and give the result to packprep.build."
+        )
+    format = options.format
+    if format == "auto":
+        format = _SAMPLE_BY.get(getattr(config, "sample_by", ""), format)
+    if local:
+        root = Path(given).resolve()
+        paths = (Path(given, os.path.relpath(file, root)) for file in files)
+        return [Found(path=str(path), format=format) for path in paths]
+    observer.note(f"Fetching {len(files):,} file(s) of {given} into the Hugging Face cache.")
+    return [Found(path=file, location=_download(file), format=format) for file in files]
+
+
+def _config(given: str, local: bool, name: str | None) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        where = f"{given}:" if local else f"{given}: no such file or folder. If it is on the Hub,"
+        raise UsageError(
+            f"{where} finding its files needs the datasets package. Run: pip install datasets"
+        ) from None
+    if int(datasets.__version__.partition(".")[0]) < 4:
+        raise UsageError(
+            "datasets before 4.0 can run a dataset's code. Run: pip install -U datasets"
+        )
+    repository, _, revision = given.removeprefix(_PREFIX).partition("@")
+    try:
+        if local:
+            return datasets.load_dataset_builder(str(Path(given).resolve()), name).config
+        return datasets.load_dataset_builder(repository, name, revision=revision or None).config
+    except Exception as error:  # Its errors have no common type.
+        what = (
+            "cannot be read as a dataset" if local else "is no file, folder or readable Hub dataset"
+        )
+        why = " ".join(str(error).partition("Example of usage")[0].split())[:600]
+        if "config" in why.lower() and isinstance(error, ValueError):
+            raise UsageError(f"{given}: {why} Choose with --config NAME.") from error
+        raise PackprepError(f"{given} {what} ({why}). Check the name.") from error
+
+
+def _download(url: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    if not (match := _FILE.fullmatch(url)):
+        return url
+    try:
+        return hf_hub_download(match[1], match[3], repo_type="dataset", revision=unquote(match[2]))
+    except Exception as error:  # Nor have the HTTP clients' errors.
+        raise PackprepError(
+            f"{url} cannot be downloaded ({type(error).__name__}). Check the connection and "
+            "`hf auth login`, and run the same command again."
+        ) from error

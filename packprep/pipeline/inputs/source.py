@@ -1,0 +1,62 @@
+"""An input as it is found, once it is inspected, and as a share of a task."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from packprep.pipeline.readers.base import END, Form, Span
+from packprep.pipeline.shapes.detect import Shape
+
+# A file with more than this share of the corpus is divided even if that means reading it through.
+# Smaller ones are numerous enough to keep the workers busy.
+LARGE_SHARE = 1 / 32
+# What compressed text usually grows by
+EXPANSION = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found:
+    # As the user gave it
+    path: str
+    # Absolute, or a URL. Empty for a stream.
+    location: str = ""
+    # Decides how many workers start, so a guess will do.
+    bytes: int = 0
+    # As --format, or a reader's name
+    format: str = "auto"
+    # The size and version of each of its files
+    stamps: tuple[tuple[int, str | None], ...] = ()
+    # A pipe or a Python object, which can be read only once
+    stream: Any = None
+    # Met in a folder, and to be left out if it is not text.
+    optional: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    # A file may be given twice, so its path does not identify it.
+    number: int
+    path: str
+    format: str
+    bytes: int
+    checksum: str
+    # None for a file without a readable record.
+    shape: Shape | None
+    location: str
+    form: Form = field(default_factory=Form)
+
+    def span(self, start: int = 0, stop: int = END, size: int | None = None) -> Span:
+        return Span(
+            path=self.location,
+            name=self.path,
+            format=self.format,
+            form=self.form,
+            start=start,
+            stop=stop,
+            bytes=self.bytes if size is None else size,
+        )
+
+
+@dataclass(frozen=True)
+class Part:
+    source: Source
+    span: Span

@@ -1,0 +1,91 @@
+"""Arrow IPC streams and files (Feather), by row."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packprep.formats.storage import is_url, locate
+from packprep.pipeline.readers.base import END, Reader, Span
+from packprep.pipeline.readers.tables import is_list, open_table, read_table, wanted_names
+
+FILE_MAGIC = b"ARROW1"
+STREAM_MAGIC = b"\xff\xff\xff\xff"
+_MOST_ROWS = 1024
+
+
+@contextmanager
+def _open(span: Span) -> Iterator[Iterator[Any]]:
+    import pyarrow as pa
+
+    with open_table(span, "Arrow") as source, ExitStack() as stack:
+        file = stack.enter_context(pa.memory_map(source)) if isinstance(source, str) else source
+        is_file = file.read(len(FILE_MAGIC)) == FILE_MAGIC
+        file.seek(0)
+        if is_file:
+            reader = pa.ipc.open_file(file)
+            yield map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield pa.ipc.open_stream(file)
+
+
+def _steps(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Any]:
+    with _open(span) as batches:
+        passed = 0
+        for batch in batches:
+            batch.validate()
+            first, passed = passed, passed + len(batch)
+            if passed <= span.start:
+                continue
+            names = batch.schema.names
+            batch = batch.select(list(map(names.index, wanted_names(names, columns))))
+            rows = batch_bytes * len(batch) // max(1, batch.get_total_buffer_size())
+            rows, stop = min(max(rows, 1), _MOST_ROWS), min(passed, span.stop) - first
+            for start in range(max(span.start - first, 0), stop, rows):
+                step = batch.slice(start, min(rows, stop - start))
+                _check(step)
+                yield step
+            if passed >= span.stop:
+                return
+
+
+def _check(step: Any) -> None:
+    """Arrow trusts its offsets, so damaged ones would crash the process."""
+    for column in step.columns:
+        # A slice of a list still holds the items of all rows, and checking those is quadratic.
+        while is_list(column.type) and len(column):
+            column.validate()
+            if hasattr(column, "offsets") and (np.diff(column.offsets.to_numpy()) < 0).any():
+                raise OSError("its offsets are out of order")
+            column = column.flatten()
+        column.validate(full=True)
+
+
+def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
+    """Passing over rows is free only in a mapped file whose buffers are not compressed."""
+    span = Span(path=path, name=name, format="arrow", start=0, stop=END, bytes=0)
+    stored = locate(path).stat().st_size
+    whole = iter([(0, END, stored)])
+    if is_url(path) or stored <= chunk_bytes:
+        return whole
+    spans, start, stop, size, total = [], 0, 0, 0, 0
+    with _open(span) as batches:
+        for batch in batches:
+            batch.validate()
+            weight, first = batch.get_total_buffer_size(), stop
+            if (total := total + weight) > stored:
+                return whole
+            parts = min(len(batch), max(1, weight // chunk_bytes))
+            for part in range(1, parts + 1):
+                stop, size = first + len(batch) * part // parts, size + weight // parts
+                if size >= chunk_bytes:
+                    spans.append((start, stop, size))
+                    start, size = stop, 0
+    return iter([*spans, (start, stop, size)] if start < stop else spans)
+
+
+ARROW = Reader(
+    split=_split, steps=_steps, read=partial(read_table, _steps), unit="row", columnar=True
+)

@@ -1,0 +1,117 @@
+"""CSV and TSV. Every cell is text, so `007` and `NA` stay as they are."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from packprep.pipeline.readers import limits
+from packprep.pipeline.readers.base import Form, Reader, Records, Span, Unreadable, choose_cut
+from packprep.pipeline.readers.streams import BOM, Stream, explain_bytes
+
+# Spreadsheets stop at 16,384 columns.
+_MOST_CELLS = 100_000
+# Stands in where there is no delimiter: decoded UTF-8 cannot hold it.
+_NEVER = "\udfff"
+
+
+@lru_cache
+def _row_pattern(form: Form) -> re.Pattern[bytes]:
+    """A row up to its line end. The csv module cannot tell where in the bytes that is."""
+    delimiter = re.escape(form.delimiter.encode())
+    cell = rb"[^%b\n]*+" % delimiter
+    if form.quoted:
+        opening = rb' *+"' if form.spaced else b'"'
+        cell = rb'(?:%b(?:[^"]++|"")*+"|(?!%b))%b' % (opening, opening, cell)
+    row = rb"%b(?:%b%b)*+" % (cell, delimiter, cell) if delimiter else cell
+    return re.compile(rb"(?:%b)?+%b(?:\n|\Z)" % (BOM, row))
+
+
+def row_ends(data: bytes | bytearray, form: Form) -> Iterator[int]:
+    """Stops short of the end at a quote that is not closed."""
+    at, match = 0, _row_pattern(form).match
+    while at < len(data) and (row := match(data, at)):
+        at = row.end()
+        yield at
+
+
+def _cut(data: bytearray, size: int, form: Form) -> int:
+    return choose_cut((end for end in row_ends(data, form) if end < len(data)), size)
+
+
+def parse_cells(row: bytes, form: Form) -> list[str] | Unreadable:
+    if len(row) > limits.RECORD_BYTES:
+        return limits.TOO_LARGE
+    try:
+        text = row.removeprefix(BOM).decode().removesuffix("\n").rstrip("\r")
+    except UnicodeDecodeError as error:
+        return explain_bytes(error)
+    delimiter = form.delimiter or _NEVER
+    if len(text) > limits.JSON_VALUES and _bare_delimiters(text, delimiter, form) > _MOST_CELLS:
+        return Unreadable(f"the row has over {_MOST_CELLS:,} cells, the limit. Check --format.")
+    if not (form.quoted and '"' in text):
+        cells = text.split(delimiter)
+        return [cell.lstrip(" ") for cell in cells] if form.spaced else cells
+    if form.newline == "\r\n":
+        text = text.replace("\r\n", "\n")
+    if len(text) > csv.field_size_limit():
+        csv.field_size_limit(limits.RECORD_BYTES)
+    try:
+        rows = csv.reader([text], delimiter=delimiter, skipinitialspace=form.spaced, strict=True)
+        return next(rows)
+    except csv.Error:
+        return Unreadable(f"text follows a cell's closing quote. {_quote_advice(form)}")
+
+
+def _bare_delimiters(text: str, delimiter: str, form: Form) -> int:
+    count = quotes = 0
+    for start in range(0, len(text), 1 << 20):
+        parts = text[start : start + (1 << 20)].split('"' if form.quoted else _NEVER)
+        count += "".join(parts[quotes % 2 :: 2]).count(delimiter)
+        quotes += len(parts) - 1
+    return count
+
+
+def _quote_advice(form: Form) -> str:
+    if form.delimiter == "\t":
+        return "If quotes are ordinary text in this file, pass --format raw-tsv."
+    return "Put the whole cell in quotes, and double each quote inside it."
+
+
+def _record(cells: list[str], form: Form) -> Any:
+    width = len(form.header)
+    if any(cells[width:]) or (len(cells) < width and any(form.header[len(cells) :])):
+        return Unreadable(
+            f"the row has {len(cells):,} cell(s) and the header has {width:,}. Give it all its "
+            f"cells, and quote those that hold {form.delimiter!r} or a line break."
+        )
+    return dict(zip(form.header, cells, strict=False))
+
+
+def _read(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Records]:
+    stream, form, count = Stream(span), span.form, 0
+    # Files that were joined by `cat` repeat it.
+    header = list(form.header) if len(form.header) > 1 else None
+
+    def batch(block: bytes) -> Records:
+        nonlocal count
+        values, lines, start = [], [], 0
+        for end in row_ends(block, form):
+            cells, line = parse_cells(block[start:end], form), count + 1
+            count += block.count(b"\n", start, end)
+            start = end
+            if span.lines_before + line <= form.header_line or cells == header:
+                continue
+            if isinstance(cells, Unreadable) or any(map(str.strip, cells)):
+                values.append(cells if isinstance(cells, Unreadable) else _record(cells, form))
+                lines.append(line)
+        if start < len(block):
+            cause = f"a quote is never closed, or the file is cut off. {_quote_advice(form)}"
+            raise span.error(cause, count + 1)
+        return Records(values=values, lines=lines, lines_read=count, bytes_read=stream.bytes_read)
+
+    yield from map(batch, stream.blocks(_cut, batch_bytes))
+
+
+DELIMITED = Reader(cut=_cut, read=_read)

@@ -1,0 +1,30 @@
+"""What a file's name suggests that it holds."""
+
+from packprep.pipeline.readers import compression
+
+_BY_FORMAT = {
+    "jsonl": "jsonl ndjson jsonlines ldjson",
+    "json": "json",
+    "csv": "csv",
+    "tsv": "tsv tab",
+    "parquet": "parquet pq",
+    "arrow": "arrow arrows feather ipc",
+    "lines": "txt text",
+    "files": "md markdown mdx rst adoc org tex html htm xml css scss py pyi pyx c h cc cpp cxx hh "
+    "hpp cu cuh rs go java kt scala cs fs swift m mm js jsx mjs ts tsx vue svelte rb php pl pm "
+    "lua r jl hs ml ex exs erl clj lisp el scm dart zig nim f f90 asm s v sv vhd sol lean sql sh "
+    "bash zsh ps1 bat cmake proto toml yaml yml ini",
+}
+_FORMATS = {ending: name for name, endings in _BY_FORMAT.items() for ending in endings.split()}
+TEXT_FORMATS = ("lines", "paragraphs", "files")
+
+
+def is_compressed_name(name: str) -> bool:
+    return name.lower().endswith(compression.SUFFIXES)
+
+
+def format_by_name(name: str) -> str | None:
+    if is_compressed_name(name):
+        name = name.rpartition(".")[0]
+    _, dot, ending = name.rpartition(".")
+    return _FORMATS.get(ending.lower()) if dot else None

@@ -1,0 +1,178 @@
+"""Tells from a file's first bytes and its name which reader it needs, and how it was saved."""
+
+import codecs
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from packprep.errors import PackprepError
+from packprep.pipeline.readers import compression
+from packprep.pipeline.readers.arrow import FILE_MAGIC, STREAM_MAGIC
+from packprep.pipeline.readers.base import Form, Span, Unreadable
+from packprep.pipeline.readers.csv_header import find_header
+from packprep.pipeline.readers.endings import TEXT_FORMATS, format_by_name, is_compressed_name
+from packprep.pipeline.readers.json_records import parse_json
+from packprep.pipeline.readers.streams import BOM, HEAD_BYTES, Stream, damaged
+
+# The longer marks come first: UTF-32's starts like UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_ARCHIVE = re.compile(
+    rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar[\0 ]", re.DOTALL
+)
+_POINTER = b"version https://git-lfs."
+_LONG_HEAD = 4 << 20
+
+
+class Binary(PackprepError):
+    """The file is neither text nor a table. In a folder of source files that is no fault."""
+
+
+def sniff(
+    span: Span, head: bytes, format: str, encoding: str | None, known: Collection[str]
+) -> Span:
+    """`span` with its format and form. `head` is the start of the stored file."""
+    form = Form(compression=compression.compression_of(head))
+    if form.compression:
+        head = _gather(Stream(replace(span, form=form)).raw(HEAD_BYTES), HEAD_BYTES)
+    elif len(head) < compression.SHORTEST and is_compressed_name(span.name):
+        raise damaged(span, f"it has only {len(head)} bytes")
+    named = format_by_name(span.name)
+    if format != "files" and (table := _table_format(span, head, named)):
+        return replace(span, format=table, form=form)
+
+    encoding = _encoding(span, head, encoding)
+    if encoding != "utf-8":
+        head = head.decode(encoding, "replace").encode()
+    head = head.removeprefix(BOM)
+    if head.startswith(_POINTER):
+        raise Binary(f"{span.name}: a Git LFS pointer, not the data. Run `git lfs pull`.")
+    span = replace(span, form=replace(form, encoding=encoding, newline=_newline(head)))
+    if span.form.newline == "\r":
+        head = head.replace(b"\r", b"\n")
+
+    chosen = format if format != "auto" else _guess(span, head, named)
+    if chosen in ("csv", "tsv", "raw-tsv"):
+        return replace(span, format="csv", form=find_header(span, head, chosen, known))
+    if chosen == "json" or (chosen == "jsonl" and format == "auto"):
+        chosen = _json_layout(span, head, chosen == "jsonl", format == "json")
+    return replace(span, format=chosen)
+
+
+def _gather(pieces: Iterator[bytes], size: int) -> bytes:
+    head = bytearray()
+    while len(head) < size and (piece := next(pieces, None)) is not None:
+        head += piece
+    return bytes(head[:size])
+
+
+def _table_format(span: Span, head: bytes, named: str | None) -> str | None:
+    if head.startswith(b"PAR1") and (named not in TEXT_FORMATS or b"\0" in head):
+        return "parquet"
+    if head.startswith((FILE_MAGIC + b"\0\0", STREAM_MAGIC)):
+        return "arrow"
+    return named if named in ("parquet", "arrow") and not head.startswith(_POINTER) else None
+
+
+def _encoding(span: Span, head: bytes, given: str | None) -> str:
+    if head.startswith(tuple(_MARKS)):
+        return next(name for mark, name in _MARKS.items() if head.startswith(mark))
+    if given and given.startswith(("utf-16-", "utf-32-")):
+        return given
+    start = head[:4096]
+    if b"\0" not in start:
+        return given or "utf-8"
+    # In UTF-16 without a mark, the zeros of spaces and line ends all fall on one side.
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    guess = "utf-16-le" if odd > even else "utf-16-be"
+    if max(even, odd) > max(8 * min(even, odd), len(start) // 50) and _is_text(start, guess):
+        return guess
+    # A stray zero in a record is that record's fault.
+    if (even + odd) * 50 < len(start) and _is_text(start.replace(b"\0", b""), given or "utf-8"):
+        return given or "utf-8"
+    if _ARCHIVE.match(head):
+        raise Binary(f"{span.name}: an archive or a workbook. Unpack it, or save it as CSV.")
+    if format_by_name(span.name) in ("jsonl", "json") and head.lstrip().startswith((b"{", b"[")):
+        return given or "utf-8"
+    raise Binary(
+        f"{span.name}: binary data in no format that packprep reads. If it is text, "
+        "name its encoding, as in --encoding utf-16-le."
+    )
+
+
+def _is_text(start: bytes, encoding: str) -> bool:
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(start)
+    except UnicodeError:
+        return False
+    return not re.search("[\0-\x08]", text)
+
+
+def _newline(head: bytes) -> str:
+    first = head.find(b"\n")
+    if first < 0:
+        return "\r" if b"\r" in head[: HEAD_BYTES - 1] and len(head.strip()) > 0 else "\n"
+    return "\r\n" if head[first - 1 : first] == b"\r" else "\n"
+
+
+def _guess(span: Span, head: bytes, named: str | None) -> str:
+    start = head.lstrip()
+    if named == "lines" and isinstance(parse_json(start.partition(b"\n")[0]), dict):
+        raise span.error(
+            "the name says text, but the first line is a JSON object. "
+            "Pass --format jsonl to read its fields, or --format lines to keep it as text."
+        )
+    if named:
+        return named
+    if not start or start.startswith((b"{", b"[")):
+        return "jsonl"
+    raise span.error(
+        "its name and content do not tell the format. Pass --format csv or tsv for a table, "
+        "or --format lines, paragraphs or files for plain text with a document in each."
+    )
+
+
+def _json_layout(span: Span, head: bytes, named_lines: bool, forced: bool) -> str:
+    head = head.lstrip()
+    if not head.startswith((b"{", b"[")):
+        return "jsonl"
+    if head.startswith(b"{") and forced:
+        return "json-objects"
+    if head.startswith(b"[") and not head.partition(b"\n")[2].strip():
+        head = _gather(Stream(span).text(_LONG_HEAD), _LONG_HEAD).removeprefix(BOM).lstrip()
+    first, _, rest = head.partition(b"\n")
+    first, rest = first.strip(), rest.strip()
+    if head.startswith(b"["):
+        if not rest:
+            return "jsonl" if named_lines and _is_one_record(parse_json(first)) else "json"
+        if not isinstance(parse_json(first), Unreadable):
+            return "jsonl" if not forced else "json"
+        continued = first.endswith((b",", b"{")) or first == b"[" or rest.startswith((b",", b"]"))
+        return "json" if continued or not named_lines else "jsonl"
+    if not isinstance(parse_json(first), Unreadable):
+        return "jsonl"
+    spread = first == b"{" or (rest and not named_lines and not rest.startswith(b"{"))
+    return "json-objects" if spread or _starts_with_object(head) else "jsonl"
+
+
+def _is_one_record(value: Any) -> bool:
+    """A list of token ids or of messages, rather than of records."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, int) or (isinstance(first, dict) and bool({"role", "from"} & {*first}))
+
+
+def _starts_with_object(head: bytes) -> bool:
+    """One that spans lines, or that another follows on its line."""
+    text = head.decode("latin-1")
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return "\n" in text[:end] or text[end:].lstrip(" ").startswith("{")
