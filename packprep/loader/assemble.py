@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,14 @@ class Row(NamedTuple):
     doc_ids: np.ndarray
     loss_mask: np.ndarray | None
     desirable: np.ndarray | None
+
+
+class Step(NamedTuple):
+    """Totals over all of an optimizer step's batches."""
+
+    targets: int
+    segments: int
+    world_size: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +52,9 @@ class RowLayout:
         return tokens, segments + -(-tokens // self.filler_segment)
 
 
-def assemble(rows: Sequence[Row], layout: RowLayout, static_rows: int | None = None) -> PackedBatch:
+def assemble(
+    rows: Sequence[Row], layout: RowLayout, static_rows: int | None = None, step: Step | None = None
+) -> PackedBatch:
     """No rows give a batch of padding alone. `static_rows` fixes every shape."""
     flat = _join(rows, layout.labelled)
     real_segments = len(flat.lengths)
@@ -59,7 +70,7 @@ def assemble(rows: Sequence[Row], layout: RowLayout, static_rows: int | None = N
     np.add.accumulate(lengths, out=cu_seqlens[1:])
     starts = cu_seqlens[:-1]
     positions = starts.repeat(lengths)
-    np.subtract(np.arange(len(ids)), positions, out=positions)
+    np.subtract(_counting(1 << len(ids).bit_length())[: len(ids)], positions, out=positions)
 
     labels = ids.copy()
     if flat.loss_mask is None:
@@ -70,6 +81,7 @@ def assemble(rows: Sequence[Row], layout: RowLayout, static_rows: int | None = N
         labels[~flat.loss_mask] = IGNORE
         targets = int(np.count_nonzero(flat.loss_mask))
 
+    step = step or Step(targets, real_segments, 1)
     return PackedBatch(
         input_ids=torch.from_numpy(ids),
         labels=torch.from_numpy(labels),
@@ -79,11 +91,17 @@ def assemble(rows: Sequence[Row], layout: RowLayout, static_rows: int | None = N
         doc_ids=torch.from_numpy(flat.doc_ids),
         desirable=None if flat.desirable is None else torch.from_numpy(flat.desirable),
         num_targets=targets,
-        step_targets=targets,
-        step_segments=real_segments,
+        step_targets=step.targets,
+        step_segments=step.segments,
+        world_size=step.world_size,
         align=layout.align,
         static_shapes=static_rows is not None,
     )
+
+
+@lru_cache(4)
+def _counting(size: int) -> np.ndarray:
+    return np.arange(size)
 
 
 def _join(rows: Sequence[Row], labelled: bool) -> Row:

@@ -66,7 +66,7 @@ class PackedArrowDataset(RowSource):
             and 0 < len(doc_ids) == last - first == len(bounds) - 1
             and bounds[0] == 0
             and bounds[-1] == len(ids)
-            and (bounds[1:] > bounds[:-1]).all()
+            and not np.count_nonzero(bounds[1:] <= bounds[:-1])
         ):
             raise PackprepError(
                 f"{self.path / self.manifest.shards[number].name}: the boundaries of its row "

@@ -3,18 +3,16 @@
 import operator
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from torch import distributed
-from torch.utils.data import DataLoader, Dataset
 
 from packprep.errors import PackprepError, UsageError
-from packprep.loader.assemble import assemble
+from packprep.loader.assemble import Step
 from packprep.loader.batch import PackedBatch
+from packprep.loader.fetch import Fetcher, Plan
 from packprep.loader.order import deal, deal_by_cost
 from packprep.loader.source import RowSource
 
@@ -59,13 +57,13 @@ class PackedLoader:
                 f"A step takes {self._step_rows:,} rows and the dataset has {len(dataset):,}, so "
                 "an epoch would be empty. Take fewer rows a step, or turn drop_last off."
             )
-        static_rows = self.rows_per_batch if static_shapes else None
-        self._reader = _Reader(dataset, static_rows, self.world_size)
-        self._worker_options: dict[str, Any] = {
-            "num_workers": _at_least(0, "num_workers", num_workers),
-            "prefetch_factor": prefetch_factor if num_workers else None,
-            "pin_memory": pin_memory,
-        }
+        self._fetcher = Fetcher(
+            dataset=dataset,
+            static_rows=self.rows_per_batch if static_shapes else None,
+            num_workers=_at_least(0, "num_workers", num_workers),
+            prefetch_factor=_at_least(1, "prefetch_factor", prefetch_factor),
+            pin_memory=pin_memory,
+        )
         # Rows of the epoch's finished steps, and batches delivered of the step after them.
         self._epoch = self._rows_done = self._batches_done = 0
         self._current_run: object = None
@@ -82,14 +80,7 @@ class PackedLoader:
     def __iter__(self) -> Iterator[PackedBatch]:
         self._current_run = run = object()
         plans = islice(self._plans(self._epoch, self._rows_done), self._batches_done, None)
-        batches = DataLoader(
-            self._reader,
-            batch_size=None,
-            sampler=plans,
-            generator=torch.Generator(),  # Or starting a loop would shift the model's dropout.
-            **self._worker_options,
-        )
-        for batch in batches:
+        for batch in self._fetcher.batches(plans):
             if self._current_run is not run:
                 raise UsageError(
                     "The loader was restored or iterated anew during this loop, which would now "
@@ -175,7 +166,7 @@ class PackedLoader:
             for at in range(0, len(ids), step):
                 yield ids[at : at + step], counts[at : at + step]
 
-    def _plans(self, epoch: int, start: int) -> Iterator["_Plan"]:
+    def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
         usual_hand = deal(self._step_rows, self.world_size)[self.rank]
         for ids, counts in self._steps(epoch, start):
             if self._balance:
@@ -185,33 +176,10 @@ class PackedLoader:
             else:
                 hand = usual_hand
             own, size = ids[hand].tolist(), self.rows_per_batch
-            totals = sum(counts["targets"].tolist()), sum(counts["segments"].tolist())
+            targets, segments = sum(counts["targets"].tolist()), sum(counts["segments"].tolist())
+            step = Step(targets, segments, self.world_size)
             for number in range(self.accumulation_steps):
-                yield _Plan(own[number * size : (number + 1) * size], *totals)
-
-
-class _Plan(NamedTuple):
-    row_ids: list[int]
-    step_targets: int
-    step_segments: int
-
-
-@dataclass(frozen=True)
-class _Reader(Dataset[PackedBatch]):
-    """All that a worker gets. It keeps no place, so the number of workers changes nothing."""
-
-    dataset: RowSource
-    static_rows: int | None
-    world_size: int
-
-    def __getitem__(self, plan: _Plan) -> PackedBatch:
-        rows = [self.dataset.read_row(row_id) for row_id in plan.row_ids]
-        return replace(
-            assemble(rows, self.dataset.layout, self.static_rows),
-            step_targets=plan.step_targets,
-            step_segments=plan.step_segments,
-            world_size=self.world_size,
-        )
+                yield Plan(own[number * size : (number + 1) * size], step)
 
 
 def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -1,0 +1,63 @@
+"""From the plan of a batch to the batch, in this process or through workers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from packprep.loader.assemble import Row, RowLayout, Step, assemble
+from packprep.loader.batch import PackedBatch
+from packprep.loader.source import RowSource
+
+
+class Plan(NamedTuple):
+    row_ids: list[int]
+    step: Step
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    """What a worker sends. Stored rows cross a pipe far faster than tensors cross shared memory."""
+
+    rows: list[Row]
+    layout: RowLayout
+    static_rows: int | None
+    step: Step
+
+    def batch(self) -> PackedBatch:
+        return assemble(self.rows, self.layout, self.static_rows, self.step)
+
+    def pin_memory(self) -> PackedBatch:
+        """Called on the DataLoader's pinning thread."""
+        return self.batch().pin_memory()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fetcher(Dataset[_Fetched]):
+    """All that a worker gets. It keeps no place, so the number of workers changes nothing."""
+
+    dataset: RowSource
+    static_rows: int | None
+    num_workers: int
+    prefetch_factor: int
+    pin_memory: bool
+
+    def __getitem__(self, plan: Plan) -> _Fetched:
+        rows = [self.dataset.read_row(row_id) for row_id in plan.row_ids]
+        return _Fetched(rows, self.dataset.layout, self.static_rows, plan.step)
+
+    def batches(self, plans: Iterator[Plan]) -> Iterator[PackedBatch]:
+        if not self.num_workers and not self.pin_memory:
+            return (self[plan].batch() for plan in plans)
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=plans,
+            num_workers=self.num_workers,
+            prefetch_factor=self.prefetch_factor if self.num_workers else None,
+            pin_memory=self.pin_memory,
+            generator=torch.Generator(),  # Or starting a loop would shift the model's dropout.
+        )
+        return (item.batch() if isinstance(item, _Fetched) else item for item in loader)
