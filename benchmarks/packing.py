@@ -41,14 +41,22 @@ DISTRIBUTIONS = {
     "20 distinct lengths": (lambda rng, n: rng.choice(rng.uniform(0.05, 0.6, 20), n), None),
 }
 
-# The peer is given a list, which it reads faster than an array, and that is not timed.
-PEER = """
+# Each packer gets a process of its own, and the form of input that its interface declares.
+TIMER = """
 import sys, time, numpy
-from lightbinpack import obfd
-lengths = numpy.load(sys.argv[1]).tolist()
-start = time.perf_counter()
-rows = obfd(lengths, 512)
-print(time.perf_counter() - start, len(rows))
+name, lengths = sys.argv[1], numpy.load(sys.argv[2])
+if name == "obfd":
+    from lightbinpack import obfd as run
+    lengths, count = lengths.tolist(), len
+else:
+    from packprep import pack
+    run, count = lambda *given: pack(*given, name), lambda packing: packing.num_rows
+run([4, 4, 3, 3, 3, 3], 10)
+for _ in range(3):
+    start = time.perf_counter()
+    result = run(lengths, 512)
+    print(time.perf_counter() - start, count(result))
+    del result
 """
 
 
@@ -61,9 +69,9 @@ def heading(*names):
     print("|---" * len(names) + "|")
 
 
-def timed(lengths, capacity, strategy="optimal", max_items=None):
+def timed(lengths, capacity, max_items=None):
     start = time.perf_counter()
-    packing = pack(lengths, capacity, strategy, max_items)
+    packing = pack(lengths, capacity, "optimal", max_items)
     seconds = time.perf_counter() - start
     assert_valid(packing, lengths, capacity, max_items)
     return packing, seconds
@@ -130,22 +138,22 @@ def synthetic(_):
 
 
 def speed(arguments):
-    lengths = shuffled("wikipedia_512")
-    runs = defaultdict(list)
+    """A first call also pays for fresh memory, whose price varies widely on virtual machines."""
+    heading("packer", "rows", "first call, s", "best of 3, s", "times as fast: first", "best")
+    times, met = {}, True
     with tempfile.TemporaryDirectory() as folder:
-        np.save(path := Path(folder) / "lengths.npy", lengths)
-        for _ in range(3):
-            seconds, rows = subprocess.check_output([arguments.peer, "-c", PEER, path]).split()
-            runs["obfd"].append((float(seconds), int(rows)))
-            for strategy in SPEED_TARGETS:
-                packing, seconds = timed(lengths, 512, strategy)
-                runs[strategy].append((seconds, packing.num_rows))
-    medians = {name: sorted(results)[1] for name, results in runs.items()}
-    ratios = {name: medians["obfd"][0] / seconds for name, (seconds, _) in medians.items()}
-    heading("packer", "rows", "seconds", "times as fast")
-    for name, (seconds, rows) in medians.items():
-        row(f"`{name}`", rows, f"{seconds:.2f}", f"{ratios[name]:.1f}")
-    return all(ratios[name] >= target for name, target in SPEED_TARGETS.items())
+        np.save(path := Path(folder) / "lengths.npy", shuffled("wikipedia_512"))
+        for name in "obfd", *SPEED_TARGETS:
+            python = arguments.peer if name == "obfd" else sys.executable
+            output = subprocess.check_output(
+                [Path(python).absolute(), "-c", TIMER, name, path], cwd=ROOT
+            ).split()
+            times[name] = np.array([float(output[0]), min(map(float, output[::2]))])
+            ratios = times["obfd"] / times[name]
+            cells = [*(f"{t:.2f}" for t in times[name]), *(f"{r:.1f}" for r in ratios)]
+            row(f"`{name}`", int(output[1]), *cells)
+            met &= ratios[1] >= SPEED_TARGETS.get(name, 1)
+    return met
 
 
 def main():

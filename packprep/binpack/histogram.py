@@ -32,12 +32,21 @@ def group_by_length(lengths: Ints, capacity: int, max_items: int) -> tuple[Probl
     else:  # A table with an entry for every length would dwarf the input.
         values, inverse = np.unique(lengths, return_inverse=True)
         keys = inverse.astype(np.int64)
-    counts = np.bincount(keys).astype(np.int64)[::-1]
+    counts = np.zeros(len(values), np.int64)
+    _count(keys, counts)
+    counts = counts[::-1]
     items = np.empty(len(keys), np.uint32)
     _scatter(keys, offsets_of(counts)[-2::-1].copy(), items)
     present = counts > 0
     sizes, counts = values[::-1][present], counts[present]
     return Problem(sizes=sizes, counts=counts, capacity=capacity, max_items=max_items), items
+
+
+@kernel
+def _count(keys: Ints, counts: Ints) -> None:
+    """Twice as fast as `np.bincount`, which first looks for the extremes."""
+    for item in range(len(keys)):
+        counts[np.uint64(keys[item])] += 1
 
 
 @kernel

@@ -20,17 +20,21 @@ def shuffle_runs(values: Indices, offsets: Ints, seed: int, purpose: str) -> Non
     Each purpose has its own stream, so that shuffles under one seed are independent.
     """
     state = xxhash.xxh64_intdigest(f"{purpose} {int(seed)}".encode())
-    _fisher_yates(values, offsets, np.uint64(state))
+    _fisher_yates(values, offsets, np.uint64(state), np.empty(256, np.uint32))
 
 
 @kernel
-def _fisher_yates(values: Indices, offsets: Ints, state: np.uint64) -> None:
+def _fisher_yates(values: Indices, offsets: Ints, state: np.uint64, draws: Indices) -> None:
     for run in range(len(offsets) - 1):
         part = values[offsets[run] : offsets[run + 1]]
-        for i in range(1, len(part)):
-            state += np.uint64(0x9E3779B97F4A7C15)
-            bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-            bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-            # One IEEE product: the same everywhere, below i + 1, and faster than a remainder.
-            j = np.uint32(np.int64(bits >> np.uint64(11)) * 2.0**-53 * (i + 1))
-            part[i], part[j] = part[j], part[i]
+        # Drawing a block ahead lets the swaps wait for memory together.
+        for start in range(1, len(part), len(draws)):
+            block = part[start : start + len(draws)]
+            for i in range(len(block)):
+                state += np.uint64(0x9E3779B97F4A7C15)
+                bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+                bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+                # A rounded product is the same everywhere, and faster than a remainder.
+                draws[i] = np.int64(bits >> np.uint64(11)) * 2.0**-53 * (start + i + 1)
+            for i in range(len(block)):
+                block[i], part[draws[i]] = part[draws[i]], block[i]
