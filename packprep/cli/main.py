@@ -8,6 +8,7 @@ import typer
 from packprep import __version__
 from packprep.cli.build import build
 from packprep.cli.check import check
+from packprep.cli.plan import plan
 from packprep.cli.show import show
 from packprep.cli.stats import stats
 from packprep.cli.text import printable
@@ -22,6 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(build)
+app.command()(plan)
 app.command()(stats)
 app.command()(show)
 app.command()(verify)

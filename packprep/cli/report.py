@@ -15,7 +15,7 @@ def summary(folder: str, manifest: Manifest) -> str:
         f"{folder}: {stats['rows']:,} rows of {stats['seq_len']:,} tokens, "
         f"{percent(stats['fill'])} full.",
         f"Packed {tokens['packed']:,} tokens from {documents['packed']:,} documents "
-        f"({_shapes(manifest)}); {documents['split']:,} split.",
+        f"({shapes(manifest)}); {documents['split']:,} split.",
     ]
     if documents["dropped"] or documents["truncated"]:
         reasons = f" ({list_reasons(stats['drop_reasons'])})" if documents["dropped"] else ""
@@ -36,7 +36,7 @@ def report(manifest: Manifest) -> str:
     files = len(manifest.inputs)
     tokenizer = f"; tokenizer {manifest.tokenizer.name}" if manifest.tokenizer else ""
     facts = {
-        "Input": f"{_shapes(manifest)}, {files:,} file{'s' * (files != 1)}{tokenizer}",
+        "Input": f"{shapes(manifest)}, {files:,} file{'s' * (files != 1)}{tokenizer}",
         "Rows": f"{stats['rows']:,} of {stats['seq_len']:,} tokens, "
         f"by {manifest.options['strategy']}",
         "Fill": percent(stats["fill"]),
@@ -80,6 +80,45 @@ def report(manifest: Manifest) -> str:
     return "\n".join(map(printable, lines))
 
 
+def comparison(forecast: dict[str, Any]) -> str:
+    sample, plans = forecast["sample"], forecast["plans"]
+
+    def count(value: int) -> str:
+        return f"{'~' * bool(sample)}{value:,}"
+
+    heads = ["Strategy", "Seq-len", "Rows", "Fill", "Tokens lost", "Lost"]
+    rows = [[*heads, "Split", "Truncated", "Dropped", "Steps" * (plans[0]["steps"] is not None)]]
+    for plan in plans:
+        documents, tokens = plan["documents"], plan["tokens"]
+        lost = tokens["truncated"] + tokens["dropped"]
+        rows.append(
+            [
+                plan["strategy"],
+                plan["seq_len"],
+                count(plan["rows"]),
+                "~" * bool(sample) + percent(plan["fill"]),
+                count(lost),
+                "~" * bool(sample) + share_of(lost, tokens["input"]),
+                *(count(documents[fate]) for fate in ("split", "truncated", "dropped")),
+                "" if plan["steps"] is None else count(plan["steps"]),
+            ]
+        )
+    lines = [f"{count(documents['read'])} documents, {count(tokens['input'])} tokens."]
+    if sample:
+        lines.append(
+            f"Estimates (~) from a sample of {sample['documents']:,} documents, "
+            f"{share_of(sample['share'], 1)} of the input."
+        )
+    return "\n".join(
+        [*lines, "", *table(rows), "", "Split, Truncated and Dropped count documents."]
+    )
+
+
+def share_of(part: float, whole: float) -> str:
+    """Never shows a little as nothing."""
+    return "<0.01%" if 0 < part < whole / 10_000 else percent(part / whole if whole else 0)
+
+
 def distance(stats: dict[str, Any]) -> str:
     above = stats["rows"] - stats["lower_bound_rows"]
     return f"at most {above:,} row{'s' * (above != 1)} above optimal" if above else "optimal"
@@ -99,5 +138,5 @@ def table(rows: list[Any]) -> list[str]:
     ]
 
 
-def _shapes(manifest: Manifest) -> str:
+def shapes(manifest: Manifest) -> str:
     return ", ".join(dict.fromkeys(entry["shape"] for entry in manifest.inputs if entry["shape"]))

@@ -66,6 +66,7 @@ def summarise(
             name: {"slots": padded, "compute_saved": 1 - slots / padded}
             for name, padded in padded_slots(ledger.histograms["segments"], options.seq_len).items()
         },
+        "first_rows": plans[0]["first_rows"],
     }
 
 

@@ -23,6 +23,8 @@ BY_CHUNK = "by_chunk"
 PLACED_SEGMENT = np.dtype([*chunk.SEGMENT.descr, ("chunk", "i4")])
 RUN = np.dtype([("start", "i8"), ("length", "i8")])
 OFFSET = np.dtype("i8")
+# What the manifest keeps of the first rows, so that a report can draw them without a shard.
+_SHOWN_ROWS, _SHOWN_SEGMENTS = 12, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +89,7 @@ class Plan(Task):
             "padding": int((-placed["length"] % align).sum()),
             "cut": len(cut),
             "by_chunk": by_chunk,
+            "first_rows": _first_rows(placed["length"], counts * self.sides),
         }
 
     def _read_share(self, work: Location) -> np.ndarray:
@@ -122,6 +125,11 @@ class Plan(Task):
         edges, before = np.r_[0, np.cumsum(counts)], np.r_[0, np.cumsum(runs["length"])]
         placed["start"][order] = before[:-1] - np.repeat(before[edges[:-1]], counts)
         return list(edges.tolist())
+
+
+def _first_rows(lengths: np.ndarray, counts: np.ndarray) -> list[list[int]]:
+    edges = np.cumsum(np.r_[0, counts[:_SHOWN_ROWS]])
+    return [lengths[a:b][:_SHOWN_SEGMENTS].tolist() for a, b in pairwise(edges)]
 
 
 def _take(segments: np.ndarray, items: np.ndarray, sides: int) -> np.ndarray:

@@ -1,0 +1,116 @@
+"""An even sample of the inputs, in which every record has the same chance."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from packprep.pipeline.inputs import Part, Source
+from packprep.pipeline.readers import READERS
+from packprep.pipeline.readers.streams import HEAD_BYTES, cut_lines, open_file
+
+# Places at which files of lines are entered
+_WINDOWS = 2048
+# The fewest files or row groups drawn where they can be read only whole
+_UNITS = 64
+
+
+@dataclass(frozen=True)
+class Thinning:
+    # Of a part's records, the share to use.
+    share: float = 1.0
+    phase: float = 0.0
+
+    def keeps(self, places: Any) -> Any:
+        """The golden ratio spreads the choice evenly, in step with no period of the records."""
+        return (places * (5**0.5 - 1) / 2 + self.phase) % 1 < self.share
+
+
+@dataclass(frozen=True)
+class Pick:
+    part: Part
+    thinning: Thinning = Thinning()
+
+    @property
+    def bytes(self) -> float:
+        return self.part.span.bytes * self.thinning.share
+
+
+@dataclass(frozen=True)
+class Sample:
+    picks: list[Pick]
+    # What takes a count in the sample to one in the corpus
+    scale: float
+
+
+def draw(sources: list[Source], wanted: float, seed: int) -> Sample | None:
+    """About `wanted` bytes. None if that is everything."""
+    lined = [source for source in sources if _has_lines(source)]
+    size = max(1, int(wanted / _UNITS))
+    units = [part for s in sources if not _has_lines(s) for part in _units(s, size)]
+    total = sum(source.bytes for source in lined) + sum(part.span.bytes for part in units)
+    if wanted >= total:
+        return None
+    rng = random.Random(seed)
+    picks = [*_windows(lined, wanted / total, rng), *_whole(units, wanted / total, rng)]
+    picks.sort(key=lambda pick: pick.part.source.number)
+    return Sample(picks, total / (sum(pick.bytes for pick in picks) or total))
+
+
+def _has_lines(source: Source) -> bool:
+    reader = READERS[source.format]
+    return bool(reader.split and reader.cut is cut_lines and source.form.plain)
+
+
+def _units(source: Source, size: int) -> list[Part]:
+    split = READERS[source.format].split
+    if not (split and source.form.plain):
+        return [Part(source, source.span())]
+    return [Part(source, source.span(*at)) for at in split(source.location, size, source.path)]
+
+
+def _windows(sources: list[Source], share: float, rng: random.Random) -> Iterator[Pick]:
+    """Takes the lines that start in a window, so that a long line is no likelier than a short."""
+    stride = sum(source.bytes for source in sources) / _WINDOWS
+    windows = []
+    for index in range(_WINDOWS):
+        start = (index + rng.random() * (1 - share)) * stride
+        windows.append((round(start), round(start + share * stride)))
+    base = first = 0
+    for source in sources:
+        end = base + source.bytes
+        while first < len(windows) and windows[first][1] <= base:
+            first += 1
+        last = first
+        while last < len(windows) and windows[last][0] < end:
+            last += 1
+        if first < last:
+            with open_file(source.location) as file:
+                for low, high in windows[first:last]:
+                    limit = min(high, end) - base
+                    if (at := _line_start(file, max(low - base, 0), limit)) < limit:
+                        stop = _line_start(file, limit, source.bytes)
+                        yield Pick(Part(source, source.span(at, stop, stop - at)))
+        base = end
+
+
+def _line_start(file: IO[bytes], at: int, limit: int) -> int:
+    """The first from `at` onward. The search ends once it has passed `limit`."""
+    if at == 0:
+        return 0
+    file.seek(at - 1)
+    while (rest := file.readline(HEAD_BYTES)) and not rest.endswith(b"\n"):
+        if file.tell() > limit:
+            break
+    return file.tell()
+
+
+def _whole(units: list[Part], share: float, rng: random.Random) -> Iterator[Pick]:
+    """A large unit is likelier to be drawn, and gives a smaller share of its records for that."""
+    total, due = sum(part.span.bytes for part in units) or 1, rng.random()
+    for part in units:
+        chance = min(1.0, max(share, _UNITS * part.span.bytes / total))
+        due += chance
+        if due >= 1:
+            due -= 1
+            yield Pick(part, Thinning(share / chance, rng.random()))
