@@ -35,7 +35,9 @@ def find_inputs(
     for given in inputs:
         items = finder.find(given)
         # A shell's glob names both files of a Megatron pair.
-        if not (items[0].format == "megatron" and found[-1:] == items and given.endswith(".idx")):
+        if not (
+            items[0].format == "megatron" and found[-1:] == items and str(given)[-4:] == ".idx"
+        ):
             found += items
     if (options.config or options.split) and not finder.met_dataset:
         raise UsageError(
@@ -105,17 +107,15 @@ class _Finder:
         if saved := hub.saved_files(folder, self.options, self.observer):
             self.met_dataset |= (folder / hub.SAVED_SPLITS).exists()
             return saved
-        wanted = self.options.config or self.options.split
-        if isinstance(folder, Path) and (wanted or hub.has_configs(folder)):
-            # `datasets` would take an output inside the folder for a part of the data.
-            files = self._repository(str(folder))
-            return self._some(str(folder), [f for f in files if not self._in_output(f.path)])
         files = listing.list_folder(folder, self.output)
+        if any(file.endswith("/" + hub.SAVED_SPLITS) for file in files):
+            self.met_dataset = True
+        elif isinstance(folder, Path) and hub.is_repository(folder, self.options):
+            # `datasets` would take a built dataset inside the folder for a part of the data.
+            found = self._repository(str(folder))
+            return self._some(str(folder), [item for item in found if not _is_built(item.path)])
         chooser = Chooser(str(folder), self.options, self.observer)
         return self._some(str(folder), chooser.choose(files, any_ending=False))
-
-    def _in_output(self, path: str) -> bool:
-        return listing.real(path).startswith(self.output + "/")
 
     def _matches(self, given: str, pattern: Location) -> list[Found]:
         if not (files := listing.list_matches(pattern, self.output)):
@@ -137,6 +137,10 @@ class _Finder:
                 ".parquet, .arrow, .csv, .txt, .md and .py. For others, pass --format."
             )
         return found
+
+
+def _is_built(path: str) -> bool:
+    return dataset.is_dataset(Path(path).parent)
 
 
 def _exists(given: str, place: Location) -> bool:

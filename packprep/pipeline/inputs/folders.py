@@ -62,17 +62,18 @@ class Chooser:
         names: dict[str, set[str]] = defaultdict(set)
         for file in files:
             names[file[: file.rfind("/") + 1]].add(file[file.rfind("/") + 1 :])
-        seen, passed = set(), "\0"
+        # Outer folders first, since one that is a dataset speaks for all below it.
+        wholes: dict[str, list[Found]] = {}
+        for folder in sorted(names, key=len):
+            if not folder.startswith(tuple(wholes)):
+                whole = self._whole_folder(folder, names[folder])
+                wholes |= {} if whole is None else {folder: whole}
+        tops = tuple(wholes)
         for file in files:
-            if file.startswith(passed):
+            if file.startswith(tops):
+                yield from wholes.pop(next(filter(file.startswith, tops)), [])
                 continue
             folder, name = file[: file.rfind("/") + 1], file[file.rfind("/") + 1 :]
-            if folder not in seen:
-                seen.add(folder)
-                if (whole := self._whole_folder(folder, names[folder])) is not None:
-                    passed = folder
-                    yield from whole
-                    continue
             stem, ending = name[:-4], name[-4:]
             if ending == ".bin" and f"{stem}.idx" in names[folder]:
                 yield Found(path=file, format="megatron")

@@ -65,8 +65,10 @@ def _listed(file: Location, key: str) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
-def has_configs(folder: Path) -> bool:
-    """Whether a dataset card says which files belong together."""
+def is_repository(folder: Path, options: Options) -> bool:
+    """Whether the flags or a dataset card call for only some of the folder's files."""
+    if options.config or options.split:
+        return True
     card = folder / "README.md"
     return card.is_file() and _CARD_CONFIGS.match(card.read_bytes()) is not None
 

@@ -1,13 +1,11 @@
 """Inputs that can be read only once: pipes and Python objects. Each is copied to a file first."""
 
 import datetime
-import decimal
 import io
 import json
 import os
 import shutil
 import sys
-import uuid
 from collections.abc import Iterable, Mapping, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -29,7 +27,6 @@ from packprep.pipeline.readers.limits import TOO_DEEP
 _UNKNOWN_BYTES = 512 << 20
 _RECORD_BYTES = 2 << 10
 _TABLE_ROWS = 1000
-_AS_TEXT = (uuid.UUID, os.PathLike, decimal.Decimal, datetime.date, datetime.time)
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ def as_inputs(given: Any) -> list[Any]:
     _require_iterable(given)
     if isinstance(given, list | tuple):
         return [given] if given and _is_record(given[0]) else list(given)
-    rest = iter(given)
+    rest = iter(sorted(given, key=str) if isinstance(given, set | frozenset) else given)
     for first in rest:
         return [chain([first], rest)] if _is_record(first) else [first, *rest]
     return []
@@ -171,4 +168,5 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, range):
         return list(value)
-    return str(value) if isinstance(value, _AS_TEXT) else None
+    is_id = isinstance(value, os.PathLike | datetime.date) or type(value).__name__ == "UUID"
+    return str(value) if is_id else None

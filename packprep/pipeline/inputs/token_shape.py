@@ -10,11 +10,10 @@ from packprep.pipeline.shapes.layouts import ID_NAMES
 from packprep.pipeline.shapes.survey import Survey
 
 COLUMN_NAMES = ("input_ids", "token_ids", "tokens", "ids")
-MASK_NAMES = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "label_mask")
 # The roles that --field can name, with the columns that they have without it.
 ROLES = {
     "labels": ("labels",),
-    "mask": MASK_NAMES,
+    "mask": ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "label_mask"),
     "attention_mask": ("attention_mask",),
 }
 # These tell that a record holds several documents.

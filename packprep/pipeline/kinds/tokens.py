@@ -9,7 +9,7 @@ import numpy as np
 
 from packprep.errors import RecordError
 from packprep.pipeline.documents import Documents
-from packprep.pipeline.inputs.token_shape import MASK_NAMES
+from packprep.pipeline.inputs.token_shape import ROLES
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.shapes.detect import Shape, getter
@@ -18,7 +18,6 @@ from packprep.pipeline.tokenizing.tokens import Tokens
 
 PADDING = "padding under an attention_mask of 0 was removed"
 _IGNORED = -100
-_SILENCING = frozenset({"labels", "attention_mask", *MASK_NAMES})
 _PACKED = "shows that the record holds several documents. Give one document a record."
 
 
@@ -59,7 +58,8 @@ class _Batch:
     def __init__(self, values: list[Any], shape: Shape) -> None:
         self.names = {role: name for role, name in shape.columns.items() if role != "id"}
         self.getters = {role: getter(name) for role, name in self.names.items()}
-        self.unknown = _SILENCING - set(self.names.values()) - self.names.keys()
+        self.unknown = {name for role in ROLES.keys() - self.names for name in ROLES[role]}
+        self.unknown -= set(self.names.values())
         self.unusable: dict[int, str] = {}
         rows, records = [], []
         for index, value in enumerate(values):
@@ -89,7 +89,7 @@ class _Batch:
                     f"{len(row['input_ids']):,} tokens. Give one for each token."
                 )
         for name in self.unknown.intersection(value) if isinstance(value, dict) else ():
-            if isinstance(value[name], list) and "mask" not in self.names:
+            if isinstance(value[name], list):
                 raise RecordError(
                     f"field {name!r} is here but not in the file's first records, so it would be "
                     "ignored. Give it in every record."
@@ -105,8 +105,8 @@ class _Batch:
                 cause = why.format(self.flat[role][place])
             else:
                 cause = why(slice(*self.bounds[owner : owner + 2]))
-            name = self.names[role] or "the record"
-            self.unusable.setdefault(int(self.records[owner]), f"field {name!r} {cause}")
+            what = _subject(self.names[role])
+            self.unusable.setdefault(int(self.records[owner]), f"{what} {cause}")
 
     def _after_real(self, real: np.ndarray) -> np.ndarray:
         """Per token, whether one before it in its record is real."""
@@ -145,10 +145,14 @@ class _Batch:
             self.refuse(restarts, "position_ids", f"starts again, which {_PACKED}")
 
 
+def _subject(name: str) -> str:
+    return f"field {name!r}" if name else "the record"
+
+
 def _numbers(value: Any, name: str) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
-    what = f"field {name!r}" if name else "the record"
+    what = _subject(name)
     if value is None:
         raise RecordError(f"{what} is missing or null. Give it a list of whole numbers.")
     try:

@@ -15,8 +15,8 @@ _MAGIC = re.compile(
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-# No whole compressed file is shorter.
-SHORTEST = 9
+# This much of a file's start tells its compression.
+MAGIC_BYTES = 10
 
 
 class Damaged(Exception):

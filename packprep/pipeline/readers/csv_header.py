@@ -1,5 +1,6 @@
 """Finds a CSV file's delimiter and header, which may lie below a title."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
@@ -58,8 +59,9 @@ def _header(rows: list[Row], known: Collection[str]) -> Row:
     for index, (line, cells) in enumerate(rows):
         filled = _filled(cells)
         if _knows(cells, known) and (filled > widest or widest == 1):
-            below = rows[index + 1][1] if index + 1 < len(rows) else []
-            if not (filled == 1 < usual == _filled(below) and _knows(below, known)):
+            # A title may be a word such as "Text".
+            below = next((row for _, row in rows[index + 1 :] if _filled(row) > 1), [])
+            if not (filled == 1 < usual <= _filled(below) and _knows(below, known)):
                 return line, cells
         if not cells[0].startswith("#"):
             widest = max(widest, filled)
@@ -71,7 +73,7 @@ def _refine(span: Span, head: bytes, form: Form, known: Collection[str], usual: 
     if len(form.header) == 1:
         # With one column, a comma in an unquoted cell can only be text.
         form = replace(form, delimiter="\t" if usual == "\t" else "")
-    elif _is_spaced(head, form, exact):
+    elif _is_spaced(head, form):
         form = replace(form, spaced=True)
     else:
         form = replace(form, header=tuple(exact or form.header))
@@ -82,7 +84,11 @@ def _refine(span: Span, head: bytes, form: Form, known: Collection[str], usual: 
     return form
 
 
-def _is_spaced(head: bytes, form: Form, header: list[str]) -> bool:
-    """Stray spaces in the header alone say nothing about the cells."""
-    rows = [cells for line, cells in _rows(head, form) if line > form.header_line]
-    return all(len(cells) > 1 and cells[1].startswith(" ") for cells in [header, *rows])
+def _is_spaced(head: bytes, form: Form) -> bool:
+    """A space or a quote follows every delimiter. Stray spaces in the header alone do not count."""
+    end = max(islice(row_ends(head, replace(form, spaced=True)), _ROWS))
+    table = head[:end].split(b"\n", form.header_line - 1)[-1]
+    header, _, rows = re.sub(rb'"[^"]*+"', b'"', table).partition(b"\n")
+    delimiter = form.delimiter.encode()
+    unspaced = re.search(re.escape(delimiter) + rb'[^ "\r\n]', header + b"\n" + rows)
+    return not unspaced and all(delimiter + b" " in part for part in (header, rows))

@@ -3,6 +3,7 @@
 import gc
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +31,18 @@ class Malformed(Unreadable):
 
 
 def parse_all(records: list[bytes]) -> list[Any]:
-    values = list(map(parse_json, records))
-    if _too_deep(values):
-        return [limits.TOO_DEEP if _too_deep([value]) else value for value in values]
+    values = None
+    if max(map(len, records), default=0) <= limits.JSON_VALUES:
+        with suppress(ValueError, RecursionError):
+            values = containers = list(map(_decode, records))
+    if values is None:
+        values = list(map(parse_json, records))
+        containers = [value for value in values if isinstance(value, list | dict)]
+    if _too_deep(containers):
+        return [
+            limits.TOO_DEEP if isinstance(value, list | dict) and _too_deep([value]) else value
+            for value in values
+        ]
     return values
 
 
@@ -63,9 +73,8 @@ def parse_json(record: bytes) -> Any:
     return value
 
 
-def _too_deep(values: list[Any]) -> bool:
+def _too_deep(level: list[Any]) -> bool:
     # This steps down a level of the whole batch in one call, far quicker than a walk in Python.
-    level = [value for value in values if not isinstance(value, Unreadable)]
     for _ in range(limits.JSON_DEPTH):
         if not (level := gc.get_referents(*level)):
             return False

@@ -11,6 +11,8 @@ from packprep.pipeline.readers.json_records import parse_all
 from packprep.pipeline.readers.streams import BOM, HEAD_BYTES, Stream, cut_lines, open_file
 from packprep.pipeline.readers.text import parse_text
 
+_ONLY_MARK = (BOM, BOM + b"\n", BOM + b"\r\n")
+
 
 def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
     with open_file(path) as file:
@@ -35,7 +37,7 @@ def _read(
     def batch(block: bytes) -> Records:
         nonlocal count
         raw = io.BytesIO(block).readlines()
-        filled = [i for i, line in enumerate(raw) if line.removeprefix(BOM).lstrip()]
+        filled = [i for i, line in enumerate(raw) if not line.isspace() and line not in _ONLY_MARK]
         before, count = count, count + len(raw)
         return Records(
             values=parse([raw[i] for i in filled]),

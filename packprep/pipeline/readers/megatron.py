@@ -75,7 +75,7 @@ class _Index:
         sizes = self._numbers(_HEADER.size, "<i4", low, high).astype(np.int64) * self.type.itemsize
         pointers = self._numbers(self.pointers_at, "<i8", low, high)
         edges = pointers[0] + np.concatenate([[0], np.cumsum(sizes)])
-        inside = sizes.min() >= 0 and 0 <= pointers[0] <= self.stored
+        inside = sizes.min() >= 0 and 0 <= pointers[0] < 1 << 62
         self._require(inside and np.array_equal(edges[:-1], pointers), "sequences are out of order")
         self._require(edges[-1] <= self.stored, "the .bin file is not as long as the .idx says")
         return np.asarray(edges[firsts - low])

@@ -8,8 +8,9 @@ from typing import Any
 from packprep.pipeline.readers.base import END, Reader, Span
 from packprep.pipeline.readers.tables import open_table, read_table, wanted_names
 
-# The metadata understates rows that share a dictionary entry, so steps stay small.
-_MOST_ROWS = 128
+# The metadata understates rows that share a dictionary entry, so steps start small.
+_FIRST_ROWS = 8
+_MOST_ROWS = 512
 
 
 @contextmanager
@@ -38,9 +39,11 @@ def _steps(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Itera
         for index in range(span.start, min(span.stop, file.num_row_groups)):
             group, count = file.metadata.row_group(index), 0
             rows = batch_bytes * group.num_rows // max(1, group.total_byte_size)
-            rows = min(max(rows, 1), _MOST_ROWS)
+            rows = min(max(rows, 1), _FIRST_ROWS)
             for step in file.iter_batches(rows, [index], names, use_threads=False):
                 count += len(step)
+                fitting = batch_bytes * len(step) // max(1, step.nbytes)
+                file.reader.set_batch_size(min(max(fitting, 1), 2 * len(step) + 1, _MOST_ROWS))
                 yield step
             if count != group.num_rows:
                 raise OSError(f"{count} rows where its index has {group.num_rows}")

@@ -28,6 +28,7 @@ _ARCHIVE = re.compile(
     rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar[\0 ]", re.DOTALL
 )
 _POINTER = b"version https://git-lfs."
+_TABLES = ("csv", "tsv", "raw-tsv")
 _LONG_HEAD = 4 << 20
 
 
@@ -42,7 +43,7 @@ def sniff(
     form = Form(compression=compression.compression_of(head))
     if form.compression:
         head = _gather(Stream(replace(span, form=form)).raw(HEAD_BYTES), HEAD_BYTES)
-    elif len(head) < compression.SHORTEST and is_compressed_name(span.name):
+    elif len(head) < compression.MAGIC_BYTES and is_compressed_name(span.name):
         raise damaged(span, f"it has only {len(head)} bytes")
     named = format_by_name(span.name)
     if format != "files" and (table := _table_format(span, head, named)):
@@ -54,12 +55,13 @@ def sniff(
     head = head.removeprefix(BOM)
     if head.startswith(_POINTER):
         raise Binary(f"{span.name}: a Git LFS pointer, not the data. Run `git lfs pull`.")
-    span = replace(span, form=replace(form, encoding=encoding, newline=_newline(head)))
+    newline = _newline(head, (named if format == "auto" else format) in _TABLES)
+    span = replace(span, form=replace(form, encoding=encoding, newline=newline))
     if span.form.newline == "\r":
-        head = head.replace(b"\r", b"\n")
+        head = head.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     chosen = format if format != "auto" else _guess(span, head, named)
-    if chosen in ("csv", "tsv", "raw-tsv"):
+    if chosen in _TABLES:
         return replace(span, format="csv", form=find_header(span, head, chosen, known))
     if chosen == "json" or (chosen == "jsonl" and format == "auto"):
         chosen = _json_layout(span, head, chosen == "jsonl", format == "json")
@@ -89,14 +91,14 @@ def _encoding(span: Span, head: bytes, given: str | None) -> str:
     start = head[:4096]
     if b"\0" not in start:
         return given or "utf-8"
-    # In UTF-16 without a mark, the zeros of spaces and line ends all fall on one side.
+    # A stray zero in text, as fixed-width exports leave
     even, odd = start[::2].count(0), start[1::2].count(0)
-    guess = "utf-16-le" if odd > even else "utf-16-be"
-    if max(even, odd) > max(8 * min(even, odd), len(start) // 50) and _is_text(start, guess):
-        return guess
-    # A stray zero in a record is that record's fault.
-    if (even + odd) * 50 < len(start) and _is_text(start.replace(b"\0", b""), given or "utf-8"):
+    if (even + odd) * 8 < len(start) and _is_text(start.replace(b"\0", b""), given or "utf-8"):
         return given or "utf-8"
+    # In UTF-16 without a mark, the zeros of spaces and line ends all fall on one side.
+    guess = "utf-16-le" if odd > even else "utf-16-be"
+    if max(even, odd) > max(8 * min(even, odd), len(start) // 50, 1) and _is_text(start, guess):
+        return guess
     if _ARCHIVE.match(head):
         raise Binary(f"{span.name}: an archive or a workbook. Unpack it, or save it as CSV.")
     if format_by_name(span.name) in ("jsonl", "json") and head.lstrip().startswith((b"{", b"[")):
@@ -115,11 +117,12 @@ def _is_text(start: bytes, encoding: str) -> bool:
     return not re.search("[\0-\x08]", text)
 
 
-def _newline(head: bytes) -> str:
-    first = head.find(b"\n")
-    if first < 0:
-        return "\r" if b"\r" in head[: HEAD_BYTES - 1] and len(head.strip()) > 0 else "\n"
-    return "\r\n" if head[first - 1 : first] == b"\r" else "\n"
+def _newline(head: bytes, table: bool) -> str:
+    first = re.search(rb"\r*+\n|\r++(?!\Z)", head[: head.find(b"\n") + 1 or None])
+    if first is None or first[0].endswith(b"\n"):
+        return "\r\n" if first and first[0] != b"\n" else "\n"
+    # Excel for Mac ends rows with a return, and lines within a cell with a line feed.
+    return "\r" if table or b"\n" not in head else "\n"
 
 
 def _guess(span: Span, head: bytes, named: str | None) -> str:

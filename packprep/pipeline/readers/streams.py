@@ -17,7 +17,7 @@ HEAD_BYTES = 1 << 16
 _MOST_AT_ONCE = 4 << 20
 
 # What cannot be decoded becomes invalid UTF-8, so that it is reported with its record.
-codecs.register_error("packprep", lambda error: ("\udfff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("packprep", lambda error: ("\udfff", error.end))
 
 
 class Unbounded(Exception):
@@ -27,7 +27,7 @@ class Unbounded(Exception):
 def open_file(path: str, ahead: int = HEAD_BYTES) -> IO[bytes]:
     """`ahead` is the least that one request to a store fetches."""
     if is_url(path):
-        return io.BufferedReader(locate(path).open("rb").detach(), ahead)  # type: ignore[union-attr]
+        return io.BufferedReader(locate(path).open("rb").detach(), ahead)  # type: ignore[attr-defined]
     return open(path, "rb")  # noqa: PTH123
 
 
@@ -98,7 +98,7 @@ class Stream:
             try:
                 end = cut(buffer, size, self.span.form) if len(buffer) >= usual else 0
             except Unbounded as error:
-                raise self.span.error(str(error), lines + 1) from None
+                raise self.span.error(str(error), lines + _first_line(buffer)) from None
             if end:
                 lines += 0 if cut is cut_lines else buffer.count(b"\n", 0, end)
                 yield _take(buffer, end)
@@ -118,7 +118,16 @@ class Stream:
                 wanted = usual
             else:
                 hint = "If it is not meant to be so long, look for a stray quote or check --format."
-                raise self.span.error(f"{limits.TOO_LARGE.cause} {hint}", lines + 1)
+                raise self.span.error(
+                    f"{limits.TOO_LARGE.cause} {hint}", lines + _first_line(buffer)
+                )
+
+
+def _first_line(buffer: bytearray) -> int:
+    """In a JSON array, a bracket or a comma comes before the record."""
+    start = bytes(buffer[:HEAD_BYTES]).removeprefix(BOM)
+    record = start.removeprefix(b"[").removeprefix(b",").lstrip()
+    return 1 + start.count(b"\n", 0, len(start) - len(record))
 
 
 def _take(buffer: bytearray, size: int) -> bytes:
