@@ -1,44 +1,77 @@
 """A built dataset, memory-mapped: any row in constant time."""
 
+import operator
 import os
+import warnings
 from bisect import bisect_right
-from collections.abc import Callable
-from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from packprep.errors import PackprepError
+from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import read_manifest
-from packprep.formats.row_counts import read_row_counts
+from packprep.formats.row_counts import RowCounts
 from packprep.formats.shard import Shard, read_shard, unpack_bits
+from packprep.formats.storage import Url, locate
 from packprep.loader.assemble import Row, RowLayout
+from packprep.loader.cache import ShardCache, default_cache_dir
 from packprep.loader.order import shuffled
 from packprep.loader.source import RowSource
+from packprep.loader.windows import WindowedPass
 
 # A mapping holds no descriptor, but Linux allows a process only 65,530 mappings.
 MAX_MAPPED_SHARDS = 1024
+DEFAULT_CACHE_BYTES = 20 << 30
 
 
 class PackedArrowDataset(RowSource):
-    """The folder that `packprep build` wrote. `ds[i]` is row i, as a batch of one row."""
+    """The folder or URL that `packprep build` wrote. `ds[i]` is row i, as a batch of one row.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
+    With `shuffle_window`, a loader shuffles that many shards at a time instead of all rows at once.
+    Remote shards are kept in `cache_dir`, which all processes share, up to `cache_bytes`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        shuffle_window: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        if shuffle_window is not None and operator.index(shuffle_window) < 1:
+            raise UsageError(f"shuffle_window is {shuffle_window}. Give 1 or more shards, or None.")
+        location = locate(path)
+        self.path = location if isinstance(location, Url) else location.absolute()
         self.manifest = manifest = read_manifest(self.path)
         self._first_rows = [0, *accumulate(shard.rows for shard in manifest.shards)]
         self.stored_rows = self._first_rows[-1]
         self.tokenizer, self.fingerprint = manifest.tokenizer, manifest.fingerprint
-        self._shard = self._shard_cache()
+        self._window = shuffle_window
+        if shuffle_window:  # A state saved under one order means nothing under another.
+            self.fingerprint += f"-window{shuffle_window}"
         self.layout = RowLayout(
             seq_len=manifest.seq_len,
             align=manifest.align,
             max_segments=manifest.stats["segments_per_row"]["max"],
-            pairs=manifest.kind == "preference",
-            labelled=bool(manifest.shards) and self._shard(0).desirable is not None,
+            pairs=manifest.kind == "preference" and not manifest.labelled,
+            labelled=manifest.labelled,
         )
+        self._cache = None
+        if isinstance(self.path, Url):
+            largest = max(shard.bytes for shard in manifest.shards)
+            folder = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
+            self._cache = ShardCache(self.path, folder, int(cache_bytes), largest)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._mapped: dict[int, Shard] = {}
+        self._last_opened = -1
+        self._counts = RowCounts(self.path, len(self))
+        self._passes: dict[tuple[int, ...], WindowedPass] = {}
+        self._prefetched: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return self.stored_rows
@@ -47,10 +80,45 @@ class PackedArrowDataset(RowSource):
         return f"PackedArrowDataset({str(self.path)!r})"
 
     def row_ids(self, positions: np.ndarray, key: tuple[int, ...] | None) -> np.ndarray:
-        return positions % len(self) if key is None else shuffled(positions, len(self), key)
+        if key is None:
+            self._passes = {}
+            return positions % len(self)
+        if not self._window:
+            self._warn_if_thrashing(len(self.manifest.shards))
+            return shuffled(positions, len(self), key)
+        self._warn_if_thrashing(min(self._window, len(self.manifest.shards)))
+        passes, places = np.divmod(positions, len(self))
+        known, self._passes, ids = self._passes, {}, np.empty_like(positions)
+        for number in np.unique(passes).tolist():
+            name = (*key, number)
+            order = known.get(name) or WindowedPass(np.array(self._first_rows), self._window, name)
+            ids[passes == number] = order.row_ids(places[passes == number])
+            self._passes[name] = order
+        return ids
+
+    def _warn_if_thrashing(self, needed: int) -> None:
+        if self._cache and self._cache.capacity < needed:
+            warnings.warn(
+                f"{self.path}: the shuffle draws on {needed:,} shards at once but the cache holds "
+                f"{self._cache.capacity:,}, so shards will be downloaded again and again. Raise "
+                f"cache_bytes, or pass shuffle_window={max(1, self._cache.capacity // 3)}.",
+                stacklevel=1,
+            )
+
+    def prefetch(self, row_ids: np.ndarray) -> None:
+        if not (self._cache and self._window and self._passes and len(row_ids)):
+            return
+        name, order = next(iter(self._passes.items()))
+        window = order.window_of(bisect_right(self._first_rows, row_ids[0]) - 1)
+        if self._prefetched != (*name, window):
+            self._prefetched = (*name, window)
+            # Slower readers may still be in the last window, which must not be evicted.
+            ahead = [window, window + 1][: max(0, self._cache.capacity // self._window - 1)]
+            shards = self.manifest.shards
+            self._cache.prefetch(shards[n] for w in ahead for n in order.shards_of(w))
 
     def row_counts(self, row_ids: np.ndarray) -> np.ndarray:
-        return read_row_counts(self.path, len(self))[row_ids]
+        return self._counts.take(row_ids)
 
     def read_row(self, row_id: int) -> Row:
         number = bisect_right(self._first_rows, row_id) - 1
@@ -80,15 +148,30 @@ class PackedArrowDataset(RowSource):
             None if shard.desirable is None else unpack_bits(shard.desirable, first, last),
         )
 
-    def _shard_cache(self) -> Callable[[int], Shard]:
-        read = partial(read_shard, self.path)
-        shards = self.manifest.shards
-        return lru_cache(MAX_MAPPED_SHARDS)(lambda number: read(shards[number]))
+    def _shard(self, number: int) -> Shard:
+        if (shard := self._mapped.get(number)) is None:
+            shard = self._open(number)
+            for oldest in list(self._mapped)[: max(0, len(self._mapped) + 1 - MAX_MAPPED_SHARDS)]:
+                self._mapped.pop(oldest, None)
+            self._mapped[number] = shard
+        return shard
+
+    def _open(self, number: int) -> Shard:
+        shards, cache = self.manifest.shards, self._cache
+        if cache is None:
+            return read_shard(Path(str(self.path)), shards[number])
+        shard = cache.open(shards[number])
+        # An evicted file keeps its disk space for as long as it is mapped.
+        self._mapped = {n: s for n, s in self._mapped.items() if cache.holds(shards[n])}
+        if not self._window and number == self._last_opened + 1 and cache.capacity > 2:
+            cache.prefetch(shards[number + 1 : number + 2])
+        self._last_opened = number
+        return shard
 
     # Pickling a mapping would copy the whole shard into each worker.
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_shard"}
+        return vars(self) | dict.fromkeys(("_mapped", "_counts", "_passes"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._shard = self._shard_cache()
+        self._reset()

@@ -169,6 +169,7 @@ class PackedLoader:
     def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
         usual_hand = deal(self._step_rows, self.world_size)[self.rank]
         for ids, counts in self._steps(epoch, start):
+            self.dataset.prefetch(ids)
             if self._balance:
                 hand = deal_by_cost(counts["squared_lengths"], self.world_size)[self.rank]
             elif len(ids) < self._step_rows:

@@ -100,6 +100,10 @@ class Mixture(RowSource):
             counts[own] = dataset.row_counts(row_ids[own] - first)
         return counts
 
+    def prefetch(self, row_ids: np.ndarray) -> None:
+        for dataset, (first, stop) in zip(self.datasets, pairwise(self._first_ids), strict=True):
+            dataset.prefetch(row_ids[(first <= row_ids) & (row_ids < stop)] - first)
+
     def read_row(self, row_id: int) -> Row:
         number = bisect_right(self._first_ids, row_id) - 1
         return self.datasets[number].read_row(row_id - self._first_ids[number])

@@ -35,6 +35,10 @@ class RowSource(Dataset[PackedBatch], ABC):
     @abstractmethod
     def read_row(self, row_id: int) -> Row: ...
 
+    @abstractmethod
+    def prefetch(self, row_ids: np.ndarray) -> None:
+        """Says that a loader has come to these rows, so that downloads can run ahead of it."""
+
     def row_id_at(self, index: int) -> int:
         return index
 
