@@ -73,6 +73,7 @@ def write_dataset(folder, rows, seq_len, *, rows_per_shard=1000, align=1, kind="
     manifest = Manifest(
         packprep_version="0",
         kind=kind,
+        labelled=labelled,
         options={"seq_len": seq_len, "align": align},
         tokenizer=TokenizerInfo(**defaults | tokenizer),
         inputs=[],

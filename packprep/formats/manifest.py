@@ -53,6 +53,8 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     packprep_version: str
     kind: str
+    # Whether shards have the `desirable` column.
+    labelled: bool = False
     options: dict[str, Any]
     tokenizer: TokenizerInfo | None
     template: dict[str, Any] | None = None

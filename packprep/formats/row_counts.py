@@ -1,6 +1,7 @@
 """rows.npy: counts for every row of the dataset, readable without touching tokens."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,12 @@ import numpy as np
 from packprep.errors import PackprepError
 from packprep.formats.manifest import ROW_COUNTS
 from packprep.formats.shard import Shard, unpack_bits
+from packprep.formats.storage import Location, Url
 
 ROW_DTYPE = np.dtype(
     [("tokens", "<i4"), ("targets", "<i4"), ("segments", "<i4"), ("squared_lengths", "<i8")]
 )
+_PAGE_ROWS = 1 << 16
 
 
 def count_rows(shard: Shard) -> np.ndarray:
@@ -49,3 +52,29 @@ def read_row_counts(folder: Path, rows: int) -> np.ndarray:
             f"{path}: missing or damaged ({error}). Copy it again, or build the dataset again."
         ) from error
     return np.asarray(counts)
+
+
+class RowCounts:
+    """Looks rows up in a local file by mapping it, and in a remote one by pages."""
+
+    def __init__(self, folder: Location, rows: int) -> None:
+        self._folder, self._rows = folder, rows
+        self._page = lru_cache(64)(self._read_page)
+
+    def take(self, row_ids: np.ndarray) -> np.ndarray:
+        if not isinstance(self._folder, Url):
+            return read_row_counts(self._folder, self._rows)[row_ids]
+        pages, places = np.divmod(row_ids, _PAGE_ROWS)
+        counts = np.empty(len(row_ids), ROW_DTYPE)
+        for page in np.unique(pages).tolist():
+            counts[pages == page] = self._page(page)[places[pages == page]]
+        return counts
+
+    def _read_page(self, page: int) -> np.ndarray:
+        file = Url(str(self._folder / ROW_COUNTS))
+        header = file.stat().st_size - self._rows * ROW_DTYPE.itemsize if file.is_file() else 0
+        if header <= 0 or header % 64:  # numpy pads its header to a multiple of 64 bytes.
+            raise PackprepError(f"{file}: missing or damaged. Upload it again, or build again.")
+        rows = (page * _PAGE_ROWS, min((page + 1) * _PAGE_ROWS, self._rows))
+        data = file.read_range(*(header + row * ROW_DTYPE.itemsize for row in rows))
+        return np.frombuffer(data, ROW_DTYPE)

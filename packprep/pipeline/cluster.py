@@ -1,7 +1,10 @@
 """Runs tasks on a dask.distributed cluster. Only tasks and receipts cross the network."""
 
+import copy
 import os
+import pickle
 import secrets
+import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -14,6 +17,7 @@ from packprep.formats.storage import Location, Url
 from packprep.pipeline.observer import Advance, Observer
 from packprep.pipeline.pool import ONE_THREAD
 from packprep.pipeline.tasks import Receipt, Task, WorkerDied, perform
+from packprep.pipeline.tokenizing.fast import EngineMismatch
 
 # Tasks that the scheduler knows of at a time.
 _WINDOW = 20_000
@@ -75,6 +79,8 @@ class Cluster:
                     f"The cluster lost a task ({type(error).__name__}): its workers keep dying, or "
                     "the scheduler has gone. Run the same command to resume."
                 ) from None
+            if isinstance(receipt, bytes):
+                raise pickle.loads(receipt)
             advance(task.weight)
             return dict(receipt)
 
@@ -104,7 +110,17 @@ class _Job:
     def __init__(self, task: Task, work: Location, version: str) -> None:
         self.task, self.work, self.version = task, work, version
 
-    def __call__(self) -> Receipt:
+    def __call__(self) -> Receipt | bytes:
+        """An error travels as a result: Dask's client hangs on a traceback it cannot rebuild."""
+        try:
+            return self._perform()
+        except (PackprepError, EngineMismatch, OSError) as error:
+            failure: Exception = copy.copy(error)  # Leaves the traceback behind.
+        except Exception:
+            failure = RuntimeError(f"A task failed on a worker:\n{traceback.format_exc()}")
+        return pickle.dumps(failure)
+
+    def _perform(self) -> Receipt:
         # Workers may join after the check at the start.
         _require_version(f"A worker on {os.uname().nodename}", packprep.__version__, self.version)
         if not isinstance(self.work, Url) and not self.work.is_dir():

@@ -131,7 +131,7 @@ class Job:
         for manifest in prepared.earlier:
             encoded.ledger.notes.update(manifest.stats["notes"])
 
-        labelled = any(source.shape and source.shape.labelled for source in sources)
+        labelled = request["labelled"]
         output.begin_spending(build)
         return Assembly(
             encoded=encoded,
@@ -149,6 +149,7 @@ class Job:
         return {
             "packprep_version": __version__,
             "kind": kind,
+            "labelled": any(source.shape and source.shape.labelled for source in sources),
             "options": json.loads(json.dumps(asdict(self.options), sort_keys=True)),
             "tokenizer": prepared.recipe.tokenizer,
             "template": prepared.template,

@@ -210,3 +210,14 @@ def test_wrong_options_are_named(tmp_path, options, message):
     with pytest.raises(packprep.PackprepError, match=message):
         build(tmp_path, ["a"], **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("strategy", ["optimal", "concat"])
+def test_every_shard_mixes_a_corpus_that_is_sorted_by_source(tmp_path, strategy):
+    path = write_jsonl(tmp_path / "data.jsonl", random_texts(4000, mean=3))
+    sizes = {"group_segments": 500, "block_chunks": 16}
+    manifest = build_in_pieces(path, tmp_path / "out", sizes=sizes, strategy=strategy)
+    rows = iter(read_rows(tmp_path / "out"))
+    for shard in manifest.shards:
+        docs = [doc for _ in range(shard.rows) for doc in next(rows)["doc_ids"]]
+        assert {doc // 1000 for doc in docs} == {0, 1, 2, 3}

@@ -37,8 +37,6 @@ def is_dataset(folder: Location) -> bool:
 
 def describe_dataset(path: str) -> tuple[int, str, Shape]:
     """Its size, checksum and shape."""
-    from packprep.formats.shard import read_shard
-
     folder = locate(path)
     if isinstance(folder, Url):
         raise PackprepError(f"{path}: a built dataset is read in random order. Copy it to a disk.")
@@ -50,7 +48,7 @@ def describe_dataset(path: str) -> tuple[int, str, Shape]:
         name=", ".join(dict.fromkeys(names)) + ", repacked",
         kind=manifest.kind,
         columns={},
-        labelled=read_shard(folder, manifest.shards[0]).desirable is not None,
+        labelled=manifest.labelled,
     )
     size = sum(shard.bytes for shard in manifest.shards)
     return size, checksum_of((folder / MANIFEST).read_bytes()), shape

@@ -1,0 +1,82 @@
+"""What packprep is measured against, each with its best ordinary settings.
+
+Usage: peers.py NAME CORPUS OUT TOKENIZER_JSON SEQ_LEN CORES [TEMPLATE]
+"""
+
+import os
+import sys
+from multiprocessing import get_context
+from pathlib import Path
+
+EOS = "<|endoftext|>"
+
+
+def datatrove(files, out, tokenizer, seq_len, cores):
+    """Its tokenizer step alone, without shuffling: it neither packs nor merges."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    steps = [
+        JsonlReader(str(files[0].parent)),
+        DocumentTokenizer(f"{out}/tokens", tokenizer, eos_token=EOS, shuffle_documents=False),
+    ]
+    # One task whose tokenizer uses every core, which balances better than a task for each file.
+    os.environ["RAYON_NUM_THREADS"] = str(cores)
+    LocalPipelineExecutor(steps, tasks=1, logging_dir=f"{out}/logs").run()
+
+
+def trl(files, out, tokenizer, seq_len, cores, template=None):
+    import datasets
+    from transformers import PreTrainedTokenizerFast
+    from trl import pack_dataset
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer)
+    # The default block is smaller than the longest lines.
+    data = datasets.Dataset.from_json(list(map(str, files)), cache_dir=out, chunksize=64 << 20)
+
+    def text(batch):
+        return {"input_ids": tokenizer([t + EOS for t in batch["text"]])["input_ids"]}
+
+    def chat(batch):
+        encoded = tokenizer.apply_chat_template(
+            batch["messages"], chat_template=template, return_assistant_tokens_mask=True
+        )
+        return {name: encoded[name] for name in ("input_ids", "assistant_masks")}
+
+    template = template and Path(template).read_text()
+    columns = data.column_names
+    data = data.map(
+        chat if template else text, batched=True, num_proc=cores, remove_columns=columns
+    )
+    strategy = "bfd" if template else "bfd_split"
+    pack_dataset(data, seq_len, strategy, map_kwargs={"num_proc": cores})
+
+
+def _bare_share(files, tokenizer, share, shares):
+    import fastokens
+    import msgspec
+
+    engine, decode = fastokens.Tokenizer.from_file(tokenizer), msgspec.json.Decoder().decode
+    number = 0
+    for path in files:
+        with path.open("rb") as file:
+            while lines := file.readlines(2 << 20):
+                number += 1
+                if number % shares == share:
+                    engine.encode_batch_flat([decode(line)["text"] for line in lines])
+
+
+def bare(files, out, tokenizer, seq_len, cores):
+    """Only reads and calls fastokens: it checks, packs and writes nothing."""
+    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
+    with get_context("fork").Pool(cores) as pool:
+        pool.starmap(_bare_share, [(files, tokenizer, share, cores) for share in range(cores)])
+
+
+PEERS = {"datatrove": datatrove, "trl": trl, "bare": bare}
+
+if __name__ == "__main__":
+    name, corpus, out, tokenizer, seq_len, cores, *rest = sys.argv[1:]
+    files = sorted(Path(corpus).glob("*.jsonl"))
+    PEERS[name](files, out, tokenizer, int(seq_len), int(cores), *rest)

@@ -1,0 +1,65 @@
+import itertools
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from packprep.formats import storage
+from tests.support import ROOT
+
+_buckets = itertools.count()
+
+
+@dataclass
+class Bucket:
+    url: storage.Url
+    server: Path
+    secret: str = "dummy-secret-key"
+
+    def requests(self):
+        """(method, path) of each request since the last call."""
+        log = self.server / "requests"
+        lines = log.read_text().splitlines()
+        log.write_text("")
+        return [tuple(line.split(" ", 1)) for line in lines]
+
+    def become_flaky(self):
+        (self.server / "flaky").touch()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    pytest.importorskip("moto")
+    pytest.importorskip("s3fs")
+    folder = tmp_path_factory.mktemp("s3")
+    command = [sys.executable, "-m", "tests.s3_server", str(folder)]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+            patch.setenv(name, os.devnull)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ACCESS_KEY_ID", "dummy-key-id")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", Bucket.secret)
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                patch.setenv(
+                    "AWS_ENDPOINT_URL", f"http://127.0.0.1:{int(process.stdout.readline())}"
+                )
+                storage._filesystem.cache_clear()
+                yield folder
+            finally:
+                process.kill()
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """An empty bucket on a real S3 server on loopback. Child processes can reach it too."""
+    url = storage.Url(f"s3://bucket-{next(_buckets)}")
+    url._call("mkdir")
+    yield Bucket(url, s3_server)
+    (s3_server / "flaky").unlink(missing_ok=True)
