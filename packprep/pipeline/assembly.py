@@ -14,9 +14,9 @@ from packprep.formats.checksum import describe_file
 from packprep.formats.manifest import DOCUMENTS, ROW_COUNTS, TOKENIZER, FileInfo, ShardInfo
 from packprep.formats.storage import Location, Url
 from packprep.pipeline.encoding import Encoded
+from packprep.pipeline.grouping import plan_all
 from packprep.pipeline.notices import length_advice, list_reasons, lost_to_length
 from packprep.pipeline.observer import Advance, Observer
-from packprep.pipeline.pool import Pool
 from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.sizes import Sizes
 from packprep.pipeline.stages.chunk import IDS, MASK, Chunk
@@ -49,13 +49,20 @@ class Assembly:
     observer: Observer
 
     def run(self) -> Written:
-        plans = self._plans()
-        if not plans:
+        options, chunks, ledger = self.recipe.options, self.encoded.chunks, self.encoded.ledger
+        segments = sum(entry.segments for entry in chunks)
+        if not segments:
             raise PackprepError(self._why_no_rows())
-        # A single plan runs here, where the kernels are already loaded.
-        executor = self.executor if len(plans) > 1 else Pool(0)
-        with self.observer.stage("Packing", _weight(plans), "segments") as advance:
-            planned = list(executor.map(plans, self.work, advance))
+        with self.observer.stage("Packing", segments, "segments") as advance:
+            plans, planned = plan_all(
+                chunks,
+                options,
+                sides=self.sides,
+                sizes=self.sizes,
+                work=self.work,
+                executor=self.executor,
+                advance=advance,
+            )
         sources = self._scatter(plans, planned) if plans[0].scattered else self._in_place(plans)
 
         cuts = [(plan.name, r["cut"]) for plan, r in zip(plans, planned, strict=True) if r["cut"]]
@@ -66,7 +73,6 @@ class Assembly:
             *written, tabulated = self._write(writes, table, plans, sources, advance)
         shards = [ShardInfo(**receipt) for receipt in written]
         side_files = self._side_files(writes)
-        options, ledger = self.recipe.options, self.encoded.ledger
         return Written(
             shards=shards,
             files=[FileInfo(**tabulated["file"]), *side_files],

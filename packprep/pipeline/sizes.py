@@ -10,7 +10,7 @@ class Sizes:
     # Chunks that a shard draws on. This bounds the reads that writing one takes.
     block_chunks: int = 512
     # Segments packed together. This bounds the planner's memory.
-    group_segments: int = 4 << 20
+    group_segments: int = 2 << 20
     shard_tokens: int = 32 << 20
 
     def chunk_bytes(self, input_bytes: int) -> int:

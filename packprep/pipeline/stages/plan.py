@@ -18,6 +18,8 @@ PLACED = "placed"
 ROW_OFFSETS = "row_offsets"
 # Documents that the packer cut, sorted.
 CUT = "cut"
+# The segments of rows that were handed on, to be packed again with those of other groups.
+LEFTOVER = "leftover"
 # For the scatter stage: each chunk's segments in the order of their rows.
 BY_CHUNK = "by_chunk"
 PLACED_SEGMENT = np.dtype([*chunk.SEGMENT.descr, ("chunk", "i4")])
@@ -41,11 +43,13 @@ class Plan(Task):
     sides: int
     options: Options
     scattered: bool
+    # Instead of a share, pack what these plans handed on: (name, segments)
+    leftovers: tuple[tuple[str, int], ...] = ()
 
     @property
     def weight(self) -> int:
         low, high = share(sum(entry.segments for entry in self.block), self.group, self.groups)
-        return high - low
+        return 0 if self.leftovers else high - low
 
     def run(self, work: Location, out: Path, advance: Advance) -> Receipt:
         # Numba is slow to import, and most workers never plan.
@@ -75,6 +79,8 @@ class Plan(Task):
             placed["offset"] += skipped
             placed["length"] = np.minimum(placed["length"] - skipped, room)
             cut = np.unique(placed["doc"][skipped > 0])
+        placed, counts, leftover = self._hand_on(placed, counts)
+        (out / LEFTOVER).write_bytes(leftover.data)
         by_chunk = self._scatter(placed, out) if self.scattered else None
         (out / CUT).write_bytes(cut.data)
         (out / PLACED).write_bytes(placed.data)
@@ -83,7 +89,8 @@ class Plan(Task):
         per_row = Histogram()
         per_row.add(counts)
         return {
-            "rows": packing.num_rows,
+            "rows": len(counts),
+            "handed_on": len(leftover),
             "lower_bound": int(packing.lower_bound),
             "per_row": per_row.columns(),
             "padding": int((-placed["length"] % align).sum()),
@@ -92,7 +99,29 @@ class Plan(Task):
             "first_rows": _first_rows(placed["length"], counts * self.sides),
         }
 
+    def _hand_on(
+        self, placed: np.ndarray, counts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Takes out the emptiest rows, which hold nearly all that packing in groups would cost."""
+        if self.groups == 1 or self.options.strategy == "sequential" or not len(counts):
+            return placed, counts, placed[:0]
+        sizes = counts * self.sides
+        used = np.add.reduceat(
+            aligned(placed["length"], self.options.align), np.cumsum(sizes) - sizes
+        )
+        emptiest = np.argsort(used, kind="stable")[: (used < self.options.row_capacity).sum()]
+        # All groups' leftovers together make at most about one more group.
+        quota = len(placed) // max(self.groups, 16)
+        chosen = np.zeros(len(counts), bool)
+        chosen[emptiest[: max(1, int(np.searchsorted(np.cumsum(sizes[emptiest]), quota)))]] = True
+        moving = np.repeat(chosen, sizes)
+        staying = _take(placed, np.flatnonzero(~moving), 1)
+        return staying, counts[~chosen], placed[moving]
+
     def _read_share(self, work: Location) -> np.ndarray:
+        if self.leftovers:
+            files = ((work / name / LEFTOVER, count) for name, count in self.leftovers)
+            return np.concatenate([chunk.read_rows(f, PLACED_SEGMENT, 0, n) for f, n in files])
         ranges = self._ranges([entry.segments // self.sides for entry in self.block])
         segments = np.empty(sum(b - a for a, b in ranges if a < b) * self.sides, PLACED_SEGMENT)
         at = 0

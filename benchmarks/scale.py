@@ -1,0 +1,168 @@
+"""How time, memory and packing quality follow the size of the corpus.
+
+    python benchmarks/scale.py large CORPUS    CORPUS as it is, once and ten times over
+    python benchmarks/scale.py tiny CORPUS     5 and 50 million short documents cut from it
+    python benchmarks/scale.py groups          rows in groups against rows packed at once
+    python benchmarks/scale.py billion         planning a billion lengths
+    python benchmarks/scale.py open            opening 10,000 shards
+
+`groups` and `billion` read ../shared/data/lengths.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from measure import folder_bytes, print_table, run
+
+import packprep
+from packprep.pipeline.grouping import plan_all
+from packprep.pipeline.options import Options
+from packprep.pipeline.pool import Pool, default_workers
+from packprep.pipeline.sizes import Sizes
+from packprep.pipeline.stages import chunk, plan
+
+ROOT = Path(__file__).parent.parent
+LENGTHS = ROOT.parent / "shared/data/lengths"
+
+
+def once_and_ten_times(files, scratch):
+    rows, runs = [], []
+    for copies in (1, 10):
+        corpus, out = scratch / f"corpus{copies}", scratch / f"out{copies}"
+        corpus.mkdir()
+        for number, file in enumerate(files * copies):
+            (corpus / f"{number:04}.jsonl").symlink_to(file.absolute())
+        flags = ["-o", out, "--tokenizer", "openai-community/gpt2", "--seq-len", 4096]
+        runs.append(run([sys.executable, "-m", "packprep", "build", corpus, *flags], watch=out))
+        stats = json.loads((out / "manifest.json").read_text())["stats"]
+        counts = [stats["documents"]["read"], stats["tokens"]["packed"], stats["rows"]]
+        sizes = [runs[-1].memory, runs[-1].disk, folder_bytes(out)]
+        rows.append(
+            [
+                *(f"{count:,}" for count in counts),
+                stats["rows"] - stats["lower_bound_rows"],
+                f"{runs[-1].seconds:.1f}",
+                *(f"{size / 1e9:.2f}" for size in sizes),
+            ]
+        )
+    header = ["documents", "tokens", "rows", "above bound", "seconds"]
+    print_table([*header, "peak memory GB", "peak disk GB", "output GB"], rows)
+    small, large = runs
+    print(f"time x {large.seconds / small.seconds:.1f}, memory x {large.memory / small.memory:.2f}")
+
+
+def large(args, scratch):
+    once_and_ten_times(sorted(args.corpus.glob("*.jsonl")), scratch)
+
+
+def tiny(args, scratch):
+    rng, left = np.random.default_rng(0), 5_000_000
+    with (scratch / "tiny.jsonl").open("w") as out:
+        for file in sorted(args.corpus.glob("*.jsonl")):
+            text = " ".join(json.loads(line)["text"] for line in file.open("rb"))
+            ends = np.cumsum(rng.integers(10, 70, left))
+            ends = ends[ends < len(text)].tolist()
+            for start, stop in zip([0, *ends], ends, strict=False):
+                out.write(f'{{"text": {json.dumps(text[start:stop], ensure_ascii=False)}}}\n')
+            left -= len(ends)
+    once_and_ten_times([scratch / "tiny.jsonl"], scratch)
+
+
+def real_lengths(name, count, seed=0):
+    sizes, counts = np.loadtxt(LENGTHS / f"{name}.csv", np.int64, delimiter=",", skiprows=1).T
+    return np.random.default_rng(seed).choice(sizes, count, p=counts / counts.sum())
+
+
+def write_chunks(work, lengths, count):
+    """What the encode stage leaves for the planner, without the tokens."""
+    chunks, first = [], 0
+    for number, own in enumerate(np.array_split(lengths, count)):
+        segments = np.zeros(len(own), chunk.SEGMENT)
+        segments["length"], segments["doc"] = own, np.arange(len(own))
+        (work / f"chunk{number}").mkdir(parents=True)
+        segments.tofile(work / f"chunk{number}" / chunk.SEGMENTS)
+        facts = {"first_doc": first, "segments": len(own), "id_type": "<u2", "masked": False}
+        chunks.append(chunk.Chunk(name=f"chunk{number}", **facts))
+        first += len(own)
+    return chunks
+
+
+class Tidy(Pool):
+    """Deletes each plan at once, as the write stage would later."""
+
+    def map(self, tasks, work, advance):
+        for task, receipt in zip(tasks, super().map(tasks, work, advance), strict=True):
+            (work / task.name / plan.PLACED).unlink()
+            (work / task.name / plan.ROW_OFFSETS).unlink()
+            yield receipt
+
+
+def planned_rows(chunks, work, seq_len):
+    with Tidy(default_workers()) as pool:
+        settings = {"sides": 1, "sizes": Sizes(), "work": work, "executor": pool}
+        _, receipts = plan_all(chunks, Options(seq_len=seq_len), advance=int, **settings)
+    return sum(receipt["rows"] for receipt in receipts)
+
+
+def groups(args, scratch):
+    cases = [
+        ("wikipedia_512", 512, False),
+        ("wikipedia_512", 512, True),
+        ("squad_384", 384, False),
+        ("squad_384", 32768, False),
+        ("openchat_v1_2048", 2048, False),
+        ("arxiv_summarization_4096", 8192, False),
+    ]
+
+    def row(name, seq_len, ordered):
+        lengths = real_lengths(name, 16_000_000)
+        with tempfile.TemporaryDirectory(dir=scratch) as work:
+            chunks = write_chunks(Path(work), np.sort(lengths) if ordered else lengths, 256)
+            rows = planned_rows(chunks, Path(work), seq_len)
+        whole = packprep.pack(lengths, seq_len).num_rows
+        label = name + ", sorted" * ordered
+        return [label, seq_len, f"{whole:,}", f"{rows:,}", f"{rows / whole - 1:+.4%}"]
+
+    header = ["16 million lengths", "seq-len", "rows at once", "rows in groups", "cost"]
+    print_table(header, (row(*case) for case in cases))
+
+
+def billion(args, scratch):
+    if not args.corpus:
+        measured = run([sys.executable, __file__, "billion", scratch])
+        print((scratch / "result").read_text())
+        print(f"{measured.seconds:.0f} s, peak memory {measured.memory / 1e9:.2f} GB")
+        return
+    # 25 million lengths on disk, each met 40 times.
+    chunks = write_chunks(args.corpus, real_lengths("wikipedia_512", 25_000_000), 101) * 40
+    rows = planned_rows(chunks, args.corpus, 512)
+    count = sum(entry.segments for entry in chunks)
+    (args.corpus / "result").write_text(f"{count:,} lengths in {rows:,} rows")
+
+
+def open_many(args, scratch):
+    sys.path.insert(0, str(ROOT))
+    from tests.support import write_dataset
+
+    write_dataset(scratch, [[list(range(64))] * 2] * 20_000, 128, rows_per_shard=2)
+    dataset, loader = packprep.PackedArrowDataset, packprep.PackedLoader  # Imports torch.
+    start = time.perf_counter()
+    next(iter(loader(dataset(scratch), rows_per_batch=8)))
+    print(f"opened 10,000 shards and read a batch in {time.perf_counter() - start:.2f} s")
+
+
+if __name__ == "__main__":
+    benchmarks = {f.__name__: f for f in (large, tiny, groups, billion)} | {"open": open_many}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("what", choices=benchmarks)
+    parser.add_argument("corpus", type=Path, nargs="?")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        benchmarks[arguments.what](arguments, Path(folder))
