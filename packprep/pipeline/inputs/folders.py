@@ -27,6 +27,8 @@ _TAKES = {
     "lines": set(TEXT_FORMATS),
     "paragraphs": set(TEXT_FORMATS),
 }
+# Beside such files, these describe the corpus.
+_ABOUT = re.compile(r"(?:^|[/_.])(manifest|meta|metadata|stats|info|config|tokenizer)\.json$")
 _HELD_OUT = re.compile(r"(?:^|[/_.-])(test|validation|valid|val|dev|eval)[/_.-]", re.IGNORECASE)
 _TRAIN = re.compile(r"(?:^|[/_.-])train(?:ing)?[/_.-]", re.IGNORECASE)
 
@@ -45,11 +47,12 @@ class Chooser:
             return found
         formats = {item.path: format_by_name(item.path) for item in loose}
         format, taken = self._plan(formats, Counter(item.format for item in found))
+        has_records = format != "files" and not _ONLY_DATA.isdisjoint(formats.values())
         chosen, left = [], []
         for item in found:
             if item.format != "auto":
                 chosen.append(item)
-            elif formats[item.path] in taken:
+            elif formats[item.path] in taken and not (has_records and _ABOUT.search(item.path)):
                 optional = format in TEXT_FORMATS and formats[item.path] != "lines"
                 chosen.append(Found(path=item.path, format=format, optional=optional))
             else:
@@ -117,8 +120,8 @@ class Chooser:
     def _warn(self, chosen: list[Found], left: list[str], format: str) -> None:
         if left and chosen:
             self.observer.warn(
-                f"{len(left):,} file(s) with other endings were not read, such as {left[0]}. "
-                "Name them, or pass --format, to read them."
+                f"{len(left):,} file(s) do not look like data and were not read, such as "
+                f"{left[0]}. Name them, or pass --format, to read them."
             )
         names = [item.path.removeprefix(self.given) for item in chosen if format != "files"]
         held_out = next(filter(_HELD_OUT.search, names), None)

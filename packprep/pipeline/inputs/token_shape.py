@@ -13,7 +13,10 @@ COLUMN_NAMES = ("input_ids", "token_ids", "tokens", "ids")
 # The roles that --field can name, with the columns that they have without it.
 ROLES = {
     "labels": ("labels",),
-    "mask": ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "label_mask"),
+    "mask": (
+        *("loss_mask", "mask", "label_mask", "train_mask"),
+        *("completion_mask", "response_mask", "assistant_masks", "assistant_mask"),
+    ),
     "attention_mask": ("attention_mask",),
 }
 # These tell that a record holds several documents.

@@ -45,22 +45,31 @@ def _steps(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Itera
             rows, stop = min(max(rows, 1), _MOST_ROWS), min(passed, span.stop) - first
             for start in range(max(span.start - first, 0), stop, rows):
                 step = batch.slice(start, min(rows, stop - start))
-                _check(step)
+                for column in step.columns:
+                    _check(column)
                 yield step
             if passed >= span.stop:
                 return
 
 
-def _check(step: Any) -> None:
+def _check(column: Any) -> None:
     """Arrow trusts its offsets, so damaged ones would crash the process."""
-    for column in step.columns:
-        # A slice of a list still holds the items of all rows, and checking those is quadratic.
-        while is_list(column.type) and len(column):
-            column.validate()
-            if hasattr(column, "offsets") and (np.diff(column.offsets.to_numpy()) < 0).any():
-                raise OSError("its offsets are out of order")
-            column = column.flatten()
-        column.validate(full=True)
+    import pyarrow as pa
+
+    column.validate()
+    # A slice of a list still holds the items of all rows, and checking those is quadratic.
+    if is_list(column.type) and len(column):
+        if hasattr(column, "offsets") and (np.diff(column.offsets.to_numpy()) < 0).any():
+            raise OSError("its offsets are out of order")
+        _check(column.flatten())
+    elif pa.types.is_struct(column.type):
+        for index in range(column.type.num_fields):
+            _check(column.field(index))
+    else:
+        # Invalid UTF-8 spoils only its own row.
+        as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
+        is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+        (column.view(as_bytes[column.type]) if is_text else column).validate(full=True)
 
 
 def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:

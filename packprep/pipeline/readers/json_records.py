@@ -101,7 +101,9 @@ def structure(data: bytes | bytearray) -> Iterator[tuple[np.ndarray, np.ndarray,
     """
     start = depth = quotes = 0
     while start < len(data):
-        text = data[start : start + _SLICE].replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        text = data[start : start + _SLICE]
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         classes = np.frombuffer(text.translate(_CLASSES), np.uint8)
         places = np.flatnonzero(classes > 0)
         marks = classes[places]

@@ -11,8 +11,6 @@ from packprep.pipeline.readers.json_records import parse_all
 from packprep.pipeline.readers.streams import BOM, HEAD_BYTES, Stream, cut_lines, open_file
 from packprep.pipeline.readers.text import parse_text
 
-_ONLY_MARK = (BOM, BOM + b"\n", BOM + b"\r\n")
-
 
 def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
     with open_file(path) as file:
@@ -37,7 +35,11 @@ def _read(
     def batch(block: bytes) -> Records:
         nonlocal count
         raw = io.BytesIO(block).readlines()
-        filled = [i for i, line in enumerate(raw) if not line.isspace() and line not in _ONLY_MARK]
+        filled = [
+            i
+            for i, line in enumerate(raw)
+            if not line.isspace() and (len(line) > 5 or line.removeprefix(BOM).strip())
+        ]
         before, count = count, count + len(raw)
         return Records(
             values=parse([raw[i] for i in filled]),

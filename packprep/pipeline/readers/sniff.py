@@ -56,8 +56,9 @@ def sniff(
     if head.startswith(_POINTER):
         raise Binary(f"{span.name}: a Git LFS pointer, not the data. Run `git lfs pull`.")
     newline = _newline(head, (named if format == "auto" else format) in _TABLES)
-    span = replace(span, form=replace(form, encoding=encoding, newline=newline))
-    if span.form.newline == "\r":
+    form = Form(compression=form.compression, encoding=encoding, newline=newline)
+    span = span if form == span.form else replace(span, form=form)
+    if newline == "\r":
         head = head.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     chosen = format if format != "auto" else _guess(span, head, named)
@@ -65,7 +66,7 @@ def sniff(
         return replace(span, format="csv", form=find_header(span, head, chosen, known))
     if chosen == "json" or (chosen == "jsonl" and format == "auto"):
         chosen = _json_layout(span, head, chosen == "jsonl", format == "json")
-    return replace(span, format=chosen)
+    return span if chosen == span.format else replace(span, format=chosen)
 
 
 def _gather(pieces: Iterator[bytes], size: int) -> bytes:
@@ -152,6 +153,8 @@ def _json_layout(span: Span, head: bytes, named_lines: bool, forced: bool) -> st
         head = _gather(Stream(span).text(_LONG_HEAD), _LONG_HEAD).removeprefix(BOM).lstrip()
     first, _, rest = head.partition(b"\n")
     first, rest = first.strip(), rest.strip()
+    if named_lines and first != b"[" and _starts_with_line_record(rest):
+        return "jsonl"  # Whatever is wrong with its first line
     if head.startswith(b"["):
         if not rest:
             return "jsonl" if named_lines and _is_one_record(parse_json(first)) else "json"
@@ -163,6 +166,11 @@ def _json_layout(span: Span, head: bytes, named_lines: bool, forced: bool) -> st
         return "jsonl"
     spread = first == b"{" or (rest and not named_lines and not rest.startswith(b"{"))
     return "json-objects" if spread or _starts_with_object(head) else "jsonl"
+
+
+def _starts_with_line_record(text: bytes) -> bool:
+    line, _, rest = text.partition(b"\n")
+    return isinstance(parse_json(line), dict) and not rest.lstrip().startswith((b"]", b","))
 
 
 def _is_one_record(value: Any) -> bool:

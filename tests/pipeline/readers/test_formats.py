@@ -165,6 +165,12 @@ def test_bad_csv_rows_are_named_and_do_not_spoil_the_next(tmp_path):
     assert (4, '"Hi" he said') in read(path, format="raw-tsv")
 
 
+@pytest.mark.parametrize("line", ["{", '{"text": "cut', "[1, 2,", "# a comment"])
+def test_a_broken_first_line_does_not_change_the_format(tmp_path, line):
+    bad, *rest = texts(save(tmp_path / "a.jsonl", f"{line}\n{JSONL}"), on_bad_record="skip")
+    assert "not valid JSON" in bad.cause and rest == TEXTS
+
+
 def _zipped():
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("a.jsonl", JSONL)
@@ -200,8 +206,9 @@ def test_a_column_that_is_not_used_may_hold_anything(tmp_path):
     broken = pa.array([b"\xff", b"fine"]).view(pa.string())
     pq.write_table(pa.table({"at": never, "x": broken, "text": ["a", "b"]}), tmp_path / "a.pq")
     assert texts(tmp_path / "a.pq") == ["a", "b"]
-    bad, good = texts(tmp_path / "a.pq", fields={"text": "x"})
-    assert "column 'x' is not valid UTF-8" in bad.cause and good == "fine"
+    for chunk_bytes in (10, 1 << 20):
+        bad, good = texts(tmp_path / "a.pq", chunk_bytes=chunk_bytes, fields={"text": "x"})
+        assert "column 'x' is not valid UTF-8" in bad.cause and good == "fine"
 
 
 def test_tool_arguments_stay_as_written(tmp_path):

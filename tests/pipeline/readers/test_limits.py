@@ -47,7 +47,7 @@ def test_huge_records_within_a_memory_cap(tmp_path):
         bomb(tmp_path / "e.jsonl.zst", b'{"x": [', b"[],", 100): "line 1: the record holds over",
         bomb(tmp_path / "f.json.zst", b"[\n[", b"[],", 1500): "line 2: the record holds over",
         bomb(tmp_path / "g.jsonl.zst", b'{"x": ', b"[", 100): "line 1: the JSON is nested too",
-        bomb(tmp_path / "h.csv.zst", b"id,text\n", b"ab,", 100): "line 2: the row has over",
+        bomb(tmp_path / "h.csv.zst", b"id,text\n", b"ab,", 12): "line 2: the row has over",
     }
     command = [sys.executable, "-c", _CAPPED, *cases]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)

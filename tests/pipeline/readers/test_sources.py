@@ -62,7 +62,12 @@ def test_a_source_tree_gives_a_document_per_text_file(tmp_path, caplog):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 def test_scripts_beside_records_are_not_data(tmp_path, name, caplog):
     fill(tmp_path, {name: as_jsonl(RECORDS), "make.py": "pass", "notes.md": "no", "run.sh": "ls"})
-    assert texts(tmp_path) == TEXTS and "3 file(s) with other endings" in caplog.text
+    assert texts(tmp_path) == TEXTS and "3 file(s) do not look like data" in caplog.text
+
+
+def test_a_description_beside_records_is_not_data(tmp_path, caplog):
+    fill(tmp_path, {"a.parquet": as_parquet(RECORDS), "manifest.json": '{"files": 1}'})
+    assert texts(tmp_path) == TEXTS and "manifest.json" in caplog.text
 
 
 def test_a_folder_of_text_files_says_how_it_is_read(tmp_path, caplog):
