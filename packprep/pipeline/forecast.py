@@ -10,8 +10,8 @@ from typing import Any
 
 from packprep.errors import PackprepError
 from packprep.formats.storage import locate, write_whole
-from packprep.pipeline.assembly import Assembly
 from packprep.pipeline.encoding import Encoded
+from packprep.pipeline.grouping import plan_all
 from packprep.pipeline.inputs import Found, Source, dataset_kind, find_inputs, make_chunks
 from packprep.pipeline.inputs.examine import _Examiner
 from packprep.pipeline.observer import Advance, Observer
@@ -19,7 +19,6 @@ from packprep.pipeline.options import CHOICES, Options, check_choice, check_numb
 from packprep.pipeline.pool import Pool, default_workers
 from packprep.pipeline.preparation import prepare
 from packprep.pipeline.readers import dataset
-from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.sampling import Pick, Sample, draw
 from packprep.pipeline.sizes import Sizes
 from packprep.pipeline.stages.encode import RecordFault, kind_of
@@ -91,6 +90,12 @@ class Forecast:
         )
         if prepared.remark:
             self.observer.note(prepared.remark)
+        earlier = [manifest.stats["tokens"] for manifest in prepared.earlier]
+        if lost := sum(tokens["input"] - tokens["packed"] for tokens in earlier):
+            self.observer.warn(
+                f"An earlier build lost {lost:,} tokens, which count as lost at every length. "
+                "Plan from the original files to see what a longer row would keep."
+            )
         if prepared.tokenizer_json:
             write_whole(work / prepared.recipe.tokenizer_file, prepared.tokenizer_json)
         # A pair's two lengths are only in the shards, and so are the masks that decide a cut.
@@ -188,17 +193,15 @@ class Forecast:
         self, options: Options, encoded: Encoded, sides: int, work: Path, advance: Advance
     ) -> dict[str, Any]:
         with Pool(0) as pool:
-            plans = Assembly(
-                encoded=encoded,
-                recipe=Recipe(options=options),
-                labelled=False,
+            plans, planned = plan_all(
+                encoded.chunks,
+                options,
                 sides=sides,
+                sizes=self.sizes,
                 work=work,
                 executor=pool,
-                sizes=self.sizes,
-                observer=self.observer,
-            )._plans()
-            planned = list(pool.map(plans, work, lambda amount: None))
+                advance=lambda amount: None,
+            )
         cuts = [(plan.name, r["cut"]) for plan, r in zip(plans, planned, strict=True) if r["cut"]]
         table = WriteDocuments(origins=write_shared(work, encoded.origins), cuts=tuple(cuts))
         fates: Counter[str] = Counter()

@@ -13,6 +13,8 @@ from packprep.pipeline.readers.streams import HEAD_BYTES, cut_lines, open_file
 _WINDOWS = 2048
 # The fewest files or row groups drawn where they can be read only whole
 _UNITS = 64
+# Keeps the list to draw from short, however small the sample.
+_MOST_UNITS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Sample:
 def draw(sources: list[Source], wanted: float, seed: int) -> Sample | None:
     """About `wanted` bytes. None if that is everything."""
     lined = [source for source in sources if _has_lines(source)]
-    size = max(1, int(wanted / _UNITS))
+    size = max(1, int(wanted / _UNITS), sum(source.bytes for source in sources) // _MOST_UNITS)
     units = [part for s in sources if not _has_lines(s) for part in _units(s, size)]
     total = sum(source.bytes for source in lined) + sum(part.span.bytes for part in units)
     if wanted >= total:
@@ -74,8 +76,11 @@ def _windows(sources: list[Source], share: float, rng: random.Random) -> Iterato
     stride = sum(source.bytes for source in sources) / _WINDOWS
     windows = []
     for index in range(_WINDOWS):
-        start = (index + rng.random() * (1 - share)) * stride
-        windows.append((round(start), round(start + share * stride)))
+        # It wraps around within its stretch, or the stretch's two ends would be drawn less often.
+        start = rng.random()
+        for edges in ((0, start + share - 1), (start, min(start + share, 1))):
+            low, high = (round((index + edge) * stride) for edge in edges)
+            windows += [(low, high)] * (low < high)
     base = first = 0
     for source in sources:
         end = base + source.bytes

@@ -81,7 +81,7 @@ def test_a_plan_equals_the_build(tmp_path, name, options):
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_a_plan_of_a_dataset_with_losses_equals_its_repacking(tmp_path, name, options):
+def test_a_plan_of_a_dataset_with_losses_equals_its_repacking(tmp_path, caplog, name, options):
     first = {"seq_len": 150 if name == "pairs" else 90, "overflow": "keep-start"}
     built, before = build(tmp_path, RECORDS[name], **first, **template_for(name, tmp_path))
     assert before["tokens"]["truncated"]
@@ -89,6 +89,7 @@ def test_a_plan_of_a_dataset_with_losses_equals_its_repacking(tmp_path, name, op
     result = forecast(
         built, [80, 256], job={"tokenizer": None, "strategies": strategies}, **options
     )
+    assert "An earlier build lost" in caplog.text
     assert_builds_agree(result, built, tmp_path / "again", **options)
 
 
