@@ -121,7 +121,8 @@ def _is_text(start: bytes, encoding: str) -> bool:
 def _newline(head: bytes, table: bool) -> str:
     first = re.search(rb"\r*+\n|\r++(?!\Z)", head[: head.find(b"\n") + 1 or None])
     if first is None or first[0].endswith(b"\n"):
-        return "\r\n" if first and first[0] != b"\n" else "\n"
+        # Only if every line end is CRLF can those inside cells be taken for converted ones.
+        return "\r\n" if table and first and head.count(b"\r\n") == head.count(b"\n") else "\n"
     # Excel for Mac ends rows with a return, and lines within a cell with a line feed.
     return "\r" if table or b"\n" not in head else "\n"
 

@@ -145,6 +145,12 @@ def test_a_compressed_file_that_is_cut_anywhere_is_an_error(tmp_path, name):
             read(save(tmp_path / "a.jsonl.gz", bad), on_bad_record="skip")
 
 
+def test_line_ends_inside_cells_are_kept_unless_the_whole_file_was_converted(tmp_path):
+    cells = ["a\nb", "c\r\nd"]
+    data = as_csv([{"id": 1, "text": cell} for cell in cells], lineterminator="\r\n")
+    assert texts(save(tmp_path / "a.csv", data)) == cells
+
+
 def test_other_encodings_are_asked_for_not_guessed(tmp_path):
     path = save(tmp_path / "a.csv", "id,text\n1,plain\n2,café €\n".encode("cp1252"))
     (_, (line, bad)) = read(path)
