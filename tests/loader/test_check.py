@@ -42,9 +42,13 @@ def test_the_table_in_the_docs_is_current(dataset, model_type):
     assert architectures.table_row(model_type, dataset) in page
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "roberta"])
-def test_positions_that_differ_need_the_config(dataset, model_type):
-    model, batch = architectures.build(model_type).eval(), packprep.collate(list(dataset))
+@pytest.mark.parametrize(
+    ("model_type", "attention"), [("qwen2_5_vl", "sdpa"), ("roberta", "packprep")]
+)
+def test_positions_that_differ_need_the_config(dataset, model_type, attention):
+    packprep.register_attention()
+    model = architectures.build(model_type, attention).eval()
+    batch = packprep.collate(list(dataset))
     start = batch.cu_seqlens[-2]
     alone = model(input_ids=batch.input_ids[None, start:]).logits
     right, wrong = (model(**batch.for_transformers(c)).logits for c in (model.config, None))
@@ -70,6 +74,14 @@ def test_ignored_positions_and_a_wrong_loss_are_told_apart_from_leaks(dataset):
     assert "own loss does not" in str(packprep.check_model(model, dataset))
     torch.nn.init.constant_(model.lm_head.weight, torch.nan)
     assert "not finite" in str(packprep.check_model(model, dataset))
+
+
+def test_a_leak_as_faint_as_rounding_is_found_in_bfloat16(dataset):
+    model = tiny_model().bfloat16()
+    model.model.norm.register_forward_hook(lambda _, __, x: x + 0.02 * x.roll(1, 1))
+    report = packprep.check_model(model, dataset)
+    assert report.figures["logit_error"] < report.figures["tolerance"]
+    assert "segments see each other" in str(report)
 
 
 def test_the_model_is_left_as_it_was(dataset):
