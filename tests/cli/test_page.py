@@ -8,8 +8,10 @@ from itertools import pairwise
 
 import fsspec
 import pytest
+from typer.testing import CliRunner
 
 import packprep
+from packprep.cli.main import app
 from packprep.cli.page import page
 from packprep.formats import distributions, documents
 from packprep.formats.manifest import read_manifest
@@ -22,7 +24,6 @@ from tests.building import (
     random_texts,
     read_rows,
     read_table,
-    run_cli,
     stored_bytes,
     write_jsonl,
 )
@@ -148,16 +149,20 @@ def test_a_store_without_the_shards_is_enough(tmp_path):
 
 
 def test_the_command(tmp_path):
+    def run(*flags):
+        return CliRunner().invoke(app, ["stats", *map(str, flags)], catch_exceptions=False)
+
     out, stats = build(tmp_path, random_texts(50))
-    result = run_cli("stats", out, "--json", "--html", tmp_path / "page.html")
+    result = run(out, "--json", "--html", tmp_path / "page.html")
     assert json.loads(result.stdout) == stats
     assert (tmp_path / "page.html").read_text(encoding="utf-8") == Parsed(out).text
 
     before = stored_bytes(out)
-    assert run_cli("stats", out, "--html", out / "manifest.json").returncode == 2
+    with pytest.raises(packprep.PackprepError, match="a part of the dataset"):
+        run(out, "--html", out / "manifest.json")
     assert stored_bytes(out) == before
-    result = run_cli("stats", out, "--html", tmp_path / "absent/page.html")
-    assert result.returncode == 1 and "a folder that you can write" in result.stderr
+    with pytest.raises(packprep.PackprepError, match="a folder that you can write"):
+        run(out, "--html", tmp_path / "absent/page.html")
 
 
 def test_cut_row_counts_are_named(tmp_path):
