@@ -19,7 +19,7 @@ from packprep.pipeline.notices import length_advice, list_reasons, lost_to_lengt
 from packprep.pipeline.observer import Advance, Observer
 from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.sizes import Sizes
-from packprep.pipeline.stages.chunk import IDS, MASK, Chunk
+from packprep.pipeline.stages.chunk import IDS, MASK
 from packprep.pipeline.stages.plan import BY_CHUNK, PLACED, Plan, share
 from packprep.pipeline.stages.tabulate import WriteDocuments
 from packprep.pipeline.stages.write import COUNTS, Scatter, TokenFiles, WriteShard, token_files
@@ -83,33 +83,6 @@ class Assembly:
             ],
             stats=summarise(options, ledger, planned, shards, tabulated["fates"], self.sides),
         )
-
-    def _plans(self) -> list[Plan]:
-        options, plans = self.recipe.options, list[Plan]()
-        for block in self._blocks():
-            groups = -(-sum(entry.segments for entry in block) // self.sizes.group_segments)
-            for group in range(groups):
-                plan = Plan(
-                    block=block,
-                    group=group,
-                    groups=groups,
-                    seed=options.seed ^ (len(plans) * 0x9E3779B97F4A7C15 % 2**63),
-                    sides=self.sides,
-                    options=options,
-                    scattered=isinstance(self.work, Url),
-                )
-                plans.append(plan)
-        return plans
-
-    def _blocks(self) -> Iterator[tuple[Chunk, ...]]:
-        """A block is a bounded number of chunks, spread evenly over the corpus."""
-        chunks = [entry for entry in self.encoded.chunks if entry.segments]
-        count = -(-len(chunks) // self.sizes.block_chunks)
-        for index in range(count):
-            if self.recipe.options.strategy == "sequential":
-                yield tuple(chunks[slice(*share(len(chunks), index, count))])
-            else:
-                yield tuple(chunks[index::count])
 
     def _in_place(self, plans: list[Plan]) -> list[list[TokenFiles]]:
         files = {e.name: token_files(e, e.name) for e in self.encoded.chunks}
