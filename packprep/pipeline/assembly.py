@@ -19,7 +19,7 @@ from packprep.pipeline.notices import length_advice, list_reasons, lost_to_lengt
 from packprep.pipeline.observer import Advance, Observer
 from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.sizes import Sizes
-from packprep.pipeline.stages.chunk import IDS, MASK
+from packprep.pipeline.stages.chunk import IDS, MASK, SEGMENTS
 from packprep.pipeline.stages.plan import BY_CHUNK, PLACED, Plan, share
 from packprep.pipeline.stages.tabulate import WriteDocuments
 from packprep.pipeline.stages.write import COUNTS, Scatter, TokenFiles, WriteShard, token_files
@@ -63,6 +63,7 @@ class Assembly:
                 executor=self.executor,
                 advance=advance,
             )
+        self._remove([f"{entry.name}/{SEGMENTS}" for entry in chunks])
         sources = self._scatter(plans, planned) if plans[0].scattered else self._in_place(plans)
 
         cuts = [(plan.name, r["cut"]) for plan, r in zip(plans, planned, strict=True) if r["cut"]]

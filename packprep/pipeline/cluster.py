@@ -33,6 +33,7 @@ class Cluster:
             raise UsageError(
                 "--scheduler needs Dask. Run: pip install 'dask[distributed]'"
             ) from None
+        self._queues: list[deque[Any]] = []
         self._own = not isinstance(scheduler, distributed.Client)
         try:
             self._client = (
@@ -94,12 +95,15 @@ class Cluster:
 
         futures = (submit(number, task) for number, task in enumerate(tasks))
         pending = deque(islice(futures, _WINDOW))
+        self._queues.append(pending)
         return collect()
 
     def __enter__(self) -> "Cluster":
         return self
 
     def __exit__(self, *_: object) -> None:
+        for pending in self._queues:
+            pending.clear()
         if self._own:
             self._client.close()
 

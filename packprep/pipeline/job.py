@@ -133,6 +133,9 @@ class Job:
 
         labelled = request["labelled"]
         output.begin_spending(build)
+        # Copies of input. Their indexes go first, so that none lists pieces that are gone.
+        output.clear_work(lambda name: name.startswith("input-") and name.endswith(".json"))
+        output.clear_work(lambda name: name.startswith("input-"))
         return Assembly(
             encoded=encoded,
             recipe=recipe,
