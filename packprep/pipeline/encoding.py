@@ -11,7 +11,8 @@ from packprep.pipeline.observer import Observer
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.stages.chunk import Chunk
-from packprep.pipeline.stages.encode import Encode, RecordFault
+from packprep.pipeline.stages.encode import Encode
+from packprep.pipeline.stages.recording import RecordFault
 from packprep.pipeline.stages.tabulate import Origin
 from packprep.pipeline.tasks import Executor, Receipt, forget_kept
 from packprep.pipeline.tokenizing.fast import EngineMismatch

@@ -13,7 +13,7 @@ from packprep.formats.storage import locate, write_whole
 from packprep.pipeline.encoding import Encoded
 from packprep.pipeline.grouping import plan_all
 from packprep.pipeline.inputs import Found, Source, dataset_kind, find_inputs, make_chunks
-from packprep.pipeline.inputs.examine import _Examiner
+from packprep.pipeline.inputs.examine import Examiner
 from packprep.pipeline.observer import Advance, Observer
 from packprep.pipeline.options import CHOICES, Options, check_choice, check_number
 from packprep.pipeline.pool import Pool, default_workers
@@ -21,8 +21,9 @@ from packprep.pipeline.preparation import prepare
 from packprep.pipeline.readers import dataset
 from packprep.pipeline.sampling import Pick, Sample, draw
 from packprep.pipeline.sizes import Sizes
-from packprep.pipeline.stages.encode import RecordFault, kind_of
+from packprep.pipeline.stages.encode import kind_of
 from packprep.pipeline.stages.measure import Measure
+from packprep.pipeline.stages.recording import RecordFault
 from packprep.pipeline.stages.tabulate import WriteDocuments
 from packprep.pipeline.tasks import forget_kept, write_shared
 from packprep.pipeline.tokenizing.fast import EngineMismatch
@@ -132,7 +133,7 @@ class Forecast:
 
     def _examine(self, found: list[Found], work: Path) -> list[Source]:
         """Without the checksums of a build, which would read all of every file."""
-        examiner = _Examiner(self.options, work)
+        examiner = Examiner(self.options, work)
         sources = list(filter(None, map(examiner.examine, found)))
         if not sources:
             raise PackprepError(f"{found[0].path}: only binary data was found. Check the input.")
@@ -205,7 +206,7 @@ class Forecast:
         cuts = [(plan.name, r["cut"]) for plan, r in zip(plans, planned, strict=True) if r["cut"]]
         table = WriteDocuments(origins=write_shared(work, encoded.origins), cuts=tuple(cuts))
         fates: Counter[str] = Counter()
-        read = sum(len(batch.lines) for batch in table._rows(work, fates))
+        read = sum(len(batch.lines) for batch in table.rows(work, fates))
         for plan in plans:
             shutil.rmtree(work / plan.name)
         advance(1)

@@ -36,7 +36,7 @@ def inspect_inputs(
     found: list[Found], options: Options, work: Location, observer: Observer
 ) -> list[Source]:
     """Shapes come first, so that a wrong field in the last file stops the build at once."""
-    examiner = _Examiner(options, work)
+    examiner = Examiner(options, work)
     with ThreadPoolExecutor(_THREADS) as threads:
         # Threads hide a store's delays, but only slow down the opening of local files.
         remote = all(is_url(item.location) for item in found)
@@ -57,7 +57,7 @@ def inspect_inputs(
             ]
 
 
-class _Examiner:
+class Examiner:
     def __init__(self, options: Options, work: Location) -> None:
         self.options, self.work = options, work
         # The first of each sort

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from packprep.formats.storage import Location, locate
 from packprep.pipeline.documents import Documents, History
 from packprep.pipeline.observer import Advance
 from packprep.pipeline.options import Options
-from packprep.pipeline.overflow import Fitted, fit
 from packprep.pipeline.sampling import Thinning
 from packprep.pipeline.stages.chunk import ChunkWriter
-from packprep.pipeline.stages.encode import Encode, _Batch, _Encoding, needs_tokenizer
+from packprep.pipeline.stages.encode import Encode, make_documents, needs_tokenizer
+from packprep.pipeline.stages.recording import Batch, Recorder
 from packprep.pipeline.tasks import Receipt
+from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 
@@ -41,19 +42,16 @@ class Measure(Encode):
             for number, options in enumerate(self.variants):
                 (out / str(number)).mkdir()
                 writer = files.enter_context(ChunkWriter(out / str(number), masked=False))
-                own.append(
-                    _Encoding(replace(self.recipe, options=options), None, writer, "<u2", False)
-                )
-            encoder = self._encoder(work) if raw else None
-            state = _Fan(self.recipe, encoder, writer, "<u2", False, variants=own)
+                own.append(Recorder(options, writer))
+            encoder = self.encoder(work) if raw else None
             for tabled, run in groupby(range(len(parts)), self._is_tabled):
                 indexes = list(run)
                 if tabled:
                     for index in indexes:
-                        self._add_table(state, index, parts[index])
+                        self._add_table(own, index, parts[index])
                         advance(self.parts[index].span.bytes)
                 else:
-                    self._add_records(state, indexes[0], indexes[-1] + 1, parts, advance)
+                    self._add_records(own, encoder, indexes[0], indexes[-1] + 1, parts, advance)
         fixed = {"parts": parts, "id_type": "<u2", "top_id": 0, "masked": False}
         return {
             "variants": [
@@ -65,10 +63,16 @@ class Measure(Encode):
         return self.parts[index].source.number in self.from_table
 
     def _add_records(
-        self, state: "_Fan", start: int, stop: int, parts: list[dict[str, int]], advance: Advance
+        self,
+        recorders: list[Recorder],
+        encoder: Encoder | None,
+        start: int,
+        stop: int,
+        parts: list[dict[str, int]],
+        advance: Advance,
     ) -> None:
         seen = 0
-        for batch in replace(self, parts=self.parts[start:stop])._batches(parts[start:stop]):
+        for batch in replace(self, parts=self.parts[start:stop]).batches(parts[start:stop]):
             batch.parts = [start + index for index in batch.parts]
             if any(thinning.share < 1 for thinning in self.thinning):
                 kept = []
@@ -80,10 +84,13 @@ class Measure(Encode):
                 seen += len(batch.parts)
                 for column in (batch.values, batch.lines, batch.parts):
                     column[:] = [column[at] for at in kept]
-            state.add(batch)
+            if batch.values:
+                kind, documents = make_documents(batch, encoder, self.recipe)
+                for recorder in recorders:
+                    recorder.record(batch, kind, documents)
             advance(batch.bytes)
 
-    def _add_table(self, state: "_Fan", index: int, counts: dict[str, int]) -> None:
+    def _add_table(self, recorders: list[Recorder], index: int, counts: dict[str, int]) -> None:
         source, span = self.parts[index].source, self.parts[index].span
         for kind, table in _runs_of_one_kind(span.path, span.start, span.stop):
             places = counts["lines"] + np.arange(len(table))
@@ -92,39 +99,10 @@ class Measure(Encode):
             counts["records"] += len(chosen)
             if len(chosen):
                 lines = (places[chosen] + 1).tolist()
-                batch = _Batch(source, [None] * len(chosen), lines, [index] * len(chosen))
-                state.fan_out(batch, kind, _blank_documents(table, chosen))
-
-
-@dataclass
-class _Fan(_Encoding):
-    """Makes documents as a build does, and hands each batch of them to every variant."""
-
-    variants: list[_Encoding] = field(default_factory=list)
-
-    def _store_segments(self, documents: Documents, fitted: Fitted) -> None:
-        pass
-
-    def _store_records(
-        self, batch: _Batch, kind: str, documents: Documents, fitted: Fitted
-    ) -> None:
-        self.fan_out(batch, kind, documents, fitted)
-
-    def fan_out(
-        self, batch: _Batch, kind: str, documents: Documents, known: Fitted | None = None
-    ) -> None:
-        bare = replace(documents, tokens=Tokens(np.empty(0, "<u2"), documents.tokens.bounds))
-        for variant in self.variants:
-            options = variant.recipe.options
-            policy = options.overflow_for(kind)
-            fitted = (
-                known
-                if known and options == self.recipe.options
-                else fit(documents, policy, options)
-            )
-            variant._raise_first_fault(batch, documents, fitted, policy)
-            variant._store_segments(bare, fitted)
-            variant._store_records(batch, kind, bare, fitted)
+                batch = Batch(source, [None] * len(chosen), lines, [index] * len(chosen))
+                documents = _blank_documents(table, chosen)
+                for recorder in recorders:
+                    recorder.record(batch, kind, documents)
 
 
 def _runs_of_one_kind(path: str, start: int, stop: int) -> Iterator[tuple[str, Any]]:

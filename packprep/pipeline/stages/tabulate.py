@@ -47,10 +47,10 @@ class WriteDocuments(Task):
         from packprep.formats.documents import write_documents
 
         fates: Counter[str] = Counter()
-        write_documents(out / DOCUMENTS, self._rows(work, fates))
+        write_documents(out / DOCUMENTS, self.rows(work, fates))
         return {"file": asdict(describe_file(out / DOCUMENTS)), "fates": fates}
 
-    def _rows(self, work: Location, tally: Counter[str]) -> Iterator["DocumentRows"]:
+    def rows(self, work: Location, tally: Counter[str]) -> Iterator["DocumentRows"]:
         from packprep.formats.documents import FATES, DocumentRows
 
         cuts = [_SortedIds(work / name / plan.CUT, count) for name, count in self.cuts]
