@@ -2,7 +2,6 @@
 
 from enum import StrEnum
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +9,7 @@ import typer
 from packprep.cli.text import printable
 from packprep.errors import PackprepError
 from packprep.formats.manifest import read_manifest
+from packprep.formats.storage import locate
 
 
 class Precision(StrEnum):
@@ -19,7 +19,7 @@ class Precision(StrEnum):
 
 
 def check(
-    dataset: Annotated[Path, typer.Argument(metavar="OUT", help="A built dataset's folder.")],
+    dataset: Annotated[str, typer.Argument(metavar="OUT", help="A built dataset's folder.")],
     model: Annotated[
         str, typer.Option(metavar="NAME_OR_PATH", help="A transformers model, on the Hub or disk.")
     ],
@@ -33,7 +33,7 @@ def check(
     max_tokens: Annotated[int, typer.Option(min=32, help="Tokens to run.")] = 1024,
 ) -> None:
     """Test whether a model gives the same results on packed rows as on single documents."""
-    read_manifest(dataset)  # Before the slow imports.
+    read_manifest(locate(dataset))  # Before the slow imports.
     if not (find_spec("torch") and find_spec("transformers")):
         raise PackprepError("check needs two more packages. Run: pip install torch transformers")
     from packprep.loader.check import check_model

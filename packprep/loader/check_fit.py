@@ -89,4 +89,4 @@ def _dataset_vocabulary(dataset: RowSource) -> dict[str, int]:
         dataset = next(part for part in dataset.datasets if part.tokenizer)
     if not isinstance(dataset, PackedArrowDataset) or not (dataset.path / TOKENIZER).is_file():
         return {}
-    return Tokenizer.from_file(str(dataset.path / TOKENIZER)).get_vocab()
+    return Tokenizer.from_buffer((dataset.path / TOKENIZER).read_bytes()).get_vocab()
