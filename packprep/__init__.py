@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from packprep.loader.loader import PackedLoader as PackedLoader
     from packprep.loader.logprobs import segment_logprobs as segment_logprobs
     from packprep.loader.mixture import mix as mix
+    from packprep.loader.parallel_attention import (
+        context_parallel_attention as context_parallel_attention,
+    )
+    from packprep.loader.part import PackedPart as PackedPart
     from packprep.loader.transformers_attention import register_attention as register_attention
     from packprep.loader.transformers_inputs import (
         collate_for_transformers as collate_for_transformers,
@@ -39,6 +43,8 @@ _HOMES = {
     "segment_logprobs": "loader.logprobs",
     "register_attention": "loader.transformers_attention",
     "check_model": "loader.check",
+    "PackedPart": "loader.part",
+    "context_parallel_attention": "loader.parallel_attention",
 }
 
 __all__ = list(_HOMES)

@@ -30,9 +30,9 @@ def varlen_attention(
     `k` and `v` may have fewer heads than `q`. With `window`, a token sees those fewer than
     `window` places from it. `backend` is auto, flash2, flash3, flash4, torch or sdpa.
     """
-    _check_shapes(q, k, v, cu_seqlens)
+    check_shapes(q, k, v, cu_seqlens)
     check_window(window)
-    dtype = _compute_dtype(q)
+    dtype = compute_dtype(q)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     options = Options(causal, scale, window, softcap or None, dropout)
     dims = (k.shape[2], v.shape[2])
@@ -48,7 +48,7 @@ def attention_backend(
     """The backend that `varlen_attention` picks for such queries and options."""
     dims = (q.shape[-1], q.shape[-1])
     wanted = (window is not None, bool(softcap), dropout > 0)
-    return _choose("auto", q.device, _compute_dtype(q), dims, *wanted)
+    return _choose("auto", q.device, compute_dtype(q), dims, *wanted)
 
 
 @torch.compiler.assume_constant_result
@@ -68,14 +68,14 @@ def _choose(
     return backend
 
 
-def _compute_dtype(q: Tensor) -> torch.dtype:
+def compute_dtype(q: Tensor) -> torch.dtype:
     # Rotary embeddings hand back float32 under autocast, which no fused kernel takes.
     if q.dtype != torch.float64 and torch.is_autocast_enabled(q.device.type):
         return torch.get_autocast_dtype(q.device.type)
     return q.dtype
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> None:
+def check_shapes(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> None:
     if not (
         q.ndim == k.ndim == v.ndim == 3
         and k.shape[:2] == v.shape[:2]

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from packprep.errors import UsageError
 from packprep.loader import masks
+
+if TYPE_CHECKING:
+    from packprep.loader.part import PackedPart
 
 IGNORE = -100
 PADDING_DOC = -1
@@ -70,6 +73,24 @@ class PackedBatch:
     def for_xformers(self, *, causal: bool = True, window: int | None = None) -> Any:
         """The `attn_bias` of xformers' `memory_efficient_attention`."""
         return masks.xformers_bias(self.cu_seqlens, causal, window)
+
+    def for_megatron(self) -> dict[str, Any]:
+        """`tokens`, shifted `labels`, `loss_mask`, `position_ids` and THD `packed_seq_params`."""
+        from packprep.loader.parallel_inputs import megatron_batch
+
+        return megatron_batch(self)
+
+    def for_ulysses(self, world_size: int) -> dict[str, Tensor]:
+        """What DeepSpeed's Ulysses data adapter cuts into `world_size` slices."""
+        from packprep.loader.parallel_inputs import ulysses_inputs
+
+        return ulysses_inputs(self, world_size)
+
+    def shard(self, rank: int, world_size: int, layout: str = "contiguous") -> "PackedPart":
+        """One context-parallel rank's tokens. `layout` is contiguous, ring or zigzag."""
+        from packprep.loader.part import shard
+
+        return shard(self, rank, world_size, layout)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedBatch":
         changed: dict[str, Any] = {

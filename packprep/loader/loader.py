@@ -1,19 +1,17 @@
 """Batches for one rank, in an order that every rank works out alone and any run can resume."""
 
 import operator
-import os
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch import distributed
 
 from packprep.errors import PackprepError, UsageError
 from packprep.loader.assemble import Step
-from packprep.loader.batch import PackedBatch
 from packprep.loader.fetch import Fetcher, Plan
 from packprep.loader.order import deal, deal_by_cost
+from packprep.loader.ranks import find_ranks
 from packprep.loader.source import RowSource
 
 STATE_VERSION = 1
@@ -24,6 +22,8 @@ class PackedLoader:
     """A step is `accumulation_steps` batches on each rank. A `for` finishes the current epoch.
 
     Only a step's total of rows decides which rows it holds; ranks and workers merely divide them.
+    With `context_parallel`, a size or a DeviceMesh, each group of ranks counts as one rank here,
+    and its members get parts of the same batches.
     """
 
     def __init__(
@@ -42,11 +42,16 @@ class PackedLoader:
         static_shapes: bool = False,
         pin_memory: bool = False,
         prefetch_factor: int = 2,
+        context_parallel: Any = None,
+        layout: str = "contiguous",
     ) -> None:
         if not isinstance(dataset, RowSource):
             raise UsageError("PackedLoader takes a PackedArrowDataset, or a mix of them.")
         self.dataset = dataset
-        self.rank, self.world_size = _find_rank(rank, world_size)
+        self.rank, self.world_size, context = find_ranks(
+            rank, world_size, context_parallel, layout, dataset.layout.align
+        )
+        self._context = context
         self.rows_per_batch = _at_least(1, "rows_per_batch", rows_per_batch)
         self.accumulation_steps = _at_least(1, "accumulation_steps", accumulation_steps)
         self._seed, self._shuffle, self._balance = operator.index(seed), shuffle, balance
@@ -77,7 +82,8 @@ class PackedLoader:
         """Batches in a whole epoch; the same on every rank."""
         return self._steps_after(0) * self.accumulation_steps
 
-    def __iter__(self) -> Iterator[PackedBatch]:
+    def __iter__(self) -> Iterator[Any]:
+        """Each is a PackedBatch, or with `context_parallel` a PackedPart."""
         self._current_run = run = object()
         plans = islice(self._plans(self._epoch, self._rows_done), self._batches_done, None)
         for batch in self._fetcher.batches(plans):
@@ -87,7 +93,7 @@ class PackedLoader:
                     "repeat rows. Start a new loop."
                 )
             self._count_batch()  # As it is delivered, not as it is prefetched.
-            yield batch
+            yield batch if self._context is None else self._context.part(batch)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank."""
@@ -181,24 +187,6 @@ class PackedLoader:
             step = Step(targets, segments, self.world_size)
             for number in range(self.accumulation_steps):
                 yield Plan(own[number * size : (number + 1) * size], step)
-
-
-def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is None and world_size == 1:
-        rank = 0
-    if distributed.is_available() and distributed.is_initialized():
-        rank = distributed.get_rank() if rank is None else rank
-        world_size = distributed.get_world_size() if world_size is None else world_size
-    elif not rank and world_size is None and os.environ.get("WORLD_SIZE", "1") == "1":
-        rank, world_size = 0, 1
-    if rank is None or world_size is None:
-        raise UsageError(
-            "The rank is unknown, so every process would train on the same rows. Call "
-            "torch.distributed.init_process_group first, or give both rank and world_size."
-        )
-    if not 0 <= rank < world_size:
-        raise UsageError(f"rank is {rank}, but must be from 0 to world_size - 1, {world_size - 1}.")
-    return operator.index(rank), operator.index(world_size)
 
 
 def _at_least(least: int, name: str, value: int) -> int:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from packprep.errors import UsageError
 from packprep.loader.attention import varlen_attention
+from packprep.loader.parallel_attention import context_parallel_attention
+from packprep.loader.transformers_part import KEYWORD
 
 NAME = "packprep"
 # Arguments that change what attention computes and that no varlen kernel here takes.
@@ -57,6 +59,9 @@ def _attend(
     unbuilt = isinstance(attention_mask, UnbuiltPackprepMask)
     request = attention_mask.request if unbuilt else {}
     cu_seqlens, longest = options.get("cu_seq_lens_q"), options.get("max_length_q")
+    if passenger := options.get(KEYWORD):
+        passenger.arrive(getattr(module, "config", None))
+        cu_seqlens, longest = passenger.part.batch.cu_seqlens, passenger.part.batch.max_seqlen
 
     if obstacle := _obstacle(query, key, attention_mask, request):
         if cu_seqlens is not None:
@@ -72,18 +77,17 @@ def _attend(
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    output = varlen_attention(
-        q,
-        k,
-        v,
-        cu_seqlens,
-        longest,
-        causal=causal,
-        scale=scaling,
-        window=_window(options.get("sliding_window"), request, causal, longest),
-        softcap=options.get("softcap"),
-        dropout=dropout,
-    )
+    how: dict[str, Any] = {
+        "causal": causal,
+        "scale": scaling,
+        "window": _window(options.get("sliding_window"), request, causal, longest),
+        "softcap": options.get("softcap"),
+        "dropout": dropout,
+    }
+    if passenger:
+        output = context_parallel_attention(q, k, v, passenger.part, passenger.group, **how)
+    else:
+        output = varlen_attention(q, k, v, cu_seqlens, longest, **how)
     return output.unflatten(0, (query.shape[0], -1)), None
 
 

@@ -1,0 +1,68 @@
+"""A part's way through a transformers model, from its arguments to the attention backend."""
+
+from typing import Any
+
+from torch import Tensor
+
+from packprep.errors import UsageError
+from packprep.loader.part import PackedPart
+from packprep.loader.transformers_inputs import model_positions
+
+KEYWORD = "packprep_part"
+# Layers that carry state along the sequence, which would start afresh on each rank.
+_RECURRENT = ("linear_attention", "mamba", "conv", "recurrent", "hybrid")
+
+
+class Passenger:
+    """Rides the model's keywords to each attention layer, and then divides the summed loss.
+
+    Another backend ignores it and attends within the rank alone, which gives a plausible loss.
+    The division is the one later moment at which that can be noticed.
+    """
+
+    def __init__(self, part: PackedPart, group: Any) -> None:
+        self.part, self.group, self.attended = part, group, False
+
+    def arrive(self, config: Any) -> None:
+        if not self.attended:
+            _refuse_recurrent_layers(config)
+            self.attended = True
+
+    def __rtruediv__(self, loss: Tensor) -> Tensor:
+        if not self.attended:
+            raise _unattended()
+        return loss / max(self.part.num_targets, 1)
+
+
+def part_inputs(part: PackedPart, config: Any, group: Any) -> dict[str, Any]:
+    if config is not None and config.get_text_config()._attn_implementation != "packprep":
+        raise _unattended()
+    passenger = Passenger(part, group)
+    return {
+        "input_ids": part.input_ids[None],
+        "position_ids": model_positions(part.position_ids[None], config),
+        # `labels` only asks for a loss; given `shift_labels`, the model does not shift again.
+        "labels": part.shift_labels[None],
+        "shift_labels": part.shift_labels[None],
+        "num_items_in_batch": passenger,
+        KEYWORD: passenger,
+        "use_cache": False,
+    }
+
+
+def _refuse_recurrent_layers(config: Any) -> None:
+    for attribute in ("layer_types", "layers_block_type"):
+        for kind in getattr(config, attribute, None) or ():
+            if any(word in kind for word in _RECURRENT):
+                raise UsageError(
+                    f"This model's {kind} layers would not see the tokens on other ranks. "
+                    "Train it on whole batches, without context parallelism."
+                )
+
+
+def _unattended() -> UsageError:
+    return UsageError(
+        "This model's attention does not see the other ranks' tokens, so its loss would be wrong. "
+        'Call packprep.register_attention() and load it with attn_implementation="packprep". If '
+        "it already is, the model does not pass keywords on to its attention and cannot take parts."
+    )
