@@ -1,12 +1,13 @@
 """Plan: decide from lengths alone which segments share a row."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from packprep.formats.storage import Location
+from packprep.formats.storage import Location, Url
 from packprep.pipeline.histogram import Histogram
 from packprep.pipeline.observer import Advance
 from packprep.pipeline.options import Options
@@ -25,6 +26,7 @@ BY_CHUNK = "by_chunk"
 PLACED_SEGMENT = np.dtype([*chunk.SEGMENT.descr, ("chunk", "i4")])
 RUN = np.dtype([("start", "i8"), ("length", "i8")])
 OFFSET = np.dtype("i8")
+_STRIPES = 4
 # What the manifest keeps of the first rows, so that a report can draw them without a shard.
 _SHOWN_ROWS, _SHOWN_SEGMENTS = 12, 128
 
@@ -122,27 +124,38 @@ class Plan(Task):
         if self.leftovers:
             files = ((work / name / LEFTOVER, count) for name, count in self.leftovers)
             return np.concatenate([chunk.read_rows(f, PLACED_SEGMENT, 0, n) for f, n in files])
-        ranges = self._ranges([entry.segments // self.sides for entry in self.block])
-        segments = np.empty(sum(b - a for a, b in ranges if a < b) * self.sides, PLACED_SEGMENT)
-        at = 0
-        for index, (entry, (start, stop)) in enumerate(zip(self.block, ranges, strict=True)):
-            if start < stop:
-                file = work / entry.name / chunk.SEGMENTS
-                read = chunk.read_rows(file, chunk.SEGMENT, start * self.sides, stop * self.sides)
-                own, at = segments[at : at + len(read)], at + len(read)
-                own[list(chunk.SEGMENT.fields or ())] = read
-                own["doc"] += entry.first_doc
-                own["chunk"] = index
+        counts = [entry.segments // self.sides for entry in self.block]
+        ranges = [(i, a * self.sides, b * self.sides) for i, a, b in self._ranges(counts) if a < b]
+        edges = np.cumsum([0, *(stop - start for _, start, stop in ranges)])
+        segments = np.empty(edges[-1], PLACED_SEGMENT)
+
+        def read(number: int) -> None:
+            index, start, stop = ranges[number]
+            entry, own = self.block[index], segments[edges[number] : edges[number + 1]]
+            file = work / entry.name / chunk.SEGMENTS
+            own[list(chunk.SEGMENT.fields or ())] = chunk.read_rows(
+                file, chunk.SEGMENT, start, stop
+            )
+            own["doc"] += entry.first_doc
+            own["chunk"] = index
+
+        with ThreadPoolExecutor(16 if isinstance(work, Url) else 1) as threads:
+            list(threads.map(read, range(len(ranges))))
         return segments
 
-    def _ranges(self, counts: list[int]) -> list[tuple[int, int]]:
-        """Which items of each chunk are this group's."""
-        if self.options.strategy == "sequential":
+    def _ranges(self, counts: list[int]) -> list[tuple[int, int, int]]:
+        """Which items are this group's: (chunk, start, stop)."""
+        if self.options.strategy == "sequential" or self.groups == 1:
             low, high = share(sum(counts), self.group, self.groups)
-            edges = pairwise(np.cumsum([0, *counts]).tolist())
-            return [(max(low, a) - a, min(high, b) - a) for a, b in edges]
-        # A slice of every chunk, so that a corpus sorted by source or length still mixes.
-        return [share(n, (self.group + i) % self.groups, self.groups) for i, n in enumerate(counts)]
+            edges = enumerate(pairwise(np.cumsum([0, *counts]).tolist()))
+            return [(i, max(low, a) - a, min(high, b) - a) for i, (a, b) in edges]
+        # Stripes of every chunk, so that a corpus sorted by source or length still mixes.
+        groups = self.groups
+        return [
+            (i, *share(count, stripe * groups + (self.group + i) % groups, _STRIPES * groups))
+            for i, count in enumerate(counts)
+            for stripe in range(_STRIPES)
+        ]
 
     def _scatter(self, placed: np.ndarray, out: Path) -> list[int]:
         """Points `placed` at the files that scatter will write. Returns each chunk's range."""
