@@ -22,16 +22,23 @@ class Passenger:
 
     def __init__(self, part: PackedPart, group: Any) -> None:
         self.part, self.group, self.attended = part, group, False
+        # A tensor, or torch.compile would compile again for each count.
+        self.count = part.shift_labels.new_full((), max(part.num_targets, 1))
 
     def arrive(self, config: Any) -> None:
         if not self.attended:
             _refuse_recurrent_layers(config)
             self.attended = True
 
-    def __rtruediv__(self, loss: Tensor) -> Tensor:
-        if not self.attended:
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Tensor:
+        """Stands for the count in `loss / passenger`. torch.compile cannot trace __rtruediv__."""
+        loss, passenger = args
+        if not passenger.attended:
             raise _unattended()
-        return loss / max(self.part.num_targets, 1)
+        return function(loss, passenger.count.to(loss.device), **(kwargs or {}))
 
 
 def part_inputs(part: PackedPart, config: Any, group: Any) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AttentionInterface
@@ -140,15 +142,38 @@ def loader_cases(results):
         ]
 
 
+def compiled_and_sharded_cases(results):
+    mesh = init_device_mesh("cpu", (SIZE,), mesh_dim_names=("cp",))
+    dataset = packprep.PackedArrowDataset(FOLDER / "epoch")
+    options = {"context_parallel": mesh, "layout": "zigzag", "static_shapes": True}
+    counter, model = CompileCounterWithBackend("eager"), tiny_model(attention="packprep")
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
+    sharded = fully_shard(tiny_model(attention="packprep"), mesh=mesh)
+    results["loader", "compiled"], results["loader", "fsdp"] = [], []
+    for part in packprep.PackedLoader(dataset, 4, **options):
+        scale, targets = part.num_targets * part.loss_scale, torch.tensor(float(part.num_targets))
+        distributed.all_reduce(targets)
+        loss, grads = summed(compiled(**part.for_transformers()).loss * scale / SIZE, model)
+        results["loader", "compiled"].append((loss, targets, grads))
+        (sharded(**part.for_transformers()).loss * scale).backward()
+        grads = torch.cat([p.grad.full_tensor().flatten() for p in sharded.parameters()])
+        results["loader", "fsdp"].append((loss, targets, grads))
+        sharded.zero_grad()
+    results["graphs"] = counter.frame_count
+
+
 def ulysses_cases(results):
     import deepspeed
     from deepspeed.runtime.sequence_parallel import ulysses_sp
 
+    deepspeed.ops.__compatible_ops__.clear()  # Or it spends minutes compiling an optional one.
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     model = tiny_model(attention="packprep")
     mpu = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers(model, "packprep", SIZE, 1)
     dataset, rank = packprep.PackedArrowDataset(FOLDER / "rows-1"), distributed.get_rank()
-    own = [dataset[rank].for_ulysses(SIZE)]
+    # The adapter gathers every rank's batch, and gloo gathers only equal lengths.
+    rows = packprep.PackedLoader(dataset, 1, world_size=1, shuffle=False, static_shapes=True)
+    own = [list(rows)[rank].for_ulysses(SIZE)]
     group = mpu.get_sequence_parallel_group()
     slices = ulysses_sp.UlyssesSPDataLoaderAdapter(own, rank, group, SIZE, "cpu")
     results["ulysses"] = []
@@ -186,6 +211,7 @@ def one_rank(rank, folder, device, size):
     cases, results = [attention_cases, model_cases], {}
     if device == "cpu":
         cases += [windowed_cases, ring_cases, loader_cases]
+        cases += [compiled_and_sharded_cases] if size == 2 else []
         # Last, as each changes modules that the others use.
         cases += [ulysses_cases] if find_spec("deepspeed") else []
         cases += [ring_flash_attn_cases] if find_spec("ring_flash_attn") else []

@@ -120,8 +120,10 @@ def test_attention_is_exact_for_any_heads_and_options(launch, size, layout):
         launch.check_attention(size, ("attention", layout, number), *case)
 
 
-@each_size
-@pytest.mark.parametrize("given", ["size", "mesh"])
+@pytest.mark.parametrize(
+    ("size", "given"),
+    [(2, "size"), (4, "size"), (2, "mesh"), (4, "mesh"), (2, "compiled"), (2, "fsdp")],
+)
 def test_a_loader_gives_the_one_process_steps(launch, size, given):
     model, expected = tiny_model(), []
     for batch in packprep.PackedLoader(launch.epoch, 4):
@@ -132,6 +134,10 @@ def test_a_loader_gives_the_one_process_steps(launch, size, given):
     assert len(expected) == 2
     for found in launch.every_rank(size, "loader", given):
         assert_close(found, expected, **EXACT)
+
+
+def test_static_parts_compile_once(launch):
+    assert launch.every_rank(2, "graphs") == [1, 1]
 
 
 def test_tensor_parallel_ranks_get_the_same_part(launch):
