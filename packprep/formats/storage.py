@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,7 @@ RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _URL = re.compile(r"([a-zA-Z][\w+.-]*)://")
 _SECRET = re.compile(r"[^/]*://[^/]*:.*@|.*\?.*=")
+_WILDCARD = re.compile(r"[*?\[]")
 _READ_AHEAD = 4 << 20
 
 
@@ -69,15 +70,13 @@ class Url:
         }
         return iter([self / name for name in sorted(names)])
 
-    def files(self) -> list["Url"]:
-        """Every file below this folder, or every file that this glob matches, in order."""
-        if any(mark in self.text for mark in "*?["):
-            found = self._call("glob", detail=True)
-        else:
-            found = self._call("find", detail=True)
-        restore = self._system.unstrip_protocol
+    def files(self, glob: bool = False) -> list["Url"]:
+        """Every file below this folder, or that this glob matches, spelled as this URL is."""
+        base = Url(_WILDCARD.split(self.text)[0].rpartition("/")[0]) if glob else self
+        skipped = len(self._system._strip_protocol(base.text).rstrip("/"))
+        found = self._call("glob" if glob else "find", detail=True)
         return sorted(
-            Url(restore(path))
+            base / path[skipped:].lstrip("/")
             for path, info in found.items()
             if info["type"] == "file" and not path.endswith("/")
         )
@@ -86,7 +85,12 @@ class Url:
         return bytes(self._call("cat_file"))
 
     def read_range(self, start: int, stop: int) -> bytes:
-        return bytes(self._call("cat_file", start=start, end=stop)) if start < stop else b""
+        data = bytes(self._call("cat_file", start=start, end=stop)) if start < stop else b""
+        if len(data) > max(0, stop - start):
+            raise PackprepError(
+                f"{self}: the server cannot send part of a file. Download it first."
+            )
+        return data
 
     def write_bytes(self, data: bytes) -> None:
         self._call("pipe_file", data)
@@ -114,16 +118,17 @@ class Url:
     @staticmethod
     def unlink_all(files: list["Url"]) -> None:
         """In as few requests as the store allows. Files that are already gone are no fault."""
-        try:
-            if files:
+        # A bulk removal reads names as globs, and `run[1]` must not take `run1` with it.
+        if files and not any(_WILDCARD.search(file.text) for file in files):
+            with suppress(FileNotFoundError):
                 files[0]._retry(lambda system: system.rm([file.text for file in files]))
-        except FileNotFoundError:
-            for file in files:
-                file.unlink(missing_ok=True)
+                return
+        for file in files:
+            file.unlink(missing_ok=True)
 
     @property
     def _system(self) -> Any:
-        return _filesystem(self.text.partition("://")[0], os.getpid())
+        return _filesystem("/".join(self.text.split("/")[:3]), os.getpid())
 
     def _kind(self) -> str | None:
         try:
@@ -165,7 +170,7 @@ def locate(given: "str | os.PathLike[str] | Url") -> Location:
         return given
     text = os.fspath(given)
     if not is_url(text):
-        return Path(text).expanduser() if text.startswith("~") else Path(text)
+        return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
     if _SECRET.match(text):
         raise UsageError(
             "A URL holds a password or a signed query, which would be stored in the manifest. "
@@ -207,14 +212,22 @@ def on_disk(folder: Location, name: str) -> Iterator[Path]:
 
 # Clients hold an event loop, which does not survive a fork.
 @cache
-def _filesystem(protocol: str, pid: int) -> Any:
-    try:
-        import fsspec
+def _filesystem(origin: str, pid: int) -> Any:
+    import fsspec
 
-        return fsspec.filesystem(protocol, use_listings_cache=False, skip_instance_cache=True)
+    protocol = origin.partition("://")[0]
+    try:
+        kind = fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
         fix = "Run: pip install s3fs" if protocol == "s3" else "Install its fsspec package."
         raise UsageError(f"{protocol}:// cannot be opened here ({error}). {fix}") from None
+    try:
+        host = kind._get_kwargs_from_urls(origin)
+        return kind(use_listings_cache=False, skip_instance_cache=True, **host)
+    except Exception as error:  # Each store's client has its own types.
+        raise StorageError(
+            f"{origin}: cannot connect ({type(error).__name__}). Check the address and credentials."
+        ) from None
 
 
 class _Ranges(io.RawIOBase):

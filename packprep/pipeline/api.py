@@ -57,7 +57,7 @@ def build(
     options = Options(
         seq_len=seq_len,
         kind=kind,
-        fields=parse_fields(field),
+        fields=parse_fields(field or ()),
         format=format,
         encoding=encoding,
         config=config,
@@ -65,7 +65,7 @@ def build(
         overflow=overflow,
         max_doc_len=max_doc_len,
         train_on=train_on,
-        template_vars=parse_template_vars(template_var),
+        template_vars=parse_template_vars(template_var or ()),
         template_date=template_date,
         special_tokens=special_tokens,
         strategy=strategy,
@@ -93,7 +93,10 @@ def build(
 def _path(what: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise UsageError(f"{what} is a {type(value).__name__}. Give a name or a path.")
-    return str(os.fspath(value))
+    text = str(os.fspath(value))
+    if not text or any("\ud800" <= character <= "\udfff" for character in text):
+        raise UsageError(f"{what} is {text!r}. Give a name that is UTF-8 and not empty.")
+    return text
 
 
 def parse_fields(given: Mapping[str, str] | Iterable[str]) -> dict[str, str]:

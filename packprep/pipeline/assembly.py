@@ -53,6 +53,12 @@ class Assembly:
         segments = sum(entry.segments for entry in chunks)
         if not segments:
             raise PackprepError(self._why_no_rows())
+        tokenizer, top_id = self.recipe.tokenizer, self.encoded.top_id
+        if tokenizer and top_id >= tokenizer.vocab_size:
+            raise PackprepError(
+                f"The input holds token id {top_id:,}, but {tokenizer.name} has only "
+                f"{tokenizer.vocab_size:,} tokens. Use the tokenizer that made the ids."
+            )
         with self.observer.stage("Packing", segments, "segments") as advance:
             plans, planned = plan_all(
                 chunks,
@@ -182,8 +188,9 @@ class Assembly:
         reasons, needed = self.encoded.ledger.drop_reasons, self.encoded.ledger.histograms["needed"]
         advice = "Check the input."
         if lost_to_length(reasons):
-            seq_len = self.recipe.options.seq_len
-            advice = length_advice(needed.percentile(99), needed.percentile(100), seq_len)
+            advice = length_advice(
+                needed.percentile(99), needed.percentile(100), self.recipe.options
+            )
         return f"Nothing to pack: every record was dropped ({list_reasons(reasons)}). {advice}"
 
 

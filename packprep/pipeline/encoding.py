@@ -14,7 +14,7 @@ from packprep.pipeline.stages.chunk import Chunk
 from packprep.pipeline.stages.encode import Encode
 from packprep.pipeline.stages.recording import RecordFault
 from packprep.pipeline.stages.tabulate import Origin
-from packprep.pipeline.tasks import Executor, Receipt, forget_kept
+from packprep.pipeline.tasks import Executor, Receipt, forget_kept, is_done
 from packprep.pipeline.tokenizing.fast import EngineMismatch
 
 
@@ -59,6 +59,12 @@ def encode_all(
 ) -> Encoded:
     tasks = [Encode(parts=parts, recipe=recipe, first=i == 0) for i, parts in enumerate(chunks)]
     present = {entry.name for entry in work.iterdir()}
+    if recipe.options.on_bad_record == "skip":
+        # A run that stopped at a bad record has left chunks that had none.
+        strict = replace(recipe, options=replace(recipe.options, on_bad_record="error"))
+        for index, earlier in enumerate(replace(task, recipe=strict) for task in tasks):
+            if earlier.name in present and is_done(earlier, work):
+                tasks[index] = earlier
     if done := sum(task.name in present for task in tasks):
         observer.note(f"Resuming: {done:,} of {len(tasks):,} chunks are already encoded.")
     encoded = Encoded()

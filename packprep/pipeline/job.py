@@ -63,7 +63,7 @@ class Job:
                 f"{error.filename or self.output}: {error.strerror or error}. "
                 "Mend that and run the same command again; finished work is kept."
             ) from error
-        for notice in notices(manifest.stats, self.options.special_tokens):
+        for notice in notices(manifest.stats, self.options):
             self.observer.warn(notice)
         return manifest
 
@@ -166,7 +166,9 @@ class Job:
     def _require_same(self, old: Manifest, request: dict[str, Any]) -> None:
         files = [{k: v for k, v in entry.items() if k != "records"} for entry in old.inputs]
         stored = {name: getattr(old, name) for name in request} | {"inputs": files}
-        if changed := [name.replace("_", " ") for name in request if request[name] != stored[name]]:
+        # Compared as JSON, since 0 == False, and a template may tell them apart.
+        differing = (n for n in request if fingerprint(request[n]) != fingerprint(stored[n]))
+        if changed := [name.replace("_", " ") for name in differing]:
             raise PackprepError(
                 f"{self.output} already holds a dataset, which differs in its "
                 f"{' and '.join(changed)}. Pass --overwrite to replace it, or use another folder."

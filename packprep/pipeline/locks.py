@@ -68,7 +68,10 @@ class _Lease:
                 break
             if now != held:
                 raise _busy(self._folder)
-        self._write()
+        try:
+            self._write()
+        except FileNotFoundError:
+            raise PackprepError(f"{self._folder}: its bucket does not exist. Create it.") from None
         time.sleep(HEARTBEAT / 20)  # Of two builds that start together, the later write stands.
         self.require()
         self._thread.start()

@@ -1,9 +1,12 @@
 """What a user must hear about a finished build: anything lost or read in a surprising way."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packprep.formats.manifest import DOCUMENTS
+
+if TYPE_CHECKING:
+    from packprep.pipeline.options import Options
 
 # Reasons for dropping a record
 BAD_RECORD = "bad record"
@@ -16,7 +19,7 @@ AFTER_CUT = " after truncation"
 TYPED_CONTROLS = "control tokens typed in the content"
 
 
-def notices(stats: dict[str, Any], special_tokens: str) -> Iterator[str]:
+def notices(stats: dict[str, Any], options: "Options") -> Iterator[str]:
     documents, tokens = stats["documents"], stats["tokens"]
     if documents["dropped"]:
         yield (
@@ -31,9 +34,9 @@ def notices(stats: dict[str, Any], special_tokens: str) -> Iterator[str]:
         )
     if documents["truncated"] or lost_to_length(stats["drop_reasons"]):
         keep = stats["seq_len_to_keep"]
-        yield length_advice(keep["99%"], keep["100%"], stats["seq_len"])
+        yield length_advice(keep["99%"], keep["100%"], options)
     for note, count in stats["notes"].items():
-        advice = _advice(note, special_tokens)
+        advice = _advice(note, options.special_tokens)
         yield f"{count:,} of {documents['read']:,} documents: {note}.{advice}"
 
 
@@ -45,10 +48,11 @@ def lost_to_length(reasons: dict[str, int]) -> bool:
     return any(reason == TOO_LONG or reason.endswith(AFTER_CUT) for reason in reasons)
 
 
-def length_advice(most: int, every: int, seq_len: int) -> str:
-    if every <= seq_len:
+def length_advice(most: int, every: int, options: "Options") -> str:
+    if every <= options.seq_len:
         return "Every document would fit whole without --max-doc-len."
-    return f"--seq-len {most} would keep 99% of the documents whole, and --seq-len {every} 100%."
+    advice = f"--seq-len {most} would keep 99% of the documents whole, and --seq-len {every} 100%"
+    return advice + (", without --max-doc-len." if options.max_doc_len else ".")
 
 
 def _advice(note: str, special_tokens: str) -> str:

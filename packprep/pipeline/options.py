@@ -49,7 +49,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in CHOICES:
-            if getattr(self, name, None) is not None:
+            if hasattr(self, name) and (name, getattr(self, name)) != ("overflow", None):
                 check_choice(name, getattr(self, name))
         self._number("seq_len", 2, MAX_SEQ_LEN)
         self._number("align", 1, self.seq_len)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -10,7 +11,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from packprep.errors import PackprepError
-from packprep.formats.manifest import MANIFEST, WORK, Manifest, read_manifest_file
+from packprep.formats.manifest import (
+    DOCUMENTS,
+    MANIFEST,
+    ROW_COUNTS,
+    TOKENIZER,
+    WORK,
+    Manifest,
+    read_manifest_file,
+)
 from packprep.formats.storage import Location, Url, write_whole
 from packprep.pipeline.locks import LEASE, locked
 from packprep.pipeline.tasks import DRAFT, RECEIPT
@@ -19,6 +28,7 @@ from packprep.pipeline.tasks import DRAFT, RECEIPT
 _JOURNAL = "publish.json"
 # Names the build that has begun to delete the tokens of encoded chunks.
 _SPENDING = "spending"
+_SHARD = re.compile(r"shard-\d+\.arrow")
 
 
 class Output:
@@ -32,20 +42,31 @@ class Output:
     def existing(self, overwrite: bool) -> Manifest | None:
         """The finished dataset that is there, if any. Refuses a folder that holds anything else."""
         others = sorted(path.name for path in self.folder.iterdir() if path.name != WORK)
+        old = None
         if MANIFEST in others:
             try:
-                return read_manifest_file(self.folder / MANIFEST)
+                old = read_manifest_file(self.folder / MANIFEST)
             except PackprepError as error:
                 raise PackprepError(
                     f"{self.folder} holds a {MANIFEST} that this packprep cannot read, so it "
                     "will not be replaced. Choose another output folder."
                 ) from error
-        if others and not overwrite:
+        if others and not (old or overwrite):
             raise PackprepError(
                 f"{self.folder} is not empty (it holds {others[0]}). Choose a new or empty "
                 "folder, or pass --overwrite to build beside those files."
             )
-        return None
+        if overwrite:
+            self._require_free(others, old)
+        return old
+
+    def _require_free(self, present: list[str], old: Manifest | None) -> None:
+        for name in sorted(set(present).difference(_names(old) if old else ())):
+            if name in (DOCUMENTS, ROW_COUNTS, TOKENIZER) or _SHARD.fullmatch(name):
+                raise PackprepError(
+                    f"{self.folder / name} is in no packprep manifest, so it will not be replaced. "
+                    "Move it away, or choose another output folder."
+                )
 
     def forget_spent_work(self, build: str) -> None:
         """Another build cannot use chunks whose receipts have outlived their tokens."""
@@ -60,12 +81,7 @@ class Output:
     def publish(self, manifest: Manifest, files: list[str], old: Manifest | None) -> None:
         """`files` says where the manifest's shards and files lie among the working files."""
         ours, names = set(_names(old) if old else ()), _names(manifest)
-        present = {path.name for path in self.folder.iterdir()}
-        for name in sorted(present.intersection(names) - ours):
-            raise PackprepError(
-                f"{self.folder / name} was not written by packprep, and will not be replaced. "
-                "Move it away and run the same command again."
-            )
+        self._require_free([path.name for path in self.folder.iterdir()], old)
         for file in files if old and isinstance(self.work, Path) else ():
             # The old dataset must outlast a power cut until the new one is on disk.
             with (self.work / file).open("rb") as opened:
@@ -77,9 +93,9 @@ class Output:
         }
         self._require_claim()
         write_whole(self.work / _JOURNAL, json.dumps(journal).encode())
-        self.finish_publishing()
+        self.finish_publishing(replay=False)
 
-    def finish_publishing(self) -> None:
+    def finish_publishing(self, replay: bool = True) -> None:
         """Safe to repeat after a crash at any point."""
         if not (self.work / _JOURNAL).is_file():
             return
@@ -88,16 +104,18 @@ class Output:
         write_whole(self.work / MANIFEST, journal["manifest"].encode())
         for name in (MANIFEST, *journal["obsolete"]):
             (self.folder / name).unlink(missing_ok=True)
+        # In a replay, a file that is gone has been moved already.
+        moves = {
+            n: f for n, f in journal["moves"].items() if not replay or (self.work / f).is_file()
+        }
         with ThreadPoolExecutor(16) as threads:
-            list(threads.map(self._move, journal["moves"].values(), journal["moves"]))
+            list(threads.map(self._move, moves.values(), moves))
         self._move(MANIFEST, MANIFEST)
         self.clear_work(lambda name: name != _JOURNAL)
         (self.work / _JOURNAL).unlink()
 
     def _move(self, file: str, name: str) -> None:
         source, target = self.work / file, self.folder / name
-        if not source.is_file() and target.is_file():
-            return
         if isinstance(source, Url):
             source.copy_to(Url(str(target)))
             source.unlink()

@@ -13,7 +13,7 @@ from packprep.pipeline.inputs import Source
 from packprep.pipeline.options import Options
 from packprep.pipeline.readers import dataset
 from packprep.pipeline.recipe import Recipe
-from packprep.pipeline.stages.encode import needs_tokenizer
+from packprep.pipeline.stages.encode import may_be_masked, needs_tokenizer
 from packprep.pipeline.tokenizing.spec import load_spec, read_template
 
 
@@ -44,6 +44,7 @@ def prepare(
             f"{raw[0].path} is not tokenized. Give --tokenizer: a Hub name such as "
             "openai-community/gpt2, a model folder, or a tokenizer.json."
         )
+    _refuse_unused(sources, options, bool(raw), eos_token, chat_template)
     if tokenizer is None:
         prepared = _inherit(built, options)
     else:
@@ -56,6 +57,28 @@ def prepare(
                 f"than those of {info.name}. Build it again from its text."
             )
     return prepared
+
+
+def _refuse_unused(
+    sources: list[Source], options: Options, raw: bool, eos: str | None, template: Path | None
+) -> None:
+    """The manifest would otherwise claim that they were applied."""
+    fixed = any(may_be_masked(source) and not needs_tokenizer(source) for source in sources)
+    only_built = all(source.format == dataset.FORMAT for source in sources)
+    unused = {
+        "--train-on": fixed and options.train_on != "assistant",
+        "--eos-token": not raw and eos is not None,
+        "--chat-template": not raw and template is not None,
+        "--template-var": not raw and options.template_vars,
+        "--special-tokens": not raw and options.special_tokens != "text",
+        "--field": only_built and options.fields,
+        "--kind": only_built and options.kind != "auto",
+    }
+    for flag in filter(unused.get, unused):
+        raise UsageError(
+            f"{flag} cannot change input that is already tokenized. "
+            "Leave it out, or build from the original text."
+        )
 
 
 def _inherit(built: list[tuple[str, Manifest]], options: Options) -> Prepared:

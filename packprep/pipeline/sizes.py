@@ -15,4 +15,7 @@ class Sizes:
 
     def chunk_bytes(self, input_bytes: int) -> int:
         """Enough chunks to keep many workers level, few enough to keep the working files few."""
-        return min(max(input_bytes // 256, self.min_chunk_bytes), self.max_chunk_bytes)
+        # A power of two, so that mending one file does not move the chunks of the others.
+        return min(
+            max(1 << (input_bytes // 256).bit_length(), self.min_chunk_bytes), self.max_chunk_bytes
+        )

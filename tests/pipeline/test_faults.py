@@ -218,3 +218,22 @@ def test_a_file_that_packprep_did_not_write_is_not_replaced(tmp_path, source, na
     with pytest.raises(PackprepError, match="will not be replaced"):
         packprep.build(source, tmp_path / "out", tokenizer=TINY, seq_len=64, overwrite=True)
     assert (tmp_path / "out" / name).read_text() == "{}"
+
+
+def test_skipping_a_bad_record_reuses_the_work_before_it(tmp_path, runs, monkeypatch):
+    monkeypatch.setattr(job_module, "_WORTH_RESUMING", 0)
+    source = write_jsonl(tmp_path / "data.jsonl", [*TEXTS, {"text": None}])
+    with pytest.raises(PackprepError, match="line 301"):
+        build_in_pieces(source, tmp_path / "out")
+    runs.clear()
+    build_in_pieces(source, tmp_path / "out", on_bad_record="skip")
+    assert sum(name.startswith("encode") for name in runs) == 1
+    build_in_pieces(source, tmp_path / "clean", on_bad_record="skip")
+    assert stored_bytes(tmp_path / "out") == stored_bytes(tmp_path / "clean")
+
+
+def test_a_template_variable_of_zero_is_not_taken_for_false(tmp_path):
+    options = {"chat_template": chatml(tmp_path), "seq_len": 512}
+    build(tmp_path, random_chats(2), template_var={"think": 0}, **options)
+    with pytest.raises(PackprepError, match="differs in its options"):
+        build(tmp_path, random_chats(2), template_var={"think": False}, **options)

@@ -11,6 +11,7 @@ from packprep.pipeline import job, locks
 from packprep.pipeline.pool import Pool
 from tests.building import (
     TINY,
+    build,
     build_in_pieces,
     chatml,
     random_pairs,
@@ -145,3 +146,22 @@ def test_errors_that_the_client_does_not_retry_are_retried_and_then_explained(mo
     with pytest.raises(PackprepError, match="keeps failing") as error:
         url.read_bytes()
     assert "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize("form", ["s3a://{}/run", "s3://{}/run[1]", "memory://{}/run"])
+def test_other_spellings_of_a_url_list_overwrite_and_tidy_up_alike(tmp_path, bucket, form):
+    root, neighbour = (
+        storage.Url(form.format(bucket.url.name)),
+        bucket.url / "run1/out/manifest.json",
+    )
+    neighbour.write_bytes(b"mine")
+    for name in ("0", "10", ".hidden"):
+        (root / f"in/{name}.jsonl").write_bytes(json.dumps({"text": name}).encode())
+    for seq_len in (64, 4, 64):
+        packprep.build(
+            str(root / "in"), str(root / "out"), tokenizer=TINY, seq_len=seq_len, overwrite=True
+        )
+    build(tmp_path, ["0", "10"])
+    stored, local = remote_bytes(root / "out"), stored_bytes(tmp_path / "out")
+    assert stored.keys() == local.keys() and neighbour.read_bytes() == b"mine"
+    assert stored["shard-00000000.arrow"] == local["shard-00000000.arrow"]

@@ -92,3 +92,37 @@ def test_datasets_of_different_tokenizers_are_not_merged(tmp_path):
     b, _ = build(tmp_path / "b", ["x"], tokenizer=tmp_path / "other.json")
     with pytest.raises(packprep.PackprepError, match="mean other tokens"):
         packprep.build([a, b], tmp_path / "both", seq_len=64)
+
+
+def test_the_mask_of_tokenized_records_survives(tmp_path):
+    record = {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, 4]}
+    built, _ = build(tmp_path, [record], tokenizer=None)
+    packprep.build(built, tmp_path / "again", seq_len=8)
+    assert read_segments(tmp_path / "again") == {0: [(0, [1, 2, 3, 4], [False, False, True, True])]}
+
+
+def test_damage_is_not_repacked_under_new_checksums(tmp_path):
+    built, _ = build(tmp_path, [{"input_ids": [0x1234, 0x1234]}], tokenizer=None)
+    shard = built / "shard-00000000.arrow"
+    shard.write_bytes(shard.read_bytes().replace(b"\x34\x12", b"\x35\x12"))
+    with pytest.raises(packprep.PackprepError, match="checksum differs"):
+        packprep.build(built, tmp_path / "again", seq_len=8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tokenizer": TINY}, "token id 70,000"),
+        ({"train_on": "last"}, "--train-on cannot change"),
+        ({"eos_token": "x"}, "--eos-token cannot change"),
+    ],
+)
+def test_options_that_contradict_the_stored_tokens_are_refused(tmp_path, options, message):
+    built, _ = build(tmp_path, [{"input_ids": [1, 70_000], "mask": [0, 1]}], tokenizer=None)
+    with pytest.raises(packprep.PackprepError, match=message):
+        packprep.build(built, tmp_path / "again", seq_len=8, **options)
+
+
+def test_a_dataset_given_as_the_tokenizer_keeps_its_eos(tmp_path):
+    built, _ = build(tmp_path / "a", ["x"], eos_token="<|im_end|>")
+    assert read_documents(build(tmp_path / "b", ["x"], tokenizer=built)[0]) == read_documents(built)

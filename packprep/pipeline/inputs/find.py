@@ -70,7 +70,7 @@ class _Finder:
         if given.startswith("hf://") and hub.is_hub_name(given):
             return self._repository(given)
         place = locate(given)
-        if isinstance(place, Url) and listing.is_pattern(given):
+        if isinstance(place, Url) and "*" in given:
             return self._matches(given, place)
         if not _exists(given, place):
             return self._missing(given, place)

@@ -50,15 +50,15 @@ def is_pattern(text: str) -> bool:
 def list_folder(folder: Location, output: str) -> list[str]:
     """In order, without hidden files and without the output, whose `real` name is given."""
     if isinstance(folder, Url):
-        return _list_store(folder, real(folder) + "/", output)
+        return _list_store(folder.files(), f"{folder}/", output)
     prefix = "" if str(folder) == "." else os.path.join(folder, "")
     return list(_walk(prefix, output, ()))
 
 
 def list_matches(pattern: Location, output: str) -> list[str]:
     if isinstance(pattern, Url):
-        fixed = re.split(r"[*?\[]", real(pattern))[0]
-        return _list_store(pattern, fixed[: fixed.rindex("/") + 1], output)
+        fixed = re.split(r"[*?\[]", str(pattern))[0]
+        return _list_store(pattern.files(glob=True), fixed[: fixed.rindex("/") + 1], output)
     files: dict[str, None] = {}
     walked: tuple[str, ...] = ()
     for match in sorted(glob.glob(str(pattern), recursive=True), key=_order):
@@ -96,11 +96,8 @@ def _walk(prefix: str, output: str, above: tuple[str, ...]) -> Iterator[str]:
             yield prefix + entry.name
 
 
-def _list_store(url: Url, prefix: str, output: str) -> list[str]:
+def _list_store(files: list[Url], prefix: str, output: str) -> list[str]:
     """Hidden folders count only below `prefix`, the part that the user spelled out."""
-    files = (real(file) for file in url.files())
-    kept = (file for file in files if not file.startswith(output + "/"))
+    kept = (str(file) for file in files if not real(file).startswith(output + "/"))
     visible = (file for file in kept if not any(map(_is_hidden, file[len(prefix) :].split("/"))))
-    # Some stores add a slash after the scheme. The user's spelling is the one to show.
-    slashes = re.match(r"[^/]*/+", str(url))[0]  # type: ignore[index]
-    return [slashes + file.partition("://")[2] for file in sorted(visible, key=_order)]
+    return sorted(visible, key=_order)

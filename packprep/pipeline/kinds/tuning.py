@@ -14,7 +14,7 @@ from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.parse import parse
-from packprep.pipeline.tasks import keep
+from packprep.pipeline.tasks import fingerprint, keep
 from packprep.pipeline.tokenizing.encoder import Encoder
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 
 def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe) -> Documents:
-    renderer = keep("renderer", recipe, lambda: _renderer(recipe, encoder.controls.tokens))
+    renderer = keep(
+        "renderer", fingerprint(recipe), lambda: _renderer(recipe, encoder.controls.tokens)
+    )
     rendered: list[Rendered] = []
     records, desirable, unusable = [], [], {}
     notes: Counter[str] = Counter()

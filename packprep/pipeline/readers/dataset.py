@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.formats.checksum import checksum_of
+from packprep.formats.checksum import checksum_of, describe_file
 from packprep.formats.manifest import MANIFEST, Manifest, read_manifest
 from packprep.formats.storage import Location, Url, locate
 from packprep.pipeline.readers.base import Reader, Records, Span
@@ -41,6 +41,10 @@ def describe_dataset(path: str) -> tuple[int, str, Shape]:
     if isinstance(folder, Url):
         raise PackprepError(f"{path}: a built dataset is read in random order. Copy it to a disk.")
     manifest = read_manifest(folder)
+    # Or damage would come out under fresh checksums.
+    for file in (*manifest.shards, *manifest.files):
+        if describe_file(folder / file.name).checksum != file.checksum:
+            raise PackprepError(f"{path}/{file.name}: its checksum differs. Copy the file again.")
     names = (
         entry["shape"].removesuffix(", repacked") for entry in manifest.inputs if entry["shape"]
     )

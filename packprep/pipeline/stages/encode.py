@@ -37,6 +37,12 @@ def kind_of(shape: Shape | None) -> str:
     return shape.kind if shape else "text"
 
 
+def may_be_masked(source: Source) -> bool:
+    if source.format == dataset.FORMAT and source.shape:
+        return source.shape.kind != "text"
+    return kind_of(source.shape) != "text"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Encode(Task):
     stage = "encode"
@@ -51,7 +57,7 @@ class Encode(Task):
 
     def run(self, work: Location, out: Path, advance: Advance) -> Receipt:
         sources = [part.source for part in self.parts]
-        masked = any(kind_of(source.shape) != "text" for source in sources)
+        masked = any(map(may_be_masked, sources))
         # Ids that arrive as numbers may be of any size.
         narrow = self.recipe.tokenizer and self.recipe.tokenizer.vocab_size <= 1 << 16
         id_type = "<u2" if narrow and all(map(needs_tokenizer, sources)) else "<u4"

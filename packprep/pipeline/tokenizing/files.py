@@ -1,11 +1,13 @@
 """Finds a tokenizer's files: in a folder, beside a tokenizer.json, or on the Hub."""
 
 import logging
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from packprep.errors import PackprepError
+from packprep.formats.manifest import MANIFEST
 
 TOKENIZER_JSON = "tokenizer.json"
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
@@ -21,7 +23,7 @@ _HINT = "Give a Hub name such as openai-community/gpt2, a model folder, or a tok
 def find_tokenizer_files(name: str, templates: bool) -> dict[str, Path]:
     """The files that exist, by their usual names."""
     optional = _CONFIGS + _TEMPLATES * templates
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
     if path.is_dir():
         path /= TOKENIZER_JSON
         if not path.is_file():
@@ -31,7 +33,11 @@ def find_tokenizer_files(name: str, templates: bool) -> dict[str, Path]:
             )
     if path.is_file():
         # Under another name the file may lie anywhere, and its neighbours are not its own.
-        beside = [path.parent / file for file in optional] if path.name == TOKENIZER_JSON else []
+        beside = (
+            [path.parent / file for file in (*optional, MANIFEST)]
+            if path.name == TOKENIZER_JSON
+            else []
+        )
         found = {str(file.relative_to(path.parent)): file for file in beside if file.is_file()}
         return found | {TOKENIZER_JSON: path}
     if not _HUB_NAME.fullmatch(name) or name.endswith(".json"):

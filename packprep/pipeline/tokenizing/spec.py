@@ -9,7 +9,8 @@ import msgspec
 
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.checksum import checksum_of
-from packprep.formats.manifest import TokenizerInfo, vocab_hash
+from packprep.formats.manifest import MANIFEST, TokenizerInfo, vocab_hash
+from packprep.pipeline.readers.dataset import is_dataset
 from packprep.pipeline.tokenizing.allowlist import suits_fast_engine
 from packprep.pipeline.tokenizing.files import TOKENIZER_JSON, find_tokenizer_files
 
@@ -60,6 +61,11 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
     controls = {token["content"] for token in spec["added_tokens"] if token["special"]}
     by_id = {index: token for token, index in vocab.items()}
     model_config = _read(files, "config.json")
+    if MANIFEST in files and is_dataset(
+        files[MANIFEST].parent
+    ):  # It records what it was built with.
+        built = _read(files, MANIFEST)["tokenizer"]
+        model_config = {f"{role}_token_id": built[f"{role}_id"] for role in ("bos", "eos", "pad")}
     for role, usual in (("bos", _USUAL_BOS), ("eos", _USUAL_EOS), ("pad", ())):
         ids = model_config.get(f"{role}_token_id", -1)
         stated = by_id.get(next(iter(ids), -1) if isinstance(ids, list) else ids)
@@ -80,7 +86,7 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
 
     merged = msgspec.json.encode(spec)
     info = TokenizerInfo(
-        name=name,
+        name=name.rstrip("/"),
         hash=checksum_of(merged),
         vocab_hash=vocab_hash(vocab),
         vocab_size=max(by_id) + 1,
