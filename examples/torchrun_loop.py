@@ -56,14 +56,13 @@ def save():
 for epoch in range(loader.epoch, args.epochs):
     step_loss = torch.zeros((), device=device)
     for number, batch in enumerate(loader, 1):
-        ends_step = number % args.accumulate == 0
-        with nullcontext() if ends_step else parallel.no_sync():
+        with nullcontext() if loader.step_ended else parallel.no_sync():
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
                 mean = parallel(**batch.to(device).for_transformers(model.config)).loss
             loss = mean * batch.num_targets * batch.loss_scale
             loss.backward()
         step_loss += loss.detach()
-        if ends_step:
+        if loader.step_ended:
             optimizer.step()
             optimizer.zero_grad()
             distributed.all_reduce(step_loss)

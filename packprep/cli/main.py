@@ -1,5 +1,6 @@
 """The `packprep` program. Commands import what they need when they run, so help is instant."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -46,6 +47,8 @@ def _root(
 
 
 def main() -> None:
+    # Collecting during imports, and again on exit, would take a tenth of a short build.
+    gc.set_threshold(100_000)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -53,3 +56,5 @@ def main() -> None:
     except PackprepError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    finally:
+        gc.freeze()

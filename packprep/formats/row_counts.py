@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from packprep.errors import PackprepError
 from packprep.formats.manifest import ROW_COUNTS
-from packprep.formats.shard import Shard, unpack_bits
 from packprep.formats.storage import Location, Url
+
+if TYPE_CHECKING:
+    from packprep.formats.shard import Shard
 
 ROW_DTYPE = np.dtype(
     [("tokens", "<i4"), ("targets", "<i4"), ("segments", "<i4"), ("squared_lengths", "<i8")]
@@ -17,7 +20,10 @@ ROW_DTYPE = np.dtype(
 _PAGE_ROWS = 1 << 16
 
 
-def count_rows(shard: Shard) -> np.ndarray:
+def count_rows(shard: "Shard") -> np.ndarray:
+    # The driver of a build uses this module too, and has no other need of pyarrow.
+    from packprep.formats.shard import unpack_bits
+
     steps = np.diff(shard.cu_seqlens).astype(np.int64)
     lengths = steps[steps > 0]  # The step from one row's end to the next row's 0 is negative.
     counts = np.empty(shard.num_rows, ROW_DTYPE)

@@ -95,6 +95,7 @@ def assemble(
         step_segments=step.segments,
         world_size=step.world_size,
         align=layout.align,
+        pairs=layout.pairs,
         static_shapes=static_rows is not None,
     )
 

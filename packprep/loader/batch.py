@@ -38,6 +38,8 @@ class PackedBatch:
     # Every real segment starts at a multiple of this, and T is one.
     align: int = 1
     static_shapes: bool = False
+    # Whether real segments come as chosen, rejected.
+    pairs: bool = False
 
     @property
     def loss_scale(self) -> float:
@@ -126,4 +128,5 @@ def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
         step_targets=targets,
         step_segments=int((doc_ids != PADDING_DOC).sum()),
         align=math.gcd(*(batch.align for batch in batches)),
+        pairs=any(batch.pairs for batch in batches),
     )

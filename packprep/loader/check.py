@@ -13,7 +13,12 @@ from torch import Tensor
 from packprep.errors import PackprepError, UsageError
 from packprep.loader.assemble import Row, assemble
 from packprep.loader.batch import PackedBatch
-from packprep.loader.check_fit import compare_positions, compare_tokenizers
+from packprep.loader.check_fit import (
+    compare_positions,
+    compare_tokenizers,
+    largest_id,
+    row_with_longest_segment,
+)
 from packprep.loader.source import RowSource
 from packprep.loader.transformers_attention import NAME, UnbuiltPackprepMask
 from packprep.loader.transformers_inputs import model_positions
@@ -61,12 +66,20 @@ def check_model(
     """
     if not hasattr(model, "config") or not hasattr(model, "get_input_embeddings"):
         raise UsageError("check_model takes a transformers model, not yet wrapped in DDP.")
+    if not isinstance(dataset, RowSource) or isinstance(tokenizer, str):
+        raise UsageError(
+            "check_model takes a PackedArrowDataset and a loaded tokenizer, not names."
+        )
+    long_row = row_with_longest_segment(dataset)
     problems, notes = compare_tokenizers(model, dataset, tokenizer)
-    limit, position_problems, position_notes = compare_positions(model, dataset)
+    limit, position_problems, position_notes = compare_positions(
+        model, dataset, int(long_row.lengths.max())
+    )
     problems, notes = problems + position_problems, notes + position_notes
 
-    batch = _sample(dataset, max_tokens, limit)
-    top, embeddings = int(batch.input_ids.max()), model.get_input_embeddings().weight
+    batch = _sample(dataset, long_row, max_tokens, limit)
+    embeddings = model.get_input_embeddings().weight
+    top = max(int(batch.input_ids.max()), largest_id(dataset, len(embeddings)))
     if top >= len(embeddings):
         problems.append(
             f"the data holds token id {top:,}, and the model has {len(embeddings):,} embeddings. "
@@ -75,10 +88,7 @@ def check_model(
         return CheckReport(problems=problems, notes=notes)
 
     batch = batch.to(embeddings.device)
-    if model_positions(batch.position_ids, model.config) is not batch.position_ids:
-        notes.append(
-            "this model numbers positions its own way: use for_transformers(model.config)."
-        )
+    notes += _usage_notes(model, batch)
     try:
         with _evaluating(model):
             figures = _measure(model, batch)
@@ -90,21 +100,21 @@ def check_model(
     return CheckReport(problems=problems + _diagnose(model, figures), notes=notes, figures=figures)
 
 
-def _sample(dataset: RowSource, max_tokens: int, longest: int) -> PackedBatch:
+def _sample(dataset: RowSource, long_row: Row, max_tokens: int, longest: int) -> PackedBatch:
     """Segments of real rows, in their order, cut to fit the budget of tokens."""
     if max_tokens < 2 * _MOST_SEGMENTS:
         raise UsageError(f"max_tokens is {max_tokens}. Give {2 * _MOST_SEGMENTS} or more.")
     pieces: list[Row] = []
     # A dataset of under four segments comes round again.
     for row_id in dataset.row_ids(np.arange(_FEWEST_SEGMENTS), (0,)).tolist():
-        row = dataset.read_row(row_id)
-        for number, (start, stop) in enumerate(pairwise([0, *row.lengths.cumsum()])):
-            mask = None if row.loss_mask is None else row.loss_mask[start:stop]
-            ids = row.input_ids[start:stop]
-            pieces.append(Row(ids, row.lengths[[number]], row.doc_ids[[number]], mask, None))
+        pieces += _segments(dataset.read_row(row_id))
         if len(pieces) >= _FEWEST_SEGMENTS:
             break
     pieces = pieces[:_MOST_SEGMENTS]
+    # Windows, chunks and scaled positions act only on long segments.
+    extreme = max(_segments(long_row), key=lambda piece: len(piece.input_ids))
+    if len(extreme.input_ids) > max(len(piece.input_ids) for piece in pieces):
+        pieces = [*pieces[: _MOST_SEGMENTS - 1], extreme]
 
     cut = min(longest, max_tokens)
     while sum(min(len(piece.input_ids), cut) for piece in pieces) > max_tokens:
@@ -122,6 +132,29 @@ def _sample(dataset: RowSource, max_tokens: int, longest: int) -> PackedBatch:
     if batch.num_targets == 0:
         raise PackprepError("The sampled rows have no targets, so there is no loss to compare.")
     return batch
+
+
+def _segments(row: Row) -> Iterator[Row]:
+    for number, (start, stop) in enumerate(pairwise([0, *row.lengths.cumsum()])):
+        mask = None if row.loss_mask is None else row.loss_mask[start:stop]
+        yield Row(
+            row.input_ids[start:stop], row.lengths[[number]], row.doc_ids[[number]], mask, None
+        )
+
+
+def _usage_notes(model: Any, batch: PackedBatch) -> Iterator[str]:
+    """Ways to go wrong with a model that passes."""
+    if model_positions(batch.position_ids, model.config) is not batch.position_ids:
+        yield (
+            "this model numbers positions its own way: use for_transformers(model.config), and "
+            "give collate_for_transformers the config. SFTTrainer cannot pass it, and may then "
+            f'leak between segments unless attn_implementation is "{NAME}".'
+        )
+    if any(kind.__name__.endswith("ForMaskedLM") for kind in map(type, model.modules())):
+        yield (
+            "the batch's labels are for next-token prediction. A masked language model would learn "
+            "to copy its input from them, so mask the inputs and set the labels yourself."
+        )
 
 
 def _measure(model: Any, batch: PackedBatch) -> dict[str, float]:

@@ -6,10 +6,13 @@ import numpy as np
 import torch
 
 from packprep.formats.manifest import TOKENIZER, vocab_hash
+from packprep.loader.assemble import Row
 from packprep.loader.dataset import PackedArrowDataset
 from packprep.loader.mixture import Mixture
 from packprep.loader.source import RowSource
 from packprep.loader.transformers_inputs import model_positions
+
+_SCANNED_ROWS = 100_000
 
 
 def compare_tokenizers(
@@ -42,16 +45,29 @@ def compare_tokenizers(
     ], []
 
 
-def compare_positions(model: Any, dataset: RowSource) -> tuple[int, list[str], list[str]]:
+def row_with_longest_segment(dataset: RowSource) -> Row:
+    # Long segments are in the rows that cost the most attention.
+    row_ids = dataset.row_ids(np.arange(min(len(dataset), 2**20)), None)
+    dearest = row_ids[np.argsort(dataset.row_counts(row_ids)["squared_lengths"])[-256:]]
+    return max(map(dataset.read_row, sorted(dearest.tolist())), key=lambda row: row.lengths.max())
+
+
+def largest_id(dataset: RowSource, embeddings: int) -> int:
+    """Reads rows only if the vocabulary does not rule out an id beyond the embeddings."""
+    if dataset.tokenizer and dataset.tokenizer.vocab_size <= embeddings:
+        return dataset.tokenizer.vocab_size - 1
+    row_ids = dataset.row_ids(np.arange(min(len(dataset), _SCANNED_ROWS)), None)
+    return max(int(dataset.read_row(row_id).input_ids.max()) for row_id in row_ids.tolist())
+
+
+def compare_positions(
+    model: Any, dataset: RowSource, longest: int
+) -> tuple[int, list[str], list[str]]:
     """The longest segment that the model takes, then problems and notes."""
     stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if not isinstance(stated, int) or stated < 1:
         return dataset.layout.seq_len, [], []
     limit = stated - int(model_positions(torch.zeros(1, 1), model.config).max())
-    # Long segments are in the rows that cost the most attention.
-    row_ids = dataset.row_ids(np.arange(min(len(dataset), 2**20)), (0,))
-    dearest = row_ids[np.argsort(dataset.row_counts(row_ids)["squared_lengths"])[-256:]]
-    longest = max(int(dataset.read_row(row_id).lengths.max()) for row_id in dearest.tolist())
     if longest <= limit:
         return limit, [], []
     finding = (

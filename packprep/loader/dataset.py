@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.manifest import read_manifest
+from packprep.formats.manifest import MANIFEST, read_manifest
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.shard import Shard, read_shard, unpack_bits
 from packprep.formats.storage import Url, locate
@@ -69,6 +69,7 @@ class PackedArrowDataset(RowSource):
     def _reset(self) -> None:
         self._mapped: dict[int, Shard] = {}
         self._last_opened = -1
+        self._stamp: tuple[int, int] | None = None
         self._counts = RowCounts(self.path, len(self))
         self._passes: dict[tuple[int, ...], WindowedPass] = {}
         self._prefetched: tuple[int, ...] = ()
@@ -118,7 +119,22 @@ class PackedArrowDataset(RowSource):
             self._cache.prefetch(shards[n] for w in ahead for n in order.shards_of(w))
 
     def row_counts(self, row_ids: np.ndarray) -> np.ndarray:
-        return self._counts.take(row_ids)
+        counts = self._counts.take(row_ids)
+        self._require_unchanged()
+        return counts
+
+    def _require_unchanged(self) -> None:
+        """Files are opened late and by name, so a rebuild would slip in other rows."""
+        if isinstance(self.path, Url):
+            return  # Every download is held to its checksum.
+        file = self.path / MANIFEST
+        stamp = (file.stat().st_ino, file.stat().st_mtime_ns) if file.exists() else None
+        if stamp is None or stamp != self._stamp:
+            if stamp is None or read_manifest(self.path).shards != self.manifest.shards:
+                raise PackprepError(
+                    f"{self.path} was rebuilt or removed while in use. Open it again."
+                )
+            self._stamp = stamp
 
     def read_row(self, row_id: int) -> Row:
         number = bisect_right(self._first_rows, row_id) - 1
@@ -159,6 +175,7 @@ class PackedArrowDataset(RowSource):
     def _open(self, number: int) -> Shard:
         shards, cache = self.manifest.shards, self._cache
         if cache is None:
+            self._require_unchanged()
             return read_shard(Path(str(self.path)), shards[number])
         shard = cache.open(shards[number])
         # An evicted file keeps its disk space for as long as it is mapped.

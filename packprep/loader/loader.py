@@ -1,7 +1,7 @@
 """Batches for one rank, in an order that every rank works out alone and any run can resume."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -11,7 +11,7 @@ from packprep.errors import PackprepError, UsageError
 from packprep.loader.assemble import Step
 from packprep.loader.fetch import Fetcher, Plan
 from packprep.loader.order import deal, deal_by_cost
-from packprep.loader.ranks import find_ranks
+from packprep.loader.ranks import find_ranks, require_no_new_ranks
 from packprep.loader.source import RowSource
 
 STATE_VERSION = 1
@@ -52,6 +52,7 @@ class PackedLoader:
             rank, world_size, context_parallel, layout, dataset.layout.align
         )
         self._context = context
+        self._assumed_alone = world_size is None and self.world_size == 1 and context is None
         self.rows_per_batch = _at_least(1, "rows_per_batch", rows_per_batch)
         self.accumulation_steps = _at_least(1, "accumulation_steps", accumulation_steps)
         self._seed, self._shuffle, self._balance = operator.index(seed), shuffle, balance
@@ -78,12 +79,19 @@ class PackedLoader:
         """The epoch of the next batch, from 0."""
         return self._epoch
 
+    @property
+    def step_ended(self) -> bool:
+        """Whether the batch just delivered was its step's last, so that the optimizer may step."""
+        return self._batches_done == 0
+
     def __len__(self) -> int:
         """Batches in a whole epoch; the same on every rank."""
         return self._steps_after(0) * self.accumulation_steps
 
     def __iter__(self) -> Iterator[Any]:
         """Each is a PackedBatch, or with `context_parallel` a PackedPart."""
+        if self._assumed_alone:
+            require_no_new_ranks()
         self._current_run = run = object()
         plans = islice(self._plans(self._epoch, self._rows_done), self._batches_done, None)
         for batch in self._fetcher.batches(plans):
@@ -110,7 +118,8 @@ class PackedLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes over the saved order and place. Ranks, batch size and workers may differ."""
-        if state.get("version") != STATE_VERSION or not self.state_dict().keys() <= state.keys():
+        whole = isinstance(state, Mapping) and self.state_dict().keys() <= state.keys()
+        if not whole or state["version"] != STATE_VERSION:
             raise PackprepError("This is not a state that this version of PackedLoader saves.")
         if state["dataset"] != self.dataset.fingerprint:
             raise PackprepError(

@@ -1,5 +1,6 @@
 """Loads the model that `packprep check` names."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from packprep.loader.transformers_attention import register_attention
 def load_model(name: str, attention: str | None, dtype: str) -> Any:
     import transformers
 
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise PackprepError(f"{name}: no such folder. Give a model's folder or Hub name.")
     register_attention()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

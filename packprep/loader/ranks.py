@@ -55,6 +55,19 @@ def find_ranks(
     return rank, world_size, context
 
 
+def require_no_new_ranks() -> None:
+    """For a loader that found no process group, and so took itself for the only rank."""
+    if (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    ):
+        raise UsageError(
+            "This loader was made before torch.distributed.init_process_group, so every process "
+            "would train on the same rows. Make it afterwards."
+        )
+
+
 def _from_mesh(mesh: Any, layout: str) -> tuple[int, int, ContextRank]:
     names = mesh.mesh_dim_names or ()
     data = [name for name in names if name not in _SAME_ROWS]

@@ -63,6 +63,11 @@ def _attend(
         passenger.arrive(getattr(module, "config", None))
         cu_seqlens, longest = passenger.part.batch.cu_seqlens, passenger.part.batch.max_seqlen
 
+    if cu_seqlens is not None and getattr(module, "_is_replica", False):
+        raise UsageError(
+            "nn.DataParallel, which Trainer uses when one process sees several GPUs, cuts a packed "
+            "batch's boundaries apart. Use torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
+        )
     if obstacle := _obstacle(query, key, attention_mask, request):
         if cu_seqlens is not None:
             raise _refusal(f"a packed batch with {obstacle}")
@@ -71,6 +76,9 @@ def _attend(
         return _sdpa(module, query, key, value, attention_mask, dropout, scaling, options)
 
     if cu_seqlens is None:
+        if options.get("position_ids") is None and not options.get("softcap"):
+            # The model kept its positions to itself, but its mask may know the boundaries.
+            return _sdpa(module, query, key, value, attention_mask, dropout, scaling, options)
         cu_seqlens, longest = _boundaries(query, options.get("position_ids")), None
     if longest is None:
         longest = int(cu_seqlens.diff().max())

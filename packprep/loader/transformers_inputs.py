@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packprep.errors import UsageError
 from packprep.loader.batch import PackedBatch, collate
 
 # Their position tables reserve the rows up to the pad id.
@@ -48,4 +49,10 @@ def model_positions(positions: Tensor, config: Any) -> Tensor:
 
 def collate_for_transformers(rows: Sequence[PackedBatch], config: Any = None) -> dict[str, Any]:
     """A `data_collator` for `transformers.Trainer`."""
-    return collate(rows).for_transformers(config)
+    batch = collate(rows)
+    if batch.pairs or batch.desirable is not None:
+        raise UsageError(
+            "Trainer would learn this dataset's rejected or undesirable answers too. Use "
+            "packprep.collate, batch.for_transformers() and segment_logprobs in a loss of your own."
+        )
+    return batch.for_transformers(config)

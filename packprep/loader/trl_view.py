@@ -19,6 +19,11 @@ def hf_view(source: Any) -> Any:
             "SFTTrainer would learn these pairs' rejected answers, and DPOTrainer takes no packed "
             "input. Train on them with PackedLoader and segment_logprobs."
         )
+    if source.layout.labelled:
+        raise UsageError(
+            "SFTTrainer would learn these records' undesirable answers too. "
+            "Train on them with PackedLoader, segment_logprobs and batch.desirable."
+        )
     # The table holds only row numbers, under the names that trainers keep. Were it the shards
     # themselves, dropping "unused" columns would silently take the boundaries and the mask.
     numbers = pa.array(np.arange(len(source)))

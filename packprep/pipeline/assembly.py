@@ -12,6 +12,7 @@ import numpy as np
 from packprep.errors import PackprepError
 from packprep.formats.checksum import describe_file
 from packprep.formats.manifest import DOCUMENTS, ROW_COUNTS, TOKENIZER, FileInfo, ShardInfo
+from packprep.formats.row_counts import ROW_DTYPE, write_row_counts
 from packprep.formats.storage import Location, Url
 from packprep.pipeline.encoding import Encoded
 from packprep.pipeline.grouping import plan_all
@@ -167,8 +168,6 @@ class Assembly:
                 (self.work / name).unlink(missing_ok=True)
 
     def _side_files(self, writes: list[WriteShard]) -> list[FileInfo]:
-        from packprep.formats.row_counts import ROW_DTYPE, write_row_counts
-
         with tempfile.TemporaryDirectory() as scratch:
             folder = self.work if isinstance(self.work, Path) else Path(scratch)
             files = [folder / ROW_COUNTS]

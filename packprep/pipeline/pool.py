@@ -21,9 +21,10 @@ from packprep.pipeline.tasks import Receipt, Task, WorkerDied, is_done, perform
 ONE_THREAD = dict.fromkeys(
     ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
 )
+# Imports and decoding make many containers and few cycles, so collecting often is wasted.
 # Ctrl-C reaches the whole process group, and is the parent's to handle.
 _BOOT = (
-    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    "import gc, signal; gc.set_threshold(100_000); signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "from packprep.pipeline.worker import serve; serve()"
 )
 _WORKER_BYTES = 1 << 30

@@ -1,6 +1,5 @@
 """The worker's side of the pool."""
 
-import gc
 import os
 import sys
 import threading
@@ -15,9 +14,6 @@ from packprep.pipeline.tasks import perform
 
 def serve() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    # Decoding makes millions of short-lived containers and no cycles.
-    gc.freeze()
-    gc.set_threshold(100_000)
     connection = Connection(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError):
         while True:
