@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +36,9 @@ def count_rows(shard: "Shard") -> np.ndarray:
     else:
         targets = unpack_bits(shard.loss_mask, 0, len(shard.input_ids))
         targets[np.cumsum(lengths) - lengths] = False  # Nothing predicts a segment's first token.
-        counts["targets"] = np.add.reduceat(targets, shard.token_offsets[:-1], dtype=np.int32)
+        counts["targets"] = [
+            np.count_nonzero(targets[a:b]) for a, b in pairwise(shard.token_offsets.tolist())
+        ]
     return counts
 
 

@@ -73,10 +73,12 @@ def _useless(documents: Documents, lengths: np.ndarray) -> dict[int, str]:
     tokens = documents.tokens
     reasons: dict[int, str] = {}
     if documents.mask is not None:
-        before = np.concatenate([[0], np.cumsum(documents.mask, dtype=np.int64)])
-        second = np.minimum(tokens.bounds[:-1] + 1, tokens.bounds[1:])
-        targets = (before[tokens.bounds[1:]] - before[second]).reshape(lengths.shape)
-        reasons |= dict.fromkeys(np.flatnonzero(targets.min(axis=1) == 0).tolist(), NO_TARGETS)
+        targets, filled = documents.mask.copy(), lengths.ravel() > 0
+        starts, trained = tokens.bounds[:-1][filled], np.zeros(lengths.size, bool)
+        targets[starts] = False  # Nothing predicts a segment's first token.
+        trained[filled] = np.logical_or.reduceat(targets, starts)
+        untrained = ~trained.reshape(lengths.shape).all(axis=1)
+        reasons |= dict.fromkeys(np.flatnonzero(untrained).tolist(), NO_TARGETS)
     if documents.sides == 2:
         for doc in np.flatnonzero(lengths[:, 0] == lengths[:, 1]).tolist():
             if np.array_equal(tokens[2 * doc], tokens[2 * doc + 1]):

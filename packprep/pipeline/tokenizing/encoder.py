@@ -74,7 +74,7 @@ class Encoder:
         """fastokens gives no offsets, but token sizes add up to them if the text is unchanged."""
         tokens = self.encode(texts, parse=True)
         edges = np.zeros(len(tokens.ids) + 1, np.int64)
-        np.cumsum(sizes[tokens.ids], out=edges[1:])
+        np.cumsum(sizes.take(tokens.ids), out=edges[1:])
         text_bytes, byte_places = list(map(len, texts)), list(places)
         for i, text in enumerate(texts):
             if not text.isascii():
