@@ -16,6 +16,7 @@ from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.parse import parse
 from packprep.pipeline.tasks import fingerprint, keep
 from packprep.pipeline.tokenizing.encoder import Encoder
+from packprep.pipeline.tokenizing.places import locate
 
 if TYPE_CHECKING:
     from packprep.pipeline.chat.renderer import Rendered, Renderer
@@ -46,7 +47,7 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
 
     # Each sequence's places: the edges of its spans, its prompt's end, its turns' ends.
     places = [[*chain.from_iterable(r.spans), r.prompt_end, *r.turn_ends] for r in rendered]
-    found = encoder.locate([r.text for r in rendered], [r.literals for r in rendered], places)
+    found = locate(encoder, [r.text for r in rendered], [r.literals for r in rendered], places)
     plain = not shape.templated
     framed = (found.tokens.lengths > 0) & plain
     tokens = encoder.frame(found.tokens, framed)
