@@ -1,38 +1,35 @@
-"""packprep check"""
+"""Test a model for leaks between packed documents."""
 
-from enum import StrEnum
+from argparse import ArgumentParser
 from importlib.util import find_spec
-from typing import Annotated
 
-import typer
-
+from packprep.cli.flags import add_dataset
 from packprep.cli.text import printable
 from packprep.errors import PackprepError
 from packprep.formats.manifest import read_manifest
 from packprep.formats.storage import locate
+from packprep.pipeline.options import check_number
 
 
-class Precision(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
+def add_flags(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s OUT --model NAME_OR_PATH [flags]"
+    add_dataset(parser)
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME_OR_PATH", help="a transformers model")
+    add("--attention", metavar="NAME", help="its attn_implementation: packprep, sdpa, eager, ...")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="float32, the default, finds the smallest faults",
+    )
+    add("--max-tokens", type=int, default=1024, metavar="N", help="tokens to run (default: 1024)")
 
 
-def check(
-    dataset: Annotated[str, typer.Argument(metavar="OUT", help="A built dataset's folder.")],
-    model: Annotated[
-        str, typer.Option(metavar="NAME_OR_PATH", help="A transformers model, on the Hub or disk.")
-    ],
-    attention: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The attn_implementation: packprep, sdpa, eager, ..."),
-    ] = None,
-    dtype: Annotated[
-        Precision, typer.Option(help="float32 finds the smallest faults.")
-    ] = Precision.float32,
-    max_tokens: Annotated[int, typer.Option(min=32, help="Tokens to run.")] = 1024,
-) -> None:
-    """Test whether a model gives the same results on packed rows as on single documents."""
+def run(
+    *, dataset: str, model: str, dtype: str, max_tokens: int, attention: str | None = None
+) -> int:
+    check_number("max_tokens", max_tokens, 32, 2**30)
     read_manifest(locate(dataset))  # Before the slow imports.
     if not (find_spec("torch") and find_spec("transformers")):
         raise PackprepError("check needs two more packages. Run: pip install torch transformers")
@@ -40,8 +37,7 @@ def check(
     from packprep.loader.dataset import PackedArrowDataset
     from packprep.loader.pretrained import load_model
 
-    loaded = load_model(model, attention, dtype.value)
+    loaded = load_model(model, attention, dtype)
     report = check_model(loaded, PackedArrowDataset(dataset), max_tokens=max_tokens)
     print("\n".join(map(printable, str(report).splitlines())))
-    if not report.passed:
-        raise typer.Exit(1)
+    return 0 if report.passed else 1

@@ -1,49 +1,75 @@
-"""The `packprep` program. Commands import what they need when they run, so help is instant."""
+"""The `packprep` program.
+
+A command is a module: its docstring is the help, `add_flags` declares the flags, and `run` takes
+them as keywords and returns the exit status. It imports heavy libraries only when it runs.
+"""
 
 import gc
+import os
 import sys
-from typing import Annotated
-
-import typer
+from argparse import SUPPRESS, ArgumentParser, HelpFormatter
+from collections.abc import Sequence
+from functools import partial
 
 from packprep import __version__
-from packprep.cli.build import build
-from packprep.cli.check import check
-from packprep.cli.plan import plan
-from packprep.cli.show import show
-from packprep.cli.stats import stats
+from packprep.cli import build, check, plan, show, stats, verify
 from packprep.cli.text import printable
-from packprep.cli.verify import verify
 from packprep.errors import PackprepError, UsageError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-app.command()(build)
-app.command()(plan)
-app.command()(stats)
-app.command()(show)
-app.command()(verify)
-app.command()(check)
+COMMANDS = {
+    "build": build,
+    "stats": stats,
+    "plan": plan,
+    "show": show,
+    "verify": verify,
+    "check": check,
+}
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"packprep {__version__}")
-        raise typer.Exit
+def command_parser(name: str) -> ArgumentParser:
+    parser = ArgumentParser(
+        prog=f"packprep {name}",
+        description=COMMANDS[name].__doc__,
+        # A flag that is not given is not passed, so defaults are those of the Python functions.
+        argument_default=SUPPRESS,
+        # Any abbreviation that works would be a promise, and a new flag could break it.
+        allow_abbrev=False,
+        formatter_class=partial(HelpFormatter, max_help_position=28),
+    )
+    COMMANDS[name].add_flags(parser)
+    return parser
 
 
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Fast, exact sequence packing for LLM training."""
+def _root_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="packprep",
+        description="Fast, exact sequence packing for LLM training.",
+        epilog="For a command's flags, run: packprep COMMAND --help",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"packprep {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        commands.add_parser(name, help=module.__doc__)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    name, *rest = arguments or [""]
+    if name not in COMMANDS:
+        parser = _root_parser()
+        parser.parse_args(arguments)
+        parser.print_help(sys.stderr)
+        return 2
+    # Not through the root parser, which would not let flags stand between inputs.
+    flags = command_parser(name).parse_intermixed_args(rest)
+    try:
+        return COMMANDS[name].run(**vars(flags))
+    except PackprepError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
 
 
 def main() -> None:
@@ -52,9 +78,11 @@ def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="packprep")
-    except PackprepError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
-    finally:
-        gc.freeze()
+        status = run(sys.argv[1:])
+        print(end="", flush=True)
+    except BrokenPipeError:
+        # As after `| head`. Python flushes again on exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    gc.freeze()
+    sys.exit(status)

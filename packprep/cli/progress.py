@@ -26,8 +26,8 @@ class Bars(Lines):
 
         class Pace(ProgressColumn):
             def render(self, task: Task) -> Text:
-                if not task.speed:
-                    return Text(f"of {quantity(total, unit)}")
+                if not task.speed:  # A running clock shows that a slow start is no hang.
+                    return Text(f"of {quantity(total, unit)}, {duration(task.elapsed or 0)} so far")
                 left = duration((total - task.completed) / task.speed)
                 return Text(
                     f"of {quantity(total, unit)}, {quantity(task.speed, unit)}/s, {left} left"

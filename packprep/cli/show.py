@@ -1,25 +1,25 @@
-"""packprep show"""
+"""Print a row or a document, and what is trained."""
 
 import os
 import sys
-from typing import Annotated
+from argparse import ArgumentParser
 
-import typer
-
-from packprep.errors import UsageError
+from packprep.cli.flags import add_dataset
 from packprep.formats.storage import locate
 
 
-def show(
-    dataset: Annotated[str, typer.Argument(metavar="OUT", help="A built dataset's folder.")],
-    row: Annotated[int | None, typer.Option(metavar="N", help="A row, from 0.")] = None,
-    doc: Annotated[int | None, typer.Option(metavar="N", help="A document id, from 0.")] = None,
-) -> None:
-    """Print a row or a document, with its boundaries and the tokens that are trained."""
-    from packprep.cli.segments import Viewer
+def add_flags(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s OUT (--row N | --doc N)"
+    add_dataset(parser)
+    either = parser.add_mutually_exclusive_group(required=True)
+    either.add_argument("--row", type=int, metavar="N", help="a row, from 0")
+    either.add_argument("--doc", type=int, metavar="N", help="a document id, from 0")
 
-    if (row is None) == (doc is None):
-        raise UsageError("Say what to show: either --row N or --doc N.")
+
+def run(*, dataset: str, row: int | None = None, doc: int = 0) -> int:
+    from packprep.cli.viewer import Viewer
+
     viewer = Viewer(locate(dataset), colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
-    for block in viewer.document(doc or 0) if row is None else viewer.row(row):
+    for block in viewer.document(doc) if row is None else viewer.row(row):
         print(block)
+    return 0

@@ -1,12 +1,11 @@
-"""packprep stats"""
+"""Report the fill, and where every token went."""
 
 import json
 import sys
+from argparse import ArgumentParser
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
+from packprep.cli.flags import add_dataset
 from packprep.cli.report import report
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
@@ -14,19 +13,20 @@ from packprep.formats.manifest import MANIFEST, Manifest, read_manifest
 from packprep.formats.storage import Location, locate
 
 
-def stats(
-    dataset: Annotated[str, typer.Argument(metavar="OUT", help="A built dataset's folder.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    html: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Also write a page with charts.")
-    ] = None,
-) -> None:
-    """Report how well a dataset is packed and where every token went."""
+def add_flags(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s OUT [--json] [--html FILE]"
+    add_dataset(parser)
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
+
+
+def run(*, dataset: str, as_json: bool = False, html: str | None = None) -> int:
     folder = locate(dataset)
     manifest = read_manifest(folder)
     if html is not None:
         _write_page(locate(html), folder, manifest)
     print(json.dumps(manifest.stats, indent=2) if as_json else report(manifest))
+    return 0
 
 
 def _write_page(file: Location, folder: Location, manifest: Manifest) -> None:

@@ -1,19 +1,19 @@
-"""packprep verify"""
+"""Check a dataset's checksums, structure and ledger."""
 
-from typing import Annotated
+from argparse import ArgumentParser
 
-import typer
-
+from packprep.cli.flags import add_dataset
 from packprep.cli.progress import choose_observer
 from packprep.cli.text import printable
 from packprep.formats.manifest import read_manifest
 from packprep.formats.storage import locate
 
 
-def verify(
-    dataset: Annotated[str, typer.Argument(metavar="OUT", help="A built dataset's folder.")],
-) -> None:
-    """Check a dataset's checksums, structure and ledger."""
+def add_flags(parser: ArgumentParser) -> None:
+    add_dataset(parser)
+
+
+def run(*, dataset: str) -> int:
     from packprep.formats.verification import find_faults
 
     folder = locate(dataset)
@@ -25,8 +25,9 @@ def verify(
         print(printable(fault))
     if faults:
         print("FAILED. Copy the files named above again, or build again with --overwrite.")
-        raise typer.Exit(1)
+        return 1
     print(
         f"OK: {len(manifest.shards):,} shard(s), {manifest.stats['rows']:,} rows, "
         f"{manifest.stats['tokens']['packed']:,} tokens. Checksums, structure and ledger hold."
     )
+    return 0

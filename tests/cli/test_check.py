@@ -1,10 +1,8 @@
-import sys
-
 import pytest
 
 import packprep
-from packprep.cli.main import main
 from tests.building import TINY, build, random_texts, tiny
+from tests.cli.calling import call
 
 transformers = pytest.importorskip("transformers")
 from tests.loader.helpers import tiny_model  # noqa: E402
@@ -16,14 +14,11 @@ def dataset(tmp_path_factory):
 
 
 @pytest.fixture
-def check(dataset, monkeypatch, capsys):
+def check(dataset, capsys):
     """In this process: a new one would spend seconds importing transformers."""
 
     def run(*arguments, out=dataset):
-        monkeypatch.setattr(sys, "argv", ["packprep", "check", str(out), *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
+        return call(capsys, "check", out, *arguments)
 
     return run
 

@@ -5,12 +5,14 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import packprep
-from packprep.cli.build import build as build_command
+from packprep.cli.main import COMMANDS
 from tests.building import TINY, random_texts, run_cli, stored_bytes, write_jsonl
+from tests.cli.calling import call, flags_of
 
 BUILD = ("build", "data.jsonl", "-o", "out", "--tokenizer", TINY, "--seq-len", 64)
 
@@ -35,13 +37,39 @@ def test_build_then_stats():
     assert "to the longest of 8" in report
 
 
-def test_every_flag_is_a_keyword_of_build_with_the_same_default():
-    flags = dict(inspect.signature(build_command).parameters)
-    del flags["context"]
-    keywords = inspect.signature(packprep.build).parameters
-    assert {n: p.default or None for n, p in flags.items()} == {
-        n: p.default or None for n, p in keywords.items()
-    }
+def test_the_flags_are_the_keywords_of_build():
+    keywords = inspect.signature(packprep.build).parameters.keys() - {"inputs"}
+    assert flags_of("build") == {"--" + name.replace("_", "-") for name in keywords}
+
+
+def test_flags_may_stand_between_inputs():
+    write_jsonl(Path("more.jsonl"), ["one more"])
+    assert "from 31 documents" in run_cli(*BUILD, "more.jsonl").stdout
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(capsys, command):
+    assert f"    {command} " in call(capsys, "--help").stdout
+    result = call(capsys, command, "--help")
+    assert result.status == 0 and result.stdout.startswith(f"usage: packprep {command} ")
+
+
+@pytest.mark.parametrize(
+    "words", ["", "bild", "build a", "stats out --js", "show out", "show out --row 0 --doc 0"]
+)
+def test_wrong_usage_exits_with_2(capsys, words):
+    result = call(capsys, *words.split())
+    assert (result.status, result.stdout) == (2, "") and "usage: packprep" in result.stderr
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    packprep.build("data.jsonl", "out", tokenizer=TINY, seq_len=64)
+    ours, theirs = os.pipe()
+    os.close(ours)
+    command = [sys.executable, "-m", "packprep", "stats", "out"]
+    result = subprocess.run(command, stdout=theirs, stderr=subprocess.PIPE, check=False)
+    os.close(theirs)
+    assert (result.returncode, result.stderr) == (1, b"")
 
 
 def test_a_terminal_gets_bars():
@@ -88,5 +116,5 @@ def test_stats_of_something_else():
 
 
 def test_help_loads_no_heavy_library():
-    code = "import sys, packprep.cli.main; print({'numpy', 'pyarrow', 'torch'} & set(sys.modules))"
+    code = "import sys, packprep.cli.main; print({'numpy', 'pyarrow', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -8,10 +8,8 @@ from itertools import pairwise
 
 import fsspec
 import pytest
-from typer.testing import CliRunner
 
 import packprep
-from packprep.cli.main import app
 from packprep.cli.page import page
 from packprep.formats import distributions, documents
 from packprep.formats.manifest import read_manifest
@@ -27,6 +25,7 @@ from tests.building import (
     stored_bytes,
     write_jsonl,
 )
+from tests.cli.calling import call
 
 
 class Parsed(HTMLParser):
@@ -148,9 +147,9 @@ def test_a_store_without_the_shards_is_enough(tmp_path):
     assert remote.replace("memory://page", str(out)) == Parsed(out).text
 
 
-def test_the_command(tmp_path):
+def test_the_command(tmp_path, capsys):
     def run(*flags):
-        return CliRunner().invoke(app, ["stats", *map(str, flags)], catch_exceptions=False)
+        return call(capsys, "stats", *flags)
 
     out, stats = build(tmp_path, random_texts(50))
     result = run(out, "--json", "--html", tmp_path / "page.html")
@@ -158,11 +157,9 @@ def test_the_command(tmp_path):
     assert (tmp_path / "page.html").read_text(encoding="utf-8") == Parsed(out).text
 
     before = stored_bytes(out)
-    with pytest.raises(packprep.PackprepError, match="a part of the dataset"):
-        run(out, "--html", out / "manifest.json")
+    assert "a part of the dataset" in run(out, "--html", out / "manifest.json").stderr
     assert stored_bytes(out) == before
-    with pytest.raises(packprep.PackprepError, match="a folder that you can write"):
-        run(out, "--html", tmp_path / "absent/page.html")
+    assert "a folder that you can write" in run(out, "--html", tmp_path / "absent/page.html").stderr
 
 
 def test_cut_row_counts_are_named(tmp_path):
@@ -177,4 +174,4 @@ def test_plain_stats_loads_no_heavy_library(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "packprep", "stats", out]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     loaded = {line.split()[-1] for line in result.stderr.splitlines()}
-    assert "typer" in loaded and not loaded & {"numpy", "pyarrow", "jinja2"}
+    assert "argparse" in loaded and not loaded & {"numpy", "pyarrow", "jinja2"}

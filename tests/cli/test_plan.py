@@ -1,23 +1,19 @@
-import inspect
 import json
 import math
 import signal
 
 import pytest
-from typer.testing import CliRunner
 
 import packprep
-from packprep.cli.build import build as build_command
-from packprep.cli.main import app
-from packprep.cli.plan import plan as plan_command
-from packprep.errors import UsageError
-from tests.building import TINY, random_texts, write_jsonl
+from tests.building import TINY, chatml, random_texts, turns, write_jsonl
+from tests.cli.calling import call, flags_of
 
 PLAN = ("plan", "data.jsonl", "--tokenizer", TINY, "--field", "text=body")
 
 
-def plan(*flags):
-    return CliRunner().invoke(app, list(map(str, PLAN + flags)), catch_exceptions=False)
+@pytest.fixture
+def plan(capsys):
+    return lambda *flags: call(capsys, *PLAN, *flags)
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +23,7 @@ def corpus(tmp_path, monkeypatch):
     write_jsonl(tmp_path / "data.jsonl", [{"body": text, "b": "b"} for text in random_texts(200)])
 
 
-def test_flags_reach_the_plan_and_steps_round_up():
+def test_flags_reach_the_plan_and_steps_round_up(plan):
     flags = ("--align", 8, "--overflow", "drop", "--strategy", "bfd", "--batch-size", 7)
     result = plan("--seq-len", "64,128", *flags, "--json")
     plans = json.loads(result.stdout)["plans"]
@@ -43,15 +39,26 @@ def test_flags_reach_the_plan_and_steps_round_up():
     assert cells[-1] == str(plans[1]["steps"]) and "~" not in table
 
 
-def test_a_sample_is_marked():
+def test_a_sample_is_marked(plan):
     table = plan("--seq-len", 64, "--strategy", "bfd", "--sample", 0.005).stdout
     cells = next(line for line in table.splitlines() if line.startswith("bfd")).split()
     assert "from a sample of" in table and all(cell.startswith("~") for cell in cells[2:])
 
 
 def test_plan_takes_every_flag_of_build_that_changes_the_answer():
-    theirs, ours = (inspect.signature(f).parameters.keys() for f in (build_command, plan_command))
-    assert theirs - ours == {"context", "output", "overwrite", "scheduler"}
+    assert flags_of("build") - flags_of("plan") == {"--output", "--overwrite", "--scheduler"}
+
+
+def test_chat_flags_reach_the_plan(capsys, tmp_path):
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": turns("ask", "say")}])
+    template = chatml(tmp_path)
+    template.write_text("{{ opening }}" + template.read_text())
+    flags = ("--chat-template", template, "--template-var", "opening=a few more tokens")
+    flags += ("--engine", "hf", "--workers", 1, "--eos-token", "<|im_end|>", "--seq-len", 64)
+    result = call(capsys, "plan", "chats.jsonl", "--tokenizer", TINY, "--json", *flags)
+    options = {"chat_template": template, "template_var": {"opening": "a few more tokens"}}
+    stats = packprep.build("chats.jsonl", "out", tokenizer=TINY, seq_len=64, **options)
+    assert json.loads(result.stdout)["plans"][0]["tokens"]["input"] == stats["tokens"]["input"]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +71,6 @@ def test_plan_takes_every_flag_of_build_that_changes_the_answer():
         (("--seq-len", 64, "--batch-size", 0), "--batch-size is 0"),
     ],
 )
-def test_a_mistake_is_named(flags, message):
-    with pytest.raises(UsageError, match=message):
-        plan(*flags)
+def test_a_mistake_is_named(plan, flags, message):
+    result = plan(*flags)
+    assert result.status == 2 and message in result.stderr

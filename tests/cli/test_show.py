@@ -1,7 +1,7 @@
 import pytest
 
 from packprep import PackprepError
-from packprep.cli.segments import Viewer
+from packprep.cli.viewer import Viewer
 from tests.building import build, chatml, run_cli, turns
 
 

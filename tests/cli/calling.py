@@ -1,0 +1,27 @@
+"""Runs commands in this process, which spares each test the imports."""
+
+import re
+from typing import NamedTuple
+
+from packprep.cli.main import command_parser, run
+
+
+class Result(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+
+def call(capsys, *arguments):
+    capsys.readouterr()
+    try:
+        status = run(list(map(str, arguments)))
+    except SystemExit as stop:
+        status = stop.code
+    return Result(status, *capsys.readouterr())
+
+
+def flags_of(command):
+    """The long flags that the command's help lists."""
+    text = command_parser(command).format_help()
+    return set(re.findall(r"^  (?:-\w(?: \w+)?, )?(--[\w-]+)", text, re.MULTILINE)) - {"--help"}
