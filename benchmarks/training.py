@@ -66,7 +66,7 @@ def compare(model, optimizer, path, limit):
     print(f"{path}: {tokens:,} tokens; padding makes that {slots / tokens:.2f} x")
 
     # Packed twice: with about a padded step's real tokens, and with about its slots.
-    sizes = {max(round(n / len(padded) / dataset.manifest.seq_len), 1) for n in (tokens, slots)}
+    sizes = {max(round(n / len(padded) / dataset.seq_len), 1) for n in (tokens, slots)}
     runs = {"padded": ("sdpa", padded)}
     runs |= {f"packed, {n} a step": ("packprep", packed_batches(rows, n)) for n in sorted(sizes)}
     baseline = None

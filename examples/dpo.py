@@ -38,7 +38,7 @@ def main():
     args = parser.parse_args()
 
     dataset = packprep.PackedArrowDataset(args.dataset)
-    if dataset.manifest.kind != "preference":
+    if not dataset.pairs:
         parser.error(f"{args.dataset} holds no pairs. Build it with --kind preference.")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     packprep.register_attention()

@@ -57,10 +57,12 @@ def main():
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dataset = packprep.PackedArrowDataset(args.dataset)
+    if dataset.vocab_size is None:
+        parser.error(f"{args.dataset} has no vocabulary. Build it with --tokenizer.")
     loader = torch.utils.data.DataLoader(
         dataset, args.rows, shuffle=True, collate_fn=packprep.collate
     )
-    model = Model(dataset.manifest.tokenizer.vocab_size, dataset.manifest.seq_len).to(device)
+    model = Model(dataset.vocab_size, dataset.seq_len).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     epochs = chain.from_iterable(repeat(loader))

@@ -1,15 +1,13 @@
 """A dataset's lengths, sources and rows in summary. No shard is read, and memory is bounded."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from packprep.errors import PackprepError
 from packprep.formats.documents import FATES, iter_documents
-from packprep.formats.manifest import ROW_COUNTS, Manifest
-from packprep.formats.row_counts import ROW_DTYPE
+from packprep.formats.manifest import Manifest
+from packprep.formats.row_counts import ROW_DTYPE, RowCounts
 from packprep.formats.storage import Location
 
 # A source's counts: its documents of each fate, then these two.
@@ -18,7 +16,6 @@ INPUT, PACKED = len(FATES), len(FATES) + 1
 FILL_BANDS = (0, 50, 75, 90, 95, 99, 100)
 _BARS = 64
 _HELD_SOURCES = 1000
-_ROWS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,23 +84,8 @@ def _edges(manifest: Manifest) -> tuple[np.ndarray, int]:
 def survey_rows(folder: Location, manifest: Manifest, first: int) -> tuple[list[int], np.ndarray]:
     """The rows in each band of fill, and the counts of the first rows."""
     bands, head = np.zeros(len(FILL_BANDS), np.int64), np.empty(0, ROW_DTYPE)
-    for rows in _row_counts(folder, manifest.stats["rows"]):
+    for rows in RowCounts(folder, manifest.stats["rows"]).pages():
         fills = rows["tokens"].astype(np.int64) * 100 // manifest.seq_len
         bands += np.bincount(np.searchsorted(FILL_BANDS[1:], fills, "right"), minlength=len(bands))
         head = np.concatenate([head, rows[: first - len(head)]])
     return bands.tolist(), head
-
-
-def _row_counts(folder: Location, rows: int) -> Iterator[np.ndarray]:
-    try:
-        with (folder / ROW_COUNTS).open("rb") as file:
-            np.lib.format.read_magic(file)
-            if np.lib.format.read_array_header_1_0(file) != ((rows,), False, ROW_DTYPE):
-                raise ValueError("it does not match the manifest")
-            for start in range(0, rows, _ROWS_AT_ONCE):
-                count = min(_ROWS_AT_ONCE, rows - start)
-                yield np.frombuffer(file.read(count * ROW_DTYPE.itemsize), ROW_DTYPE, count)
-    except (OSError, ValueError) as error:
-        raise PackprepError(
-            f"{folder / ROW_COUNTS} cannot be read ({error}). Copy it again, or build again."
-        ) from error

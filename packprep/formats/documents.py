@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from packprep.errors import PackprepError
-from packprep.formats.manifest import DOCUMENTS
+from packprep.formats.manifest import DOCUMENTS, damaged_file
 from packprep.formats.storage import Location
 
 FATES = ("packed", "split", "truncated", "dropped")
@@ -101,10 +100,7 @@ def _open(folder: Location) -> Iterator[pq.ParquetFile]:
         with (folder / DOCUMENTS).open("rb") as stream, pq.ParquetFile(stream) as file:
             yield file
     except (OSError, pa.ArrowException) as error:
-        raise PackprepError(
-            f"{folder / DOCUMENTS}: missing or damaged ({error}). "
-            "Copy it again, or build the dataset again."
-        ) from error
+        raise damaged_file(folder / DOCUMENTS, error) from error
 
 
 def _groups(file: pq.ParquetFile) -> Iterator[tuple[int, int, int]]:

@@ -75,7 +75,7 @@ class Manifest:
     def fingerprint(self) -> str:
         """Equal for two datasets exactly when they hold the same rows, wherever they lie."""
         identity = [self.seq_len, self.align, [shard.checksum for shard in self.shards]]
-        return _digest(identity)
+        return digest(identity)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"
@@ -83,7 +83,7 @@ class Manifest:
 
 def vocab_hash(vocab: dict[str, int]) -> str:
     """Identifies what the ids mean, however the tokenizer's file is laid out."""
-    return _digest(sorted(zip(vocab.values(), vocab, strict=True)))
+    return digest(sorted(zip(vocab.values(), vocab, strict=True)))
 
 
 def read_manifest(folder: Location) -> Manifest:
@@ -119,12 +119,17 @@ def read_manifest_file(path: Location) -> Manifest:
     return manifest
 
 
+def damaged_file(path: Location, cause: Exception) -> PackprepError:
+    return PackprepError(f"{path} cannot be read ({cause}). Copy it again, or build again.")
+
+
 def _known(cls: type[_T], data: dict[str, Any]) -> _T:
     # Entries may be added within a format version, so unknown ones are passed over.
     return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})  # type: ignore[arg-type]
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
+    """Stored manifests and saved loader states hold these, so it can never change."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 

@@ -53,11 +53,6 @@ class PackedBatch:
     def pin_memory(self) -> "PackedBatch":
         return self._map(Tensor.pin_memory)
 
-    def token_segments(self) -> Tensor:
-        """int32 [T]: the index of each token's segment."""
-        tokens = torch.arange(len(self.input_ids), dtype=torch.int32, device=self.input_ids.device)
-        return torch.searchsorted(self.cu_seqlens[1:], tokens, right=True, out_int32=True)
-
     def for_transformers(self, config: Any = None) -> dict[str, Any]:
         """Arguments for a transformers model. `config` adapts the positions to that model."""
         from packprep.loader.transformers_inputs import model_inputs
@@ -66,11 +61,11 @@ class PackedBatch:
 
     def for_sdpa(self, *, causal: bool = True, window: int | None = None) -> Tensor:
         """bool [1, 1, T, T], true where a query may see a key: SDPA's `attn_mask`."""
-        return masks.sdpa_mask(self.token_segments(), causal, window)
+        return masks.sdpa_mask(token_segments(self), causal, window)
 
     def for_flex_attention(self, *, causal: bool = True, window: int | None = None) -> Any:
         """The `block_mask` of `flex_attention`."""
-        return masks.flex_block_mask(self.token_segments(), causal, window)
+        return masks.flex_block_mask(token_segments(self), causal, window)
 
     def for_xformers(self, *, causal: bool = True, window: int | None = None) -> Any:
         """The `attn_bias` of xformers' `memory_efficient_attention`."""
@@ -99,6 +94,17 @@ class PackedBatch:
             name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
         return replace(self, **changed)
+
+
+def token_segments(batch: PackedBatch) -> Tensor:
+    """int32 [T]: the index of each token's segment."""
+    tokens = torch.arange(len(batch.input_ids), dtype=torch.int32, device=batch.input_ids.device)
+    return torch.searchsorted(batch.cu_seqlens[1:], tokens, right=True, out_int32=True)
+
+
+def shifted_labels(batch: PackedBatch) -> Tensor:
+    """int64 [T]: what each token predicts."""
+    return batch.labels.roll(-1)  # The first label, which comes round to the end, is -100.
 
 
 def collate(batches: Sequence[PackedBatch]) -> PackedBatch:

@@ -21,17 +21,18 @@ _ENTRY = re.compile(r"([0-9a-f]+-(\d+))\.(arrow|part)")
 _DOWNLOADS = 3
 
 
-def default_cache_dir() -> Path:
+def _default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packprep")
 
 
 class ShardCache:
-    def __init__(self, remote: Url, folder: Path, limit: int, largest: int) -> None:
+    def __init__(self, remote: Url, folder: Path | None, limit: int, largest: int) -> None:
         if limit < largest:
             raise UsageError(
                 f"cache_bytes is {limit:,}, but one shard takes {largest:,}. Raise it."
             )
-        self.remote, self.folder, self.limit = remote, folder.absolute(), limit
+        self.remote, self.limit = remote, limit
+        self.folder = (folder or _default_folder()).absolute()
         self.capacity = limit // largest
         self._prefetcher: tuple[int, ThreadPoolExecutor] | None = None
 

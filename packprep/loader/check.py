@@ -10,20 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packprep.errors import PackprepError, UsageError
-from packprep.loader.assemble import Row, assemble
+from packprep.errors import UsageError
 from packprep.loader.batch import PackedBatch
-from packprep.loader.check_fit import (
-    compare_positions,
-    compare_tokenizers,
-    largest_id,
-    row_with_longest_segment,
-)
-from packprep.loader.source import RowSource
+from packprep.loader.check_fit import compare_positions, compare_tokenizers, largest_id
+from packprep.loader.check_sample import row_with_longest_segment, sample_batch
+from packprep.loader.dataset import PackedDataset, source_of
 from packprep.loader.transformers_attention import NAME, UnbuiltPackprepMask
 from packprep.loader.transformers_inputs import model_positions
 
-_FEWEST_SEGMENTS, _MOST_SEGMENTS = 4, 16
 _RECURRENT = ("mamba", "conv", "rwkv", "recurrent", "deltanet", "lstm", "lightning")
 
 
@@ -58,7 +52,7 @@ _FIGURES = """\
 
 
 def check_model(
-    model: Any, dataset: RowSource, *, tokenizer: Any = None, max_tokens: int = 1024
+    model: Any, dataset: PackedDataset, *, tokenizer: Any = None, max_tokens: int = 1024
 ) -> CheckReport:
     """Runs a transformers model on up to `max_tokens` of the dataset, packed and one by one.
 
@@ -66,20 +60,19 @@ def check_model(
     """
     if not hasattr(model, "config") or not hasattr(model, "get_input_embeddings"):
         raise UsageError("check_model takes a transformers model, not yet wrapped in DDP.")
-    if not isinstance(dataset, RowSource) or isinstance(tokenizer, str):
-        raise UsageError(
-            "check_model takes a PackedArrowDataset and a loaded tokenizer, not names."
-        )
-    long_row = row_with_longest_segment(dataset)
-    problems, notes = compare_tokenizers(model, dataset, tokenizer)
+    if isinstance(tokenizer, str):
+        raise UsageError("check_model takes a loaded tokenizer, not its name.")
+    source = source_of(dataset, "check_model")
+    long_row = row_with_longest_segment(source)
+    problems, notes = compare_tokenizers(model, source, tokenizer)
     limit, position_problems, position_notes = compare_positions(
-        model, dataset, int(long_row.lengths.max())
+        model, source, int(long_row.lengths.max())
     )
     problems, notes = problems + position_problems, notes + position_notes
 
-    batch = _sample(dataset, long_row, max_tokens, limit)
+    batch = sample_batch(source, long_row, max_tokens, limit)
     embeddings = model.get_input_embeddings().weight
-    top = max(int(batch.input_ids.max()), largest_id(dataset, len(embeddings)))
+    top = max(int(batch.input_ids.max()), largest_id(source, len(embeddings)))
     if top >= len(embeddings):
         problems.append(
             f"the data holds token id {top:,}, and the model has {len(embeddings):,} embeddings. "
@@ -98,48 +91,6 @@ def check_model(
             problems.append(f"it computes attention itself, so it cannot use the {NAME} backend.")
         return CheckReport(problems=problems, notes=notes)
     return CheckReport(problems=problems + _diagnose(model, figures), notes=notes, figures=figures)
-
-
-def _sample(dataset: RowSource, long_row: Row, max_tokens: int, longest: int) -> PackedBatch:
-    """Segments of real rows, in their order, cut to fit the budget of tokens."""
-    if max_tokens < 2 * _MOST_SEGMENTS:
-        raise UsageError(f"max_tokens is {max_tokens}. Give {2 * _MOST_SEGMENTS} or more.")
-    pieces: list[Row] = []
-    # A dataset of under four segments comes round again.
-    for row_id in dataset.row_ids(np.arange(_FEWEST_SEGMENTS), (0,)).tolist():
-        pieces += _segments(dataset.read_row(row_id))
-        if len(pieces) >= _FEWEST_SEGMENTS:
-            break
-    pieces = pieces[:_MOST_SEGMENTS]
-    # Windows, chunks and scaled positions act only on long segments.
-    extreme = max(_segments(long_row), key=lambda piece: len(piece.input_ids))
-    if len(extreme.input_ids) > max(len(piece.input_ids) for piece in pieces):
-        pieces = [*pieces[: _MOST_SEGMENTS - 1], extreme]
-
-    cut = min(longest, max_tokens)
-    while sum(min(len(piece.input_ids), cut) for piece in pieces) > max_tokens:
-        cut -= 1
-    # From the end, where a chat's targets are.
-    pieces = [
-        piece._replace(
-            input_ids=piece.input_ids[-cut:],
-            lengths=piece.lengths.clip(max=cut),
-            loss_mask=None if piece.loss_mask is None else piece.loss_mask[-cut:],
-        )
-        for piece in pieces
-    ]
-    batch = assemble(pieces, replace(dataset.layout, labelled=False))
-    if batch.num_targets == 0:
-        raise PackprepError("The sampled rows have no targets, so there is no loss to compare.")
-    return batch
-
-
-def _segments(row: Row) -> Iterator[Row]:
-    for number, (start, stop) in enumerate(pairwise([0, *row.lengths.cumsum()])):
-        mask = None if row.loss_mask is None else row.loss_mask[start:stop]
-        yield Row(
-            row.input_ids[start:stop], row.lengths[[number]], row.doc_ids[[number]], mask, None
-        )
 
 
 def _usage_notes(model: Any, batch: PackedBatch) -> Iterator[str]:

@@ -5,10 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packprep.formats.manifest import TOKENIZER, vocab_hash
-from packprep.loader.assemble import Row
-from packprep.loader.dataset import PackedArrowDataset
-from packprep.loader.mixture import Mixture
+from packprep.formats.manifest import vocab_hash
 from packprep.loader.source import RowSource
 from packprep.loader.transformers_inputs import model_positions
 
@@ -16,20 +13,20 @@ _SCANNED_ROWS = 100_000
 
 
 def compare_tokenizers(
-    model: Any, dataset: RowSource, tokenizer: Any
+    model: Any, source: RowSource, tokenizer: Any
 ) -> tuple[list[str], list[str]]:
     """Problems and notes."""
-    if dataset.tokenizer is None:
+    if source.tokenizer is None:
         return [], ["the dataset was built from ids, so tokenizers were not compared."]
     tokenizer = _stored_tokenizer(model) if tokenizer is None else tokenizer
     if tokenizer is None:
         return [], ["no tokenizer was found with the model, so tokenizers were not compared."]
     theirs = tokenizer.get_vocab()
-    if vocab_hash(theirs) == dataset.tokenizer.vocab_hash:
+    if vocab_hash(theirs) == source.tokenizer.vocab_hash:
         return [], []
 
     # transformers adds tokens that only tokenizer_config.json declares, so extras are no fault.
-    ours, meanings = _dataset_vocabulary(dataset), {n: text for text, n in theirs.items()}
+    ours, meanings = _vocabulary(source), {n: text for text, n in theirs.items()}
     clashes = sorted((n, text) for text, n in ours.items() if meanings.get(n, text) != text)
     if ours and not clashes:
         unknown = sum(number not in meanings for number in ours.values())
@@ -40,33 +37,26 @@ def compare_tokenizers(
         number, text = clashes[0]
         example = f": id {number} is {text!r} in the data and {meanings[number]!r} to the model"
     return [
-        f"the dataset's tokenizer, {dataset.tokenizer.name}, is not the model's{example}. "
+        f"the dataset's tokenizer, {source.tokenizer.name}, is not the model's{example}. "
         "Build again with the model's own as --tokenizer."
     ], []
 
 
-def row_with_longest_segment(dataset: RowSource) -> Row:
-    # Long segments are in the rows that cost the most attention.
-    row_ids = dataset.row_ids(np.arange(min(len(dataset), 2**20)), None)
-    dearest = row_ids[np.argsort(dataset.row_counts(row_ids)["squared_lengths"])[-256:]]
-    return max(map(dataset.read_row, sorted(dearest.tolist())), key=lambda row: row.lengths.max())
-
-
-def largest_id(dataset: RowSource, embeddings: int) -> int:
+def largest_id(source: RowSource, embeddings: int) -> int:
     """Reads rows only if the vocabulary does not rule out an id beyond the embeddings."""
-    if dataset.tokenizer and dataset.tokenizer.vocab_size <= embeddings:
-        return dataset.tokenizer.vocab_size - 1
-    row_ids = dataset.row_ids(np.arange(min(len(dataset), _SCANNED_ROWS)), None)
-    return max(int(dataset.read_row(row_id).input_ids.max()) for row_id in row_ids.tolist())
+    if source.tokenizer and source.tokenizer.vocab_size <= embeddings:
+        return source.tokenizer.vocab_size - 1
+    row_ids = source.row_ids(np.arange(min(len(source), _SCANNED_ROWS)), None)
+    return max(int(source.read_row(row_id).input_ids.max()) for row_id in row_ids.tolist())
 
 
 def compare_positions(
-    model: Any, dataset: RowSource, longest: int
+    model: Any, source: RowSource, longest: int
 ) -> tuple[int, list[str], list[str]]:
     """The longest segment that the model takes, then problems and notes."""
     stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if not isinstance(stated, int) or stated < 1:
-        return dataset.layout.seq_len, [], []
+        return source.layout.seq_len, [], []
     limit = stated - int(model_positions(torch.zeros(1, 1), model.config).max())
     if longest <= limit:
         return limit, [], []
@@ -98,11 +88,8 @@ def _stored_tokenizer(model: Any) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None
 
 
-def _dataset_vocabulary(dataset: RowSource) -> dict[str, int]:
+def _vocabulary(source: RowSource) -> dict[str, int]:
     from tokenizers import Tokenizer
 
-    while isinstance(dataset, Mixture):
-        dataset = next(part for part in dataset.datasets if part.tokenizer)
-    if not isinstance(dataset, PackedArrowDataset) or not (dataset.path / TOKENIZER).is_file():
-        return {}
-    return Tokenizer.from_buffer((dataset.path / TOKENIZER).read_bytes()).get_vocab()
+    stored = source.tokenizer_json()
+    return Tokenizer.from_buffer(stored).get_vocab() if stored else {}

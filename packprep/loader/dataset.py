@@ -1,32 +1,62 @@
-"""A built dataset, memory-mapped: any row in constant time."""
+"""Datasets as users hold them. The loader works on the `RowSource` behind each."""
 
 import operator
 import os
-import warnings
-from bisect import bisect_right
-from itertools import accumulate
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from torch.utils.data import Dataset
 
-from packprep.errors import PackprepError, UsageError
-from packprep.formats.manifest import MANIFEST, read_manifest
-from packprep.formats.row_counts import RowCounts
-from packprep.formats.shard import Shard, read_shard, unpack_bits
+from packprep.errors import UsageError
 from packprep.formats.storage import Url, locate
-from packprep.loader.assemble import Row, RowLayout
-from packprep.loader.cache import ShardCache, default_cache_dir
-from packprep.loader.order import shuffled
+from packprep.loader.assemble import assemble
+from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowSource
-from packprep.loader.windows import WindowedPass
-
-# A mapping holds no descriptor, but Linux allows a process only 65,530 mappings.
-MAX_MAPPED_SHARDS = 1024
-DEFAULT_CACHE_BYTES = 20 << 30
+from packprep.loader.stored import StoredRows
 
 
-class PackedArrowDataset(RowSource):
+class PackedDataset(Dataset[PackedBatch]):
+    """A stored dataset or a mix. `ds[i]` is row i, as a batch of one row."""
+
+    _source: RowSource
+
+    @property
+    def seq_len(self) -> int:
+        """The most tokens that a row may hold."""
+        return self._source.layout.seq_len
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The tokenizer's, or None for a dataset built from ids without one."""
+        tokenizer = self._source.tokenizer
+        return tokenizer.vocab_size if tokenizer else None
+
+    @property
+    def pairs(self) -> bool:
+        """Whether real segments come as chosen, rejected."""
+        return self._source.layout.pairs
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> PackedBatch:
+        index, source, rows = operator.index(index), self._source, len(self._source)
+        if not -rows <= index < rows:
+            raise IndexError(f"There is no row {index:,}: the dataset has {rows:,} rows.")
+        return assemble([source.read_row(source.row_id_at(index % rows))], source.layout)
+
+    def __iter__(self) -> Iterator[PackedBatch]:
+        return (self[index] for index in range(len(self)))
+
+    def to_hf_dataset(self) -> Any:
+        """A `datasets.Dataset` of `input_ids`, `labels` and `seq_lengths`, for TRL's SFTTrainer."""
+        from packprep.loader.trl_view import hf_view
+
+        return hf_view(self, self._source)
+
+
+class PackedArrowDataset(PackedDataset):
     """The folder or URL that `packprep build` wrote. `ds[i]` is row i, as a batch of one row.
 
     With `shuffle_window`, a loader shuffles that many shards at a time instead of all rows at once.
@@ -39,156 +69,29 @@ class PackedArrowDataset(RowSource):
         *,
         shuffle_window: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int = 20 << 30,
     ) -> None:
-        if shuffle_window is not None and operator.index(shuffle_window) < 1:
-            raise UsageError(f"shuffle_window is {shuffle_window}. Give 1 or more shards, or None.")
+        window = None if shuffle_window is None else operator.index(shuffle_window)
+        if window is not None and window < 1:
+            raise UsageError(f"shuffle_window is {window}. Give 1 or more shards, or None.")
         location = locate(path)
-        self.path = location if isinstance(location, Url) else location.absolute()
-        self.manifest = manifest = read_manifest(self.path)
-        self._first_rows = [0, *accumulate(shard.rows for shard in manifest.shards)]
-        self.stored_rows = self._first_rows[-1]
-        self.tokenizer, self.fingerprint = manifest.tokenizer, manifest.fingerprint
-        self._window = shuffle_window
-        if shuffle_window:  # A state saved under one order means nothing under another.
-            self.fingerprint += f"-window{shuffle_window}"
-        self.layout = RowLayout(
-            seq_len=manifest.seq_len,
-            align=manifest.align,
-            max_segments=manifest.stats["segments_per_row"]["max"],
-            pairs=manifest.kind == "preference" and not manifest.labelled,
-            labelled=manifest.labelled,
-        )
-        self._cache = None
-        if isinstance(self.path, Url):
-            largest = max(shard.bytes for shard in manifest.shards)
-            folder = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
-            self._cache = ShardCache(self.path, folder, int(cache_bytes), largest)
-        self._reset()
+        location = location if isinstance(location, Url) else location.absolute()
+        folder = Path(cache_dir).expanduser() if cache_dir else None
+        self._path = str(location)
+        self._source = StoredRows(location, window, folder, int(cache_bytes))
 
-    def _reset(self) -> None:
-        self._mapped: dict[int, Shard] = {}
-        self._last_opened = -1
-        self._stamp: tuple[int, int] | None = None
-        self._counts = RowCounts(self.path, len(self))
-        self._passes: dict[tuple[int, ...], WindowedPass] = {}
-        self._prefetched: tuple[int, ...] = ()
-
-    def __len__(self) -> int:
-        return self.stored_rows
+    @property
+    def path(self) -> str:
+        """The absolute folder, or the URL."""
+        return self._path
 
     def __repr__(self) -> str:
-        return f"PackedArrowDataset({str(self.path)!r})"
+        return f"PackedArrowDataset({self._path!r})"
 
-    def row_ids(self, positions: np.ndarray, key: tuple[int, ...] | None) -> np.ndarray:
-        if key is None:
-            self._passes = {}
-            return positions % len(self)
-        if not self._window:
-            self._warn_if_thrashing(len(self.manifest.shards))
-            return shuffled(positions, len(self), key)
-        self._warn_if_thrashing(min(self._window, len(self.manifest.shards)))
-        passes, places = np.divmod(positions, len(self))
-        known, self._passes, ids = self._passes, {}, np.empty_like(positions)
-        for number in np.unique(passes).tolist():
-            name = (*key, number)
-            order = known.get(name) or WindowedPass(np.array(self._first_rows), self._window, name)
-            ids[passes == number] = order.row_ids(places[passes == number])
-            self._passes[name] = order
-        return ids
 
-    def _warn_if_thrashing(self, needed: int) -> None:
-        if self._cache and self._cache.capacity < needed:
-            warnings.warn(
-                f"{self.path}: the shuffle draws on {needed:,} shards at once but the cache holds "
-                f"{self._cache.capacity:,}, so shards will be downloaded again and again. Raise "
-                f"cache_bytes, or pass shuffle_window={max(1, self._cache.capacity // 3)}.",
-                stacklevel=1,
-            )
-
-    def prefetch(self, row_ids: np.ndarray) -> None:
-        if not (self._cache and self._window and self._passes and len(row_ids)):
-            return
-        name, order = next(iter(self._passes.items()))
-        window = order.window_of(bisect_right(self._first_rows, row_ids[0]) - 1)
-        if self._prefetched != (*name, window):
-            self._prefetched = (*name, window)
-            # Slower readers may still be in the last window, which must not be evicted.
-            ahead = [window, window + 1][: max(0, self._cache.capacity // self._window - 1)]
-            shards = self.manifest.shards
-            self._cache.prefetch(shards[n] for w in ahead for n in order.shards_of(w))
-
-    def row_counts(self, row_ids: np.ndarray) -> np.ndarray:
-        counts = self._counts.take(row_ids)
-        self._require_unchanged()
-        return counts
-
-    def _require_unchanged(self) -> None:
-        """Files are opened late and by name, so a rebuild would slip in other rows."""
-        if isinstance(self.path, Url):
-            return  # Every download is held to its checksum.
-        file = self.path / MANIFEST
-        stamp = (file.stat().st_ino, file.stat().st_mtime_ns) if file.exists() else None
-        if stamp is None or stamp != self._stamp:
-            if stamp is None or read_manifest(self.path).shards != self.manifest.shards:
-                raise PackprepError(
-                    f"{self.path} was rebuilt or removed while in use. Open it again."
-                )
-            self._stamp = stamp
-
-    def read_row(self, row_id: int) -> Row:
-        number = bisect_right(self._first_rows, row_id) - 1
-        shard, row = self._shard(number), row_id - self._first_rows[number]
-        start, stop = shard.token_offsets[row : row + 2].tolist()
-        first, last = shard.segment_offsets[row : row + 2].tolist()
-        ids, doc_ids = shard.input_ids[start:stop], shard.doc_ids[first:last]
-        bounds = shard.cu_seqlens[first + row : last + row + 1]
-        # Kernels trust boundaries, and a wrong one makes them read and write other memory.
-        if not (
-            min(start, first) >= 0
-            and 0 < len(ids) == stop - start <= self.layout.seq_len
-            and 0 < len(doc_ids) == last - first == len(bounds) - 1
-            and bounds[0] == 0
-            and bounds[-1] == len(ids)
-            and not np.count_nonzero(bounds[1:] <= bounds[:-1])
-        ):
-            raise PackprepError(
-                f"{self.path / self.manifest.shards[number].name}: the boundaries of its row "
-                f"{row:,} are damaged. Copy the shard again, or build the dataset again."
-            )
-        return Row(
-            ids,
-            bounds[1:] - bounds[:-1],
-            doc_ids,
-            None if shard.loss_mask is None else unpack_bits(shard.loss_mask, start, stop),
-            None if shard.desirable is None else unpack_bits(shard.desirable, first, last),
+def source_of(dataset: object, taker: str) -> RowSource:
+    if not isinstance(dataset, PackedDataset):
+        raise UsageError(
+            f"{taker} takes a PackedArrowDataset or a mix of them, not a {type(dataset).__name__}."
         )
-
-    def _shard(self, number: int) -> Shard:
-        if (shard := self._mapped.get(number)) is None:
-            shard = self._open(number)
-            for oldest in list(self._mapped)[: max(0, len(self._mapped) + 1 - MAX_MAPPED_SHARDS)]:
-                self._mapped.pop(oldest, None)
-            self._mapped[number] = shard
-        return shard
-
-    def _open(self, number: int) -> Shard:
-        shards, cache = self.manifest.shards, self._cache
-        if cache is None:
-            self._require_unchanged()
-            return read_shard(Path(str(self.path)), shards[number])
-        shard = cache.open(shards[number])
-        # An evicted file keeps its disk space for as long as it is mapped.
-        self._mapped = {n: s for n, s in self._mapped.items() if cache.holds(shards[n])}
-        if not self._window and number == self._last_opened + 1 and cache.capacity > 2:
-            cache.prefetch(shards[number + 1 : number + 2])
-        self._last_opened = number
-        return shard
-
-    # Pickling a mapping would copy the whole shard into each worker.
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_mapped", "_counts", "_passes"))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._reset()
+    return dataset._source

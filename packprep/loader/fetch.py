@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from packprep.loader.assemble import Row, RowLayout, Step, assemble
+from packprep.loader.assemble import Step, assemble
 from packprep.loader.batch import PackedBatch
-from packprep.loader.source import RowSource
+from packprep.loader.source import Row, RowLayout, RowSource
 
 
 class Plan(NamedTuple):
@@ -38,19 +38,23 @@ class _Fetched:
 class Fetcher(Dataset[_Fetched]):
     """All that a worker gets. It keeps no place, so the number of workers changes nothing."""
 
-    dataset: RowSource
+    source: RowSource
     static_rows: int | None
     num_workers: int
     prefetch_factor: int
     pin_memory: bool
 
     def __getitem__(self, plan: Plan) -> _Fetched:
-        rows = [self.dataset.read_row(row_id) for row_id in plan.row_ids]
-        return _Fetched(rows, self.dataset.layout, self.static_rows, plan.step)
+        rows = [self.source.read_row(row_id) for row_id in plan.row_ids]
+        return _Fetched(rows, self.source.layout, self.static_rows, plan.step)
 
     def batches(self, plans: Iterator[Plan]) -> Iterator[PackedBatch]:
         if not self.num_workers and not self.pin_memory:
-            return (self[plan].batch() for plan in plans)
+            read, layout = self.source.read_row, self.source.layout
+            return (
+                assemble(list(map(read, row_ids)), layout, self.static_rows, step)
+                for row_ids, step in plans
+            )
         loader = DataLoader(
             self,
             batch_size=None,

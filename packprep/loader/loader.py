@@ -9,12 +9,12 @@ import numpy as np
 
 from packprep.errors import PackprepError, UsageError
 from packprep.loader.assemble import Step
+from packprep.loader.dataset import PackedDataset, source_of
 from packprep.loader.fetch import Fetcher, Plan
 from packprep.loader.order import deal, deal_by_cost
 from packprep.loader.ranks import find_ranks, require_no_new_ranks
-from packprep.loader.source import RowSource
 
-STATE_VERSION = 1
+_STATE_VERSION = 1
 _ROWS_PLANNED_AT_ONCE = 4096
 
 
@@ -28,7 +28,7 @@ class PackedLoader:
 
     def __init__(
         self,
-        dataset: RowSource,
+        dataset: PackedDataset,
         rows_per_batch: int = 4,
         *,
         seed: int = 0,
@@ -45,17 +45,20 @@ class PackedLoader:
         context_parallel: Any = None,
         layout: str = "contiguous",
     ) -> None:
-        if not isinstance(dataset, RowSource):
-            raise UsageError("PackedLoader takes a PackedArrowDataset, or a mix of them.")
         self.dataset = dataset
+        self._source = source = source_of(dataset, "PackedLoader")
         self.rank, self.world_size, context = find_ranks(
-            rank, world_size, context_parallel, layout, dataset.layout.align
+            rank, world_size, context_parallel, layout, source.layout.align
         )
         self._context = context
         self._assumed_alone = world_size is None and self.world_size == 1 and context is None
         self.rows_per_batch = _at_least(1, "rows_per_batch", rows_per_batch)
         self.accumulation_steps = _at_least(1, "accumulation_steps", accumulation_steps)
-        self._seed, self._shuffle, self._balance = operator.index(seed), shuffle, balance
+        self._seed, self._shuffle, self._balance = (
+            operator.index(seed),
+            bool(shuffle),
+            bool(balance),
+        )
         self._step_rows = self.world_size * self.accumulation_steps * self.rows_per_batch
         self._least_step_rows = self._step_rows if drop_last else 1
         if len(dataset) < self._least_step_rows:
@@ -64,7 +67,7 @@ class PackedLoader:
                 "an epoch would be empty. Take fewer rows a step, or turn drop_last off."
             )
         self._fetcher = Fetcher(
-            dataset=dataset,
+            source=source,
             static_rows=self.rows_per_batch if static_shapes else None,
             num_workers=_at_least(0, "num_workers", num_workers),
             prefetch_factor=_at_least(1, "prefetch_factor", prefetch_factor),
@@ -106,35 +109,43 @@ class PackedLoader:
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank."""
         return {
-            "version": STATE_VERSION,
-            "dataset": self.dataset.fingerprint,
+            "version": _STATE_VERSION,
+            "dataset": self._source.fingerprint,
             "seed": self._seed,
             "shuffle": self._shuffle,
             "epoch": self._epoch,
             "rows": self._rows_done,
             "batches": self._batches_done,
-            "split": self._split(),
+            **self._split(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes over the saved order and place. Ranks, batch size and workers may differ."""
-        whole = isinstance(state, Mapping) and self.state_dict().keys() <= state.keys()
-        if not whole or state["version"] != STATE_VERSION:
-            raise PackprepError("This is not a state that this version of PackedLoader saves.")
-        if state["dataset"] != self.dataset.fingerprint:
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > _STATE_VERSION:
+            raise PackprepError(
+                f"This loader state has version {version}, which is newer than this packprep reads "
+                f"({_STATE_VERSION}). Upgrade packprep."
+            )
+        if version != _STATE_VERSION or not self.state_dict().keys() <= state.keys():
+            raise PackprepError("This is not a state that PackedLoader.state_dict() gave.")
+        if state["dataset"] != self._source.fingerprint:
             raise PackprepError(
                 "This state was saved for another dataset or mix, so resuming would skip and "
                 "repeat rows. Use the same data and weights, or start without the state."
             )
-        if state["batches"] and list(state["split"]) != self._split():
+        changed = [
+            f"{name}={state[name]}" for name, own in self._split().items() if state[name] != own
+        ]
+        if state["batches"] and changed:
             raise PackprepError(
-                "This state was saved between a step's accumulated batches, so it needs the same "
-                f"[world_size, accumulation_steps, rows_per_batch, balance]: {state['split']}. "
-                "Save after the optimizer steps to be free to change them."
+                "This state was saved between a step's accumulated batches, so it needs "
+                f"{', '.join(changed)} again. Save after the optimizer steps to be free to change "
+                "how a step is divided."
             )
         epoch, rows, batches = (int(state[name]) for name in ("epoch", "rows", "batches"))
         if epoch < 0 or not (
-            0 <= rows < len(self.dataset) and 0 <= batches < self.accumulation_steps
+            0 <= rows < len(self._source) and 0 <= batches < self.accumulation_steps
         ):
             raise PackprepError("This state is damaged: its place lies outside the dataset.")
         self._seed, self._shuffle = int(state["seed"]), bool(state["shuffle"])
@@ -145,18 +156,23 @@ class PackedLoader:
     def balance_report(self, steps: int = 1000) -> dict[str, float]:
         """The slowest rank's attention cost over the mean rank's, with and without `balance`."""
         plain = balanced = total = 0.0
-        for _, counts in islice(self._steps(self._epoch, 0), steps):
-            costs = counts["squared_lengths"]
+        for _, costs, _ in islice(self._steps(self._epoch, 0), _at_least(1, "steps", steps)):
             plain += max(int(costs[hand].sum()) for hand in deal(len(costs), self.world_size))
             balanced += max(int(costs[h].sum()) for h in deal_by_cost(costs, self.world_size))
             total += int(costs.sum()) / self.world_size
         return {"unbalanced": plain / total, "balanced": balanced / total, "gain": plain / balanced}
 
-    def _split(self) -> list[int]:
-        return [self.world_size, self.accumulation_steps, self.rows_per_batch, int(self._balance)]
+    def _split(self) -> dict[str, int]:
+        """How a step is divided."""
+        return {
+            "world_size": self.world_size,
+            "accumulation_steps": self.accumulation_steps,
+            "rows_per_batch": self.rows_per_batch,
+            "balance": self._balance,
+        }
 
     def _steps_after(self, rows: int) -> int:
-        return (len(self.dataset) - rows - self._least_step_rows) // self._step_rows + 1
+        return (len(self._source) - rows - self._least_step_rows) // self._step_rows + 1
 
     def _count_batch(self) -> None:
         self._batches_done += 1
@@ -168,34 +184,38 @@ class PackedLoader:
         if self._steps_after(self._rows_done) <= 0:
             self._epoch, self._rows_done, self._batches_done = self._epoch + 1, 0, 0
 
-    def _steps(self, epoch: int, start: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The ids and counts of each step's rows, over all ranks."""
-        size, step = len(self.dataset), self._step_rows
+    def _steps(self, epoch: int, start: int) -> Iterator[tuple[np.ndarray, np.ndarray, Step]]:
+        """The ids and attention costs of each step's rows over all ranks, and their totals."""
+        size, step = len(self._source), self._step_rows
         key = (self._seed,) if self._shuffle else None
         stop = min(start + self._steps_after(start) * step, size)
         block = max(_ROWS_PLANNED_AT_ONCE // step, 1) * step
         for first in range(start, stop, block):
             positions = np.arange(first, min(first + block, stop)) + epoch * size
-            ids = self.dataset.row_ids(positions, key)
-            counts = self.dataset.row_counts(ids)
-            for at in range(0, len(ids), step):
-                yield ids[at : at + step], counts[at : at + step]
+            ids = self._source.row_ids(positions, key)
+            counts = self._source.row_counts(ids)
+            costs, starts = counts["squared_lengths"], np.arange(0, len(ids), step)
+            totals = (
+                np.add.reduceat(counts[name], starts, dtype=np.int64).tolist()
+                for name in ("targets", "segments")
+            )
+            for at, targets, segments in zip(starts.tolist(), *totals, strict=True):
+                own = slice(at, at + step)
+                yield ids[own], costs[own], Step(targets, segments, self.world_size)
 
     def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
-        usual_hand = deal(self._step_rows, self.world_size)[self.rank]
-        for ids, counts in self._steps(epoch, start):
-            self.dataset.prefetch(ids)
+        size = self.rows_per_batch
+        share = size * self.accumulation_steps
+        for ids, costs, step in self._steps(epoch, start):
+            self._source.prefetch(ids)
             if self._balance:
-                hand = deal_by_cost(counts["squared_lengths"], self.world_size)[self.rank]
+                own = ids[deal_by_cost(costs, self.world_size)[self.rank]].tolist()
             elif len(ids) < self._step_rows:
-                hand = deal(len(ids), self.world_size)[self.rank]
-            else:
-                hand = usual_hand
-            own, size = ids[hand].tolist(), self.rows_per_batch
-            targets, segments = sum(counts["targets"].tolist()), sum(counts["segments"].tolist())
-            step = Step(targets, segments, self.world_size)
-            for number in range(self.accumulation_steps):
-                yield Plan(own[number * size : (number + 1) * size], step)
+                own = ids[deal(len(ids), self.world_size)[self.rank]].tolist()
+            else:  # What `deal` gives, sooner.
+                own = ids[self.rank * share : (self.rank + 1) * share].tolist()
+            for at in range(0, share, size):
+                yield Plan(own[at : at + size], step)
 
 
 def _at_least(least: int, name: str, value: int) -> int:

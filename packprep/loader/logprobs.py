@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.errors import UsageError
-from packprep.loader.batch import IGNORE, PackedBatch
+from packprep.loader.batch import IGNORE, PackedBatch, shifted_labels, token_segments
 
 
 def segment_logprobs(logits: Tensor, batch: PackedBatch) -> Tensor:
@@ -20,8 +20,7 @@ def segment_logprobs(logits: Tensor, batch: PackedBatch) -> Tensor:
             "Pass the model's whole output for this batch, unshifted."
         )
     logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
-    # The first label is -100, so rolling it to the end shifts without slicing the logits.
-    following = batch.labels.roll(-1).to(logits.device)
+    following = shifted_labels(batch).to(logits.device)
     losses = functional.cross_entropy(logits, following, ignore_index=IGNORE, reduction="none")
-    segments = batch.token_segments().to(logits.device)
+    segments = token_segments(batch).to(logits.device)
     return losses.new_zeros(len(batch.doc_ids)).index_add(0, segments, -losses)

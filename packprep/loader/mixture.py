@@ -1,7 +1,7 @@
 """Several datasets as one, by weight, with nothing rebuilt."""
 
-import hashlib
 import math
+import operator
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,33 +11,35 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from packprep.errors import PackprepError, UsageError
+from packprep.formats.manifest import digest
 from packprep.formats.row_counts import ROW_DTYPE
-from packprep.loader.assemble import Row
-from packprep.loader.source import RowSource
+from packprep.loader.dataset import PackedDataset, source_of
+from packprep.loader.source import Row, RowSource
 
 _MAX_ROWS = 2**31  # The interleaving multiplies two row counts in 64 bits.
 
 
 def mix(
-    datasets: Sequence[RowSource], weights: Sequence[float], *, rows: int | None = None
+    datasets: Sequence[PackedDataset], weights: Sequence[float], *, rows: int | None = None
 ) -> "Mixture":
     """Each dataset supplies its weight's share of the rows.
 
     An epoch has `rows` rows; by default, just enough to show every row of every dataset.
     """
-    if not datasets or not all(isinstance(d, RowSource) and len(d) for d in datasets):
-        raise UsageError("mix takes a list of PackedArrowDatasets, none of them empty.")
+    if isinstance(datasets, PackedDataset) or not datasets:
+        raise UsageError("mix takes a list of one or more datasets.")
+    sources = [source_of(dataset, "mix") for dataset in datasets]
     if len(weights) != len(datasets) or not all(0 <= w < math.inf for w in weights):
         raise UsageError(f"mix needs one weight of 0 or more per dataset, not {list(weights)}.")
     if not any(weights):
         raise UsageError("Every weight is 0. Give at least one dataset a positive weight.")
-    _check_compatible(datasets)
+    _check_compatible(sources)
 
     exact = [Fraction(str(float(weight))) for weight in weights]
     shares = [weight / sum(exact) for weight in exact]
     if rows is None:
         rows = max(math.ceil(len(d) / s) for d, s in zip(datasets, shares, strict=True) if s)
-    if not 0 < rows <= _MAX_ROWS:
+    if not 0 < (rows := operator.index(rows)) <= _MAX_ROWS:
         raise UsageError(f"An epoch would have {rows:,} rows. Set rows= from 1 to {_MAX_ROWS:,}.")
     ends = [math.floor(rows * share) for share in accumulate(shares)]
     quotas = [stop - start for start, stop in pairwise([0, *ends])]
@@ -46,33 +48,43 @@ def mix(
     return Mixture(list(datasets), quotas)
 
 
-class Mixture(RowSource):
-    """Evenly interleaved. A dataset is reshuffled whenever it runs out, even within an epoch."""
+class Mixture(PackedDataset):
+    """What `mix` returns."""
 
-    def __init__(self, datasets: list[RowSource], quotas: list[int]) -> None:
-        self.datasets, self._quotas = datasets, quotas
-        self._first_ids = [0, *accumulate(dataset.stored_rows for dataset in datasets)]
-        self.stored_rows = self._first_ids[-1]
-        self.tokenizer = next((d.tokenizer for d in datasets if d.tokenizer), None)
-        self.layout = replace(
-            datasets[0].layout,
-            seq_len=max(dataset.layout.seq_len for dataset in datasets),
-            max_segments=max(dataset.layout.max_segments for dataset in datasets),
-        )
-        identity = repr(([dataset.fingerprint for dataset in datasets], quotas))
-        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    def __init__(self, datasets: list[PackedDataset], quotas: list[int]) -> None:
+        self._datasets, self._quotas = datasets, quotas
+        self._source = _MixedRows([source_of(dataset, "mix") for dataset in datasets], quotas)
 
     @property
     def repeats(self) -> list[float]:
         """How many times an epoch passes over each dataset."""
-        return [quota / len(d) for d, quota in zip(self.datasets, self._quotas, strict=True)]
+        return [quota / len(d) for d, quota in zip(self._datasets, self._quotas, strict=True)]
+
+    def __repr__(self) -> str:
+        parts = (f"{d!r} x {n:.3g}" for d, n in zip(self._datasets, self.repeats, strict=True))
+        return f"<mix of {len(self):,} rows: {', '.join(parts)}>"
+
+
+class _MixedRows(RowSource):
+    """Evenly interleaved. A source is reshuffled whenever it runs out, even within an epoch."""
+
+    def __init__(self, sources: list[RowSource], quotas: list[int]) -> None:
+        self._sources, self._quotas = sources, quotas
+        self._first_ids = [0, *accumulate(source.stored_rows for source in sources)]
+        self.stored_rows = self._first_ids[-1]
+        self.tokenizer = next((source.tokenizer for source in sources if source.tokenizer), None)
+        self.layout = replace(
+            sources[0].layout,
+            seq_len=max(source.layout.seq_len for source in sources),
+            max_segments=max(source.layout.max_segments for source in sources),
+        )
+        self.fingerprint = digest([[source.fingerprint for source in sources], quotas])
 
     def __len__(self) -> int:
         return sum(self._quotas)
 
-    def __repr__(self) -> str:
-        parts = (f"{d!r} x {n:.3g}" for d, n in zip(self.datasets, self.repeats, strict=True))
-        return f"<mix of {len(self):,} rows: {', '.join(parts)}>"
+    def tokenizer_json(self) -> bytes | None:
+        return next((source.tokenizer_json() for source in self._sources if source.tokenizer), None)
 
     def row_id_at(self, index: int) -> int:
         return int(self.row_ids(np.array([index]), (0,))[0])
@@ -81,44 +93,44 @@ class Mixture(RowSource):
         epochs, places = np.divmod(positions, len(self))
         result, pending = np.empty_like(positions), np.arange(len(positions))
         left = len(self)
-        # Each dataset in turn takes `quota` evenly spaced places of those that are left.
-        for number, (dataset, quota) in enumerate(zip(self.datasets, self._quotas, strict=True)):
+        # Each source in turn takes `quota` evenly spaced places of those that are left.
+        for number, (source, quota) in enumerate(zip(self._sources, self._quotas, strict=True)):
             if quota == 0:
                 continue
             before = places * quota // left
             taken = (places + 1) * quota // left > before
             own = epochs[pending[taken]] * quota + before[taken]
-            ids = dataset.row_ids(own, None if key is None else (*key, number))
+            ids = source.row_ids(own, None if key is None else (*key, number))
             result[pending[taken]] = ids + self._first_ids[number]
             pending, places, left = pending[~taken], (places - before)[~taken], left - quota
         return result
 
     def row_counts(self, row_ids: np.ndarray) -> np.ndarray:
         counts = np.empty(len(row_ids), ROW_DTYPE)
-        for dataset, (first, stop) in zip(self.datasets, pairwise(self._first_ids), strict=True):
+        for source, (first, stop) in zip(self._sources, pairwise(self._first_ids), strict=True):
             own = (first <= row_ids) & (row_ids < stop)
-            counts[own] = dataset.row_counts(row_ids[own] - first)
+            counts[own] = source.row_counts(row_ids[own] - first)
         return counts
 
     def prefetch(self, row_ids: np.ndarray) -> None:
-        for dataset, (first, stop) in zip(self.datasets, pairwise(self._first_ids), strict=True):
-            dataset.prefetch(row_ids[(first <= row_ids) & (row_ids < stop)] - first)
+        for source, (first, stop) in zip(self._sources, pairwise(self._first_ids), strict=True):
+            source.prefetch(row_ids[(first <= row_ids) & (row_ids < stop)] - first)
 
     def read_row(self, row_id: int) -> Row:
         number = bisect_right(self._first_ids, row_id) - 1
-        return self.datasets[number].read_row(row_id - self._first_ids[number])
+        return self._sources[number].read_row(row_id - self._first_ids[number])
 
 
-def _check_compatible(datasets: Sequence[RowSource]) -> None:
-    vocabularies = {d.tokenizer.vocab_hash: d.tokenizer.name for d in datasets if d.tokenizer}
+def _check_compatible(sources: Sequence[RowSource]) -> None:
+    vocabularies = {s.tokenizer.vocab_hash: s.tokenizer.name for s in sources if s.tokenizer}
     if len(vocabularies) > 1:
         raise PackprepError(
             f"These datasets have different tokenizers ({', '.join(vocabularies.values())}), so "
             "one id would mean different text. Build them all with the same --tokenizer."
         )
-    if len({dataset.layout.align for dataset in datasets}) > 1:
+    if len({source.layout.align for source in sources}) > 1:
         raise PackprepError("These datasets are aligned differently. Build them with one --align.")
-    if len({(dataset.layout.pairs, dataset.layout.labelled) for dataset in datasets}) > 1:
+    if len({(source.layout.pairs, source.layout.labelled) for source in sources}) > 1:
         raise PackprepError(
             "Pairs, KTO-labelled rows and plain rows need different losses and cannot share a "
             "batch. Give each kind its own loader."

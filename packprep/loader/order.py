@@ -2,10 +2,12 @@
 
 import hashlib
 import heapq
+from collections.abc import Callable
 
 import numpy as np
 
-# Saved loader states depend on every constant here.
+_MAX_TABLE = 4**7
+# Saved loader states depend on every constant below.
 _ROUNDS = 8
 _MIN_HALF_BITS = 3  # Narrower networks favour some orders visibly.
 
@@ -15,14 +17,15 @@ def shuffled(positions: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarr
     passes, values = np.divmod(positions.astype(np.uint64), np.uint64(size))
     # Hashed together, not added: seed 0's second pass must not be seed 1's first.
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
-    keys = _scramble(_scramble(passes) ^ np.uint64(int.from_bytes(digest, "little")))
+    salt = np.uint64(int.from_bytes(digest, "little"))
     half = max(-(-(size - 1).bit_length() // 2), _MIN_HALF_BITS)
-    # The network permutes a power of four; stepping on until inside range(size) stays one-to-one.
-    pending = np.arange(len(values))
-    while len(pending):
-        values[pending] = _feistel(values[pending], keys[pending], half)
-        pending = pending[values[pending] >= size]
-    return values.astype(np.int64)
+    if len(passes) and 4**half <= _MAX_TABLE and (passes == passes[0]).all():
+        # A small dataset starts epochs often. One run of the network then serves every step below.
+        everything = np.arange(4**half, dtype=np.uint64)
+        table = _feistel(everything, _scramble(_scramble(passes[:1]) ^ salt), half).view(np.int64)
+        return _walk(values.view(np.int64), size, lambda values, _: table[values])
+    keys = _scramble(_scramble(passes) ^ salt)
+    return _walk(values, size, lambda values, places: _feistel(values, keys[places], half))
 
 
 def deal(rows: int, ranks: int) -> list[np.ndarray]:
@@ -41,6 +44,17 @@ def deal_by_cost(costs: np.ndarray, ranks: int) -> list[np.ndarray]:
         if len(hands[rank]) < room[rank]:
             heapq.heappush(loads, (load + int(costs[place]), rank))
     return [np.array(hand, np.int64) for hand in hands]
+
+
+def _walk(
+    values: np.ndarray, size: int, permute: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """The network permutes a power of four; stepping on until below `size` stays one-to-one."""
+    pending = np.arange(len(values))
+    while len(pending):
+        values[pending] = moved = permute(values[pending], pending)
+        pending = pending[moved >= size]
+    return values.astype(np.int64)
 
 
 def _feistel(values: np.ndarray, keys: np.ndarray, half: int) -> np.ndarray:

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.errors import UsageError
-from packprep.loader.batch import IGNORE, PackedBatch
+from packprep.loader.batch import IGNORE, PackedBatch, shifted_labels
 from packprep.loader.layouts import padded_bounds, segment_multiple
 from packprep.loader.parallel_attention import process_group
-from packprep.loader.part import PackedPart, pad_to_multiple, shifted_labels
+from packprep.loader.part import PackedPart, pad_to_multiple
 
 
 def ring_flash_attn_arguments(part: PackedPart, group: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.errors import UsageError
-from packprep.loader.batch import IGNORE, PADDING_DOC, PackedBatch
+from packprep.loader.batch import IGNORE, PADDING_DOC, PackedBatch, shifted_labels
 from packprep.loader.layouts import chunk_order, misaligned, padded_bounds, segment_multiple
 
 
@@ -122,10 +122,6 @@ def shard(batch: PackedBatch, rank: int, world_size: int, layout: str) -> Packed
         layout=layout,
         _order=order,
     )
-
-
-def shifted_labels(batch: PackedBatch) -> Tensor:
-    return batch.labels.roll(-1)  # The first label, which comes round to the end, is -100.
 
 
 def pad_to_multiple(batch: PackedBatch, multiple: int) -> PackedBatch:

@@ -1,19 +1,34 @@
-"""What a stored dataset and a mix have in common, and all that the loader asks of either."""
+"""Stored rows, and all that the loader asks of a dataset or a mix to get them."""
 
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from torch.utils.data import Dataset
 
 from packprep.formats.manifest import TokenizerInfo
-from packprep.loader.assemble import Row, RowLayout, assemble
-from packprep.loader.batch import PackedBatch
 
 
-class RowSource(Dataset[PackedBatch], ABC):
+class Row(NamedTuple):
+    input_ids: np.ndarray
+    lengths: np.ndarray
+    doc_ids: np.ndarray
+    loss_mask: np.ndarray | None
+    desirable: np.ndarray | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowLayout:
+    """What holds for every row of a dataset."""
+
+    seq_len: int
+    align: int
+    max_segments: int
+    pairs: bool
+    labelled: bool
+
+
+class RowSource(ABC):
     """Rows have ids below `stored_rows`. An epoch is `len(self)` positions of an endless stream."""
 
     layout: RowLayout
@@ -23,6 +38,10 @@ class RowSource(Dataset[PackedBatch], ABC):
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    @abstractmethod
+    def row_id_at(self, index: int) -> int:
+        """The row that indexing gives."""
 
     @abstractmethod
     def row_ids(self, positions: np.ndarray, key: tuple[int, ...] | None) -> np.ndarray:
@@ -39,20 +58,6 @@ class RowSource(Dataset[PackedBatch], ABC):
     def prefetch(self, row_ids: np.ndarray) -> None:
         """Says that a loader has come to these rows, so that downloads can run ahead of it."""
 
-    def row_id_at(self, index: int) -> int:
-        return index
-
-    def __getitem__(self, index: int) -> PackedBatch:
-        index = operator.index(index)
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no row {index:,}: the dataset has {len(self):,} rows.")
-        return assemble([self.read_row(self.row_id_at(index % len(self)))], self.layout)
-
-    def __iter__(self) -> Iterator[PackedBatch]:
-        return (self[index] for index in range(len(self)))
-
-    def to_hf_dataset(self) -> Any:
-        """A `datasets.Dataset` of `input_ids`, `labels` and `seq_lengths`, for TRL's SFTTrainer."""
-        from packprep.loader.trl_view import hf_view
-
-        return hf_view(self)
+    @abstractmethod
+    def tokenizer_json(self) -> bytes | None:
+        """The stored file of `tokenizer`."""

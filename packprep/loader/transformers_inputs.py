@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from packprep.errors import UsageError
-from packprep.loader.batch import PackedBatch, collate
+from packprep.loader.batch import PackedBatch, collate, token_segments
 
 # Their position tables reserve the rows up to the pad id.
 _POSITIONS_AFTER_PAD_ID = frozenset(
@@ -22,7 +22,7 @@ def model_inputs(batch: PackedBatch, config: Any) -> dict[str, Any]:
         "input_ids": batch.input_ids[None],
         "labels": batch.labels[None],
         "position_ids": model_positions(batch.position_ids[None], config),
-        "seq_idx": batch.token_segments()[None],
+        "seq_idx": token_segments(batch)[None],
         "cu_seq_lens_q": batch.cu_seqlens,
         "cu_seq_lens_k": batch.cu_seqlens,
         "max_length_q": batch.max_seqlen,

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from packprep.errors import UsageError
+from packprep.loader.source import RowSource
 
 
-def hf_view(source: Any) -> Any:
+def hf_view(dataset: Any, source: RowSource) -> Any:
     try:
         import datasets
     except ModuleNotFoundError as error:
@@ -29,11 +30,11 @@ def hf_view(source: Any) -> Any:
     numbers = pa.array(np.arange(len(source)))
     table = pa.table(dict.fromkeys(("input_ids", "labels", "seq_lengths"), numbers))
     view = datasets.Dataset(table, fingerprint=source.fingerprint)
-    return view.with_transform(partial(_read, source))
+    return view.with_transform(partial(_read, dataset))
 
 
-def _read(source: Any, columns: dict[str, list[int]]) -> dict[str, list[list[int]]]:
-    rows = [source[number] for number in next(iter(columns.values()))]
+def _read(dataset: Any, columns: dict[str, list[int]]) -> dict[str, list[list[int]]]:
+    rows = [dataset[number] for number in next(iter(columns.values()))]
     return {
         "input_ids": [row.input_ids.tolist() for row in rows],
         "labels": [row.labels.tolist() for row in rows],

@@ -1,11 +1,12 @@
 import json
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from packprep import PackprepError
 from packprep.formats.manifest import read_manifest
-from packprep.formats.row_counts import read_row_counts
+from packprep.formats.row_counts import RowCounts
 from packprep.formats.shard import read_shard, unpack_bits
 from tests.support import segment, write_dataset
 
@@ -45,7 +46,7 @@ def test_reading_gives_back_the_arrays(folder):
 
 
 def test_a_segments_first_token_is_no_target(folder):
-    assert read_row_counts(folder, 2).tolist() == [(5, 2, 2, 13), (4, 2, 1, 16)]
+    assert RowCounts(folder, 2).take(np.arange(2)).tolist() == [(5, 2, 2, 13), (4, 2, 1, 16)]
 
 
 def test_a_cut_shard_is_named(folder):

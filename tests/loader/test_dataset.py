@@ -10,7 +10,7 @@ import packprep
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import read_manifest
 from packprep.formats.shard import read_shard, write_shard
-from packprep.loader import dataset as dataset_module
+from packprep.loader import stored as stored_module
 from tests.loader.helpers import flat, labels_of, random_rows, real_segments, stored
 from tests.support import segment, write_dataset
 
@@ -121,7 +121,7 @@ def test_damaged_boundaries_never_reach_a_kernel(tmp_path, field, values):
 
 def test_mappings_and_descriptors_are_bounded(tmp_path, monkeypatch):
     process = pytest.importorskip("psutil").Process()
-    monkeypatch.setattr(dataset_module, "MAX_MAPPED_SHARDS", 4)
+    monkeypatch.setattr(stored_module, "MAX_MAPPED_SHARDS", 4)
     dataset = stored(tmp_path, random_rows(40), 32, rows_per_shard=1)
     descriptors = process.num_fds()
     assert len(list(dataset)) == 40
