@@ -1,4 +1,4 @@
-"""Checks text and masks on every chat template that trl ships, and writes docs/templates.md.
+"""Checks text and masks on every chat template that trl ships, for docs/benchmarks.md.
 
 python benchmarks/templates.py            the table
 python benchmarks/templates.py --speed    chats parsed and rendered per second of one core
@@ -7,7 +7,7 @@ python benchmarks/templates.py --speed    chats parsed and rendered per second o
 import argparse
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,36 +16,30 @@ sys.path.insert(0, str(ROOT))
 
 from packprep.pipeline.shapes.detect import detect  # noqa: E402
 from packprep.pipeline.shapes.parse import parse  # noqa: E402
+from tests.pages import rewrite_table  # noqa: E402
 from tests.pipeline.chat import reference  # noqa: E402
 
-PAGE = ROOT / "docs" / "templates.md"
-START = "<!-- The rest of this page is written by benchmarks/templates.py. -->"
+PAGE = ROOT / "docs" / "benchmarks.md"
 
 
 def table():
-    rows, totals = [], Counter()
+    names, totals = defaultdict(list), Counter()
     for name in reference.template_names():
-        outcomes = [reference.judge(name, kind) for kind in reference.CHATS]
-        totals.update(outcome.result for outcome in outcomes)
-        notes = sorted({note for outcome in outcomes for note in outcome.notes})
-        notes = [note.removesuffix(" by the template").split(":")[0] for note in notes]
-        rows.append([name, *(outcome.result for outcome in outcomes), "; ".join(notes)])
+        results = tuple(reference.judge(name, kind).result for kind in reference.CHATS)
+        totals.update(results)
+        names[results].append(name)
     right = sum(totals[result] for result in reference.RIGHT)
     cases = totals.total() - totals["-"]
-    header = ["template", *reference.CHATS, "warnings"]
-    lines = [
-        f"{len(rows)} templates of trl {version('trl')}, against transformers "
-        f"{version('transformers')}, which renders {cases} of the {totals.total()} cases.",
-        "",
-        "| right | by twin | by own tags | by rule | refused | wrong |",
-        "|---|---|---|---|---|---|",
-        f"| {right} ({right / cases:.1%}) | {totals['twin']} | {totals['tags']} "
-        f"| {totals['rule']} | {totals['refused']} | {totals['WRONG']} |",
-        "",
-        *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]),
-    ]
-    print("\n".join(lines[:5]))
-    PAGE.write_text(PAGE.read_text().split(START)[0] + "\n".join([START, "", *lines, ""]))
+    header = [*reference.CHATS, "templates"]
+    rows = [[*results, ", ".join(names[results])] for results in sorted(names, reverse=True)]
+    summary = (
+        f"Of the {sum(map(len, names.values()))} templates of trl {version('trl')}, transformers "
+        f"{version('transformers')} renders {cases} cases: {right} ({right / cases:.1%}) are "
+        f"right,\n{totals['refused']} refused and {totals['WRONG']} wrong.\n"
+    )
+    print(summary)
+    lines = (f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+    rewrite_table(PAGE, "python benchmarks/templates.py", f"{summary}\n{''.join(lines)}")
     return totals["WRONG"]
 
 

@@ -1,4 +1,4 @@
-"""Writes docs/models.md from tiny random models: python -m tests.loader.architectures"""
+"""Writes docs/training.md's table of models: python -m tests.loader.architectures"""
 
 import tempfile
 
@@ -8,9 +8,10 @@ import transformers
 import packprep
 from packprep.loader.pretrained import auto_class
 from tests.loader.helpers import SIZES, random_rows, stored
+from tests.pages import rewrite_table
 from tests.support import ROOT
 
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "training.md"
 WINDOW = {"sliding_window": 4}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
@@ -61,23 +62,8 @@ ARCHITECTURES = {
     "modernbert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
 }
 
-INTRODUCTION = """\
-# Models
-
-Whether each architecture gives the same results packed as one document at a time, according to
-[`packprep check`](training.md#check-a-model). Each is a tiny random model in float32 on a CPU,
-under transformers {version}, given `batch.for_transformers(model.config)`. Your version, kernels
-and patches can change the result, so run the check on your own model.
-
-| result | meaning |
-|---|---|
-| pass | logits and loss agree, and no segment sees another |
-| **leaks** | segments see each other: do not train it on packed rows |
-| **differs** | nothing leaks, but packing changes the logits or the loss |
-| refused | the model or the backend raises an error |
-
-Models with recurrent or convolution layers may do better on a GPU with their own kernels, which
-read `seq_idx`. That has not been tested.
+HEADER = """\
+Under transformers {version}, with `batch.for_transformers(model.config)`:
 
 | `model_type` | default attention | `"packprep"` attention | needs `config` |
 |---|---|---|---|
@@ -119,8 +105,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         dataset = sample_dataset(folder)
         rows = "".join(table_row(name, dataset) for name in ARCHITECTURES)
-    PAGE.write_text(
-        INTRODUCTION.format(version=transformers.__version__)
-        + rows
-        + "\n`python -m tests.loader.architectures` writes this page.\n"
-    )
+    table = HEADER.format(version=transformers.__version__) + rows
+    rewrite_table(PAGE, "python -m tests.loader.architectures", table)

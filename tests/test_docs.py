@@ -1,0 +1,203 @@
+"""The docs' examples run offline, their links resolve, and the reference is complete."""
+
+import ast
+import contextlib
+import inspect
+import io
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tomllib
+from contextvars import copy_context
+
+import pytest
+
+import packprep
+from packprep.cli.main import COMMANDS, command_parser, run
+from packprep.pipeline.options import CHOICES
+from tests.building import CHATML, TINY, tiny
+from tests.cli.calling import flags_of
+from tests.pages import PAGES, anchors, blocks, prose, section
+from tests.support import ROOT
+
+README, REFERENCE = PAGES[0], ROOT / "docs/reference.md"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NOT_RUN = [block for page in PAGES for block in blocks(page) if block.why_not_run]
+WITH_EXAMPLES = [page for page in PAGES[1:] if any(not b.why_not_run for b in blocks(page))]
+
+
+def run_command(line):
+    """Returns standard output. packprep runs in this process, which spares it the imports."""
+    program, *arguments = shlex.split(line, comments=True)
+    if program != "packprep":
+        return subprocess.check_output(["bash", "-ec", line], text=True)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert copy_context().run(run, arguments) == 0, line
+    return output.getvalue()
+
+
+def run_transcript(block):
+    """Commands follow `$ `, each with its output, where a line of `...` stands for any lines."""
+    for entry in re.split(r"^\$ ", block.code, flags=re.M)[1:]:
+        command, *lines = entry.splitlines()
+        pattern = "".join(r"(.*\n)*" if x == "..." else re.escape(f"{x}\n") for x in lines)
+        output = run_command(command)
+        assert re.fullmatch(pattern, output), f"{block.place}: {command} now prints\n{output}"
+
+
+def run_page(page, folder):
+    names = {}
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(signal, "signal", lambda *_: None)
+        for block in blocks(page):
+            if block.why_not_run:
+                continue
+            if block.language == "python":
+                exec(compile(block.code, block.place, "exec"), names)
+            elif block.language == "console":
+                run_transcript(block)
+            else:
+                assert block.language == "sh", f"{block.place}: name the block's language"
+                for line in block.code.splitlines():
+                    run_command(line)
+    return names
+
+
+@pytest.fixture(scope="module")
+def after_readme(tmp_path_factory):
+    """A user's folder and variables after the README. A tiny model lies under the Hub's name."""
+    transformers = pytest.importorskip("transformers")
+    from tests.loader.helpers import tiny_model
+
+    folder = tmp_path_factory.mktemp("docs")
+    shutil.copytree(ROOT / "examples/data", folder / "examples/data")
+    (folder / "corpus").mkdir()
+    shutil.copy(ROOT / "examples/data/corpus.jsonl", folder / "corpus")
+    model = tiny_model(vocab_size=tiny().get_vocab_size())
+    model.save_pretrained(folder / MODEL)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(TINY), eos_token="<|im_end|>", chat_template=CHATML
+    ).save_pretrained(folder / MODEL)
+    return folder, model, run_page(README, folder)
+
+
+def test_the_readme_trains_a_model(after_readme):
+    _, before, names = after_readme
+    assert not names["model"].lm_head.weight.equal(before.lm_head.weight)
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_examples_run(page, after_readme, tmp_path):
+    run_page(page, shutil.copytree(after_readme[0], tmp_path / "user"))
+
+
+def test_a_wrong_sample_output_is_noticed(tmp_path):
+    (tmp_path / "page.md").write_text("```console\n$ seq 3\n...\n4\n```\n")
+    with pytest.raises(AssertionError, match="now prints"):
+        run_page(tmp_path / "page.md", tmp_path)
+
+
+@pytest.mark.parametrize("block", NOT_RUN, ids=lambda block: block.place)
+def test_examples_that_cannot_run_here_fit_the_interface(block):
+    pytest.importorskip("torch")
+    if block.language == "sh":
+        for program, *words in (shlex.split(x, comments=True) for x in block.code.splitlines()):
+            if program == "packprep":
+                command_parser(words[0]).parse_intermixed_args(words[1:])
+            elif program == "python":
+                assert (ROOT / words[0]).is_file()
+            else:
+                assert program in ("dask", "pip") or os.access(ROOT / program, os.X_OK)
+        return
+    for node in ast.walk(ast.parse(block.code)):
+        if isinstance(node, ast.Attribute) and (owner := owner_of(node)):
+            assert node.attr in members(owner)
+        if isinstance(node, ast.Call) and (owner := owner_of(node.func)):
+            positional = node.args if owner is packprep else ["self", *node.args]
+            keywords = dict.fromkeys(keyword.arg for keyword in node.keywords)
+            inspect.signature(getattr(owner, node.func.attr)).bind(*positional, **keywords)
+
+
+def owner_of(node):
+    """What `node` is an attribute of, if that is packprep's. Variables are named for their type."""
+    if not isinstance(node, ast.Attribute):
+        return None
+    if isinstance(node.value, ast.Call):
+        owner = owner_of(node.value.func)
+        return owner and {"to": owner, "shard": packprep.PackedPart}.get(node.value.func.attr)
+    owners = {"packprep": packprep, "batch": packprep.PackedBatch, "part": packprep.PackedPart}
+    return owners.get(getattr(node.value, "id", None))
+
+
+def members(owner):
+    names = {*dir(owner), *getattr(owner, "__dataclass_fields__", ())}
+    return {name for name in names if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    for target, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", prose(page)):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in section(README, "Documentation") for page in PAGES[1:])
+
+
+def quoted(text):
+    """Every word that stands in backticks."""
+    return set(re.findall(r"[\w%-]+", " ".join(re.findall(r"`([^`]+)`", text))))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_reference_has_every_flag_and_no_other(command):
+    listed = {word for word in quoted(section(REFERENCE, command)) if word.startswith("--")}
+    shared = flags_of("build") if command == "plan" else set()
+    assert listed - shared == flags_of(command) - shared
+
+
+def test_the_reference_has_every_choice_and_extra():
+    assert {value for values in CHOICES.values() for value in values} <= quoted(
+        section(REFERENCE, "build")
+    )
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"].keys() <= quoted(section(REFERENCE, "Installing"))
+
+
+@pytest.mark.parametrize("name", packprep.__all__)
+def test_the_reference_has_every_public_name_with_its_arguments_and_members(name):
+    torch = pytest.importorskip("torch")
+    public = getattr(packprep, name)
+    if f"### {name}\n" in prose(REFERENCE).split("## Python")[1]:
+        text = section(REFERENCE, name)
+    else:
+        (text,) = re.findall(rf"^\| `{name}\b.*", section(REFERENCE, "Python"), re.M)
+    wanted = set()
+    if inspect.isclass(public):
+        wanted |= members(public) - members(Exception) - members(torch.utils.data.Dataset)
+    if name not in ("build", "PackprepError"):
+        arguments = inspect.signature(public).parameters
+        wanted |= {argument for argument in arguments if not argument.startswith("_")}
+    assert wanted - quoted(text) == set()
+
+
+def test_every_stored_key_is_described(tmp_path):
+    corpus = ROOT / "examples/data/corpus.jsonl"
+    stats = packprep.build(corpus, tmp_path, tokenizer=TINY, seq_len=256)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    keys = {*stats, *(key for value in stats.values() if isinstance(value, dict) for key in value)}
+    assert keys - quoted(section(REFERENCE, "stats")) == set()
+    keys = {*manifest, *manifest["tokenizer"], *manifest["inputs"][0], *manifest["shards"][0]}
+    assert keys - quoted(section(ROOT / "docs/format.md", "manifest.json")) == set()
+
+
+def test_the_places_to_extend_exist():
+    text = section(ROOT / "docs/architecture.md", "Extending it")
+    places = re.findall(r"(?:`([A-Z_]+)` in )?`(\w+/[\w/]+\.py)`", text)
+    assert places and all(name in (ROOT / "packprep" / file).read_text() for name, file in places)
