@@ -17,7 +17,7 @@ from packprep.formats.storage import Location, Url
 from packprep.pipeline.observer import Advance, Observer
 from packprep.pipeline.pool import ONE_THREAD
 from packprep.pipeline.tasks import Receipt, Task, WorkerDied, perform
-from packprep.pipeline.tokenizing.fast import EngineMismatch
+from packprep.pipeline.tokenizing.engine import EngineMismatch
 
 # Tasks that the scheduler knows of at a time.
 _WINDOW = 20_000

@@ -15,7 +15,7 @@ from packprep.pipeline.stages.encode import Encode
 from packprep.pipeline.stages.recording import RecordFault
 from packprep.pipeline.stages.tabulate import Origin
 from packprep.pipeline.tasks import Executor, Receipt, forget_kept, is_done
-from packprep.pipeline.tokenizing.fast import EngineMismatch
+from packprep.pipeline.tokenizing.engine import EngineMismatch
 
 
 @dataclass(kw_only=True)
@@ -83,7 +83,7 @@ def encode_all(
             f"The fast engine cannot be used: {error}. All of the input is being encoded "
             "again by tokenizers, which is slower. --engine hf goes straight there."
         )
-        return encode_all(chunks, replace(recipe, fast=False), work, executor, observer)
+        return encode_all(chunks, replace(recipe, family=None), work, executor, observer)
     finally:
         forget_kept()
     return encoded

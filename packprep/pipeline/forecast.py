@@ -26,7 +26,7 @@ from packprep.pipeline.stages.measure import Measure
 from packprep.pipeline.stages.recording import RecordFault
 from packprep.pipeline.stages.tabulate import WriteDocuments
 from packprep.pipeline.tasks import forget_kept, write_shared
-from packprep.pipeline.tokenizing.fast import EngineMismatch
+from packprep.pipeline.tokenizing.engine import EngineMismatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +184,7 @@ class Forecast:
                         encoded.origins[-1] = replace(encoded.origins[-1], name=name)
         except EngineMismatch as error:
             self.observer.warn(f"The fast engine cannot be used: {error}. Starting again.")
-            slow = [replace(task, recipe=replace(task.recipe, fast=False)) for task in tasks]
+            slow = [replace(task, recipe=replace(task.recipe, family=None)) for task in tasks]
             return self._measure(slow, work, sample)
         finally:
             forget_kept()

@@ -119,16 +119,18 @@ def _load(
             "--chat-template would not be used: the records are not chats. Leave it out, or pass "
             "--kind chat to put prompts and completions through it."
         )
-    fast = spec.fast and engine == "auto"
-    used = "fastokens, checked against tokenizers" if fast else "tokenizers"
-    if not spec.fast:
-        used += " (the fast engine is not proved for this tokenizer)"
+    family = spec.family if engine == "auto" else None
+    used = "tokenizers"
+    if family:
+        used = f"{'fastokens' if family == 'bytes' else 'piece cache'}, checked against {used}"
+    elif engine == "auto":
+        used += " (no fast engine is proved for this tokenizer)"
     identity = json.dumps([templates, spec.named_tokens], sort_keys=True).encode()
     return Prepared(
         recipe=Recipe(
             options=options,
             tokenizer=spec.info,
-            fast=fast,
+            family=family,
             named_tokens=spec.named_tokens,
             templates=templates if chats else {},
         ),

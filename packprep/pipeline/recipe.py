@@ -11,7 +11,8 @@ class Recipe:
     options: Options
     # None if the input is token ids and nothing says whose.
     tokenizer: TokenizerInfo | None = None
-    fast: bool = False
+    # The tokenizer's family, if a fast engine is to be used.
+    family: str | None = None
     named_tokens: dict[str, str] = field(default_factory=dict)
     templates: dict[str, str] = field(default_factory=dict)
 

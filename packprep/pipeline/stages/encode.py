@@ -83,9 +83,9 @@ class Encode(Task):
         assert info is not None
         encoder = keep(
             "encoder",
-            (info, recipe.fast),
+            (info, recipe.family),
             lambda: Encoder(
-                (work / recipe.tokenizer_file).read_bytes().decode(), info, recipe.fast
+                (work / recipe.tokenizer_file).read_bytes().decode(), info, recipe.family
             ),
         )
         encoder.extra_checked = _FIRST_CHECK if self.first else 0

@@ -1,7 +1,8 @@
-"""Where fastokens is known to give the ids of tokenizers, and where it is known not to."""
+"""The families of tokenizers for which a fast engine is known to give the reference's ids."""
 
 from typing import Any
 
+METASPACE = "▁"
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -33,6 +34,14 @@ def _split(pattern: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
+def _metaspace(scheme: str, split: bool) -> dict[str, Any]:
+    return {"type": "Metaspace", "replacement": METASPACE, "prepend_scheme": scheme, "split": split}
+
+
+def _replace(content: str, **pattern: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": pattern, "content": content}
+
+
 # The tests try every entry with every normalizer.
 PRE_TOKENIZERS = {
     "gpt2": [_bytes(True)],
@@ -40,7 +49,34 @@ PRE_TOKENIZERS = {
     **{name: [_split(pattern), _bytes(False)] for name, pattern in PATTERNS.items()},
 }
 NORMALIZERS: list[list[dict[str, Any]]] = [[], [{"type": "NFC"}]]
-_MODEL_EXTRAS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+_MODEL_EXTRAS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
+
+_MARK_SPACES = _replace(METASPACE, String=" ")
+_AT_SPACES = _split("") | {"pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
+# (normalizers, pre-tokenizers)
+SENTENCEPIECE_FORMS: list[tuple[list[dict[str, Any]], list[dict[str, Any]]]] = [
+    ([{"type": "Prepend", "prepend": METASPACE}, _MARK_SPACES], []),
+    ([_MARK_SPACES], []),
+    ([_MARK_SPACES], [_AT_SPACES]),
+    *(
+        ([], [_metaspace(s, split)])
+        for s in ("first", "always", "never")
+        for split in (False, True)
+    ),
+]
+# Each may follow a precompiled character map.
+UNIGRAM_NORMALIZERS = [
+    [],
+    [_replace(" ", Regex=" {2,}")],
+    [
+        {"type": "Strip", "strip_left": False, "strip_right": True},
+        _replace(METASPACE, Regex=" {2,}"),
+    ],
+]
+UNIGRAM_PRE_TOKENIZERS = [
+    [_metaspace("always", True)],
+    [{"type": "WhitespaceSplit"}, _metaspace("always", True)],
+]
 
 HARD_TEXTS = [
     "It's John'S, they'LL say; we'd've 'tis x'y ''s",
@@ -56,15 +92,32 @@ HARD_TEXTS = [
 ]
 
 
-def suits_fast_engine(spec: dict[str, Any]) -> bool:
+def family_of(spec: dict[str, Any]) -> str | None:
+    """One of bytes, digits, sentencepiece, unigram and wordpiece, or None."""
+    if any(token["single_word"] for token in spec["added_tokens"]):
+        return None
     model = spec["model"]
-    return (
-        model.get("type", "BPE" if "merges" in model else None) == "BPE"
-        and not any(model.get(key) for key in _MODEL_EXTRAS)
-        and not any(token["single_word"] for token in spec["added_tokens"])
-        and _steps(spec.get("normalizer"), "normalizers") in NORMALIZERS
-        and _steps(spec.get("pre_tokenizer"), "pretokenizers") in PRE_TOKENIZERS.values()
-    )
+    normalizers, splitters = steps(spec.get("normalizer")), steps(spec.get("pre_tokenizer"))
+    # Old files do not name their model.
+    if "merges" in model:
+        if any(model.get(key) for key in _MODEL_EXTRAS):
+            return None
+        if model.get("byte_fallback"):
+            spaced = (normalizers, splitters) in SENTENCEPIECE_FORMS
+            whole = all(f"<0x{byte:02X}>" in model["vocab"] for byte in range(256))
+            return "sentencepiece" if spaced and whole and not model.get("ignore_merges") else None
+        if normalizers in NORMALIZERS and splitters in PRE_TOKENIZERS.values():
+            digits = splitters == PRE_TOKENIZERS["smollm2"] and not normalizers
+            return "digits" if digits else "bytes"
+    elif isinstance(model["vocab"], list):
+        plain = model.get("unk_id") is not None and not model.get("byte_fallback")
+        rest = normalizers[[step["type"] for step in normalizers[:1]] == ["Precompiled"] :]
+        if plain and rest in UNIGRAM_NORMALIZERS and splitters in UNIGRAM_PRE_TOKENIZERS:
+            return "unigram"
+    elif "max_input_chars_per_word" in model:
+        kinds = [step["type"] for step in normalizers + splitters]
+        return "wordpiece" if kinds == ["BertNormalizer", "BertPreTokenizer"] else None
+    return None
 
 
 def diverges(text: str) -> bool:
@@ -72,11 +125,16 @@ def diverges(text: str) -> bool:
     return "ſ" in text and "'ſ" in text
 
 
-def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A normalizer or pre-tokenizer as a flat list, with each setting spelled in one way."""
     if component is None:
         return []
     if component["type"] == "Sequence":
-        return [step for inner in component[key] for step in _steps(inner, key)]
+        inner = component.get("normalizers") or component.get("pretokenizers") or []
+        return [step for part in inner for step in steps(part)]
+    if component["type"] == "Metaspace" and component["replacement"] == METASPACE:
+        usual = "always" if component.get("add_prefix_space", True) else "never"
+        return [_metaspace(component.get("prepend_scheme", usual), component.get("split", True))]
     if component["type"] == "ByteLevel":
         component = {"use_regex": True} | component
     return [{name: value for name, value in component.items() if name != "trim_offsets"}]

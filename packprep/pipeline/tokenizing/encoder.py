@@ -3,15 +3,24 @@
 import numpy as np
 
 from packprep.formats.manifest import TokenizerInfo
+from packprep.pipeline.tokenizing.engine import Checked, Engine
 from packprep.pipeline.tokenizing.fast import FastEngine
 from packprep.pipeline.tokenizing.reference import Reference
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 
 class Encoder:
-    def __init__(self, json: str, info: TokenizerInfo, fast: bool) -> None:
+    def __init__(self, json: str, info: TokenizerInfo, family: str | None) -> None:
+        """With no `family`, the reference does all of the work."""
         self.reference = Reference(info.name, json)
-        self._fast = FastEngine(json, self.reference) if fast else None
+        self._bytes = FastEngine(json, self.reference) if family in ("bytes", "digits") else None
+        engine: Engine = self._bytes or self.reference
+        if family not in (None, "bytes"):
+            # Numba takes half a second to load.
+            from packprep.pipeline.tokenizing.pieces import PieceEngine
+
+            engine = PieceEngine(str(family), json, self.reference, engine)
+        self._fast = Checked(engine, self.reference) if family else None
         self._eos = info.eos_id or 0
         self.controls = self.reference.controls
         # How many tokens `frame` puts before a text.
@@ -22,7 +31,7 @@ class Encoder:
     @property
     def token_bytes(self) -> np.ndarray | None:
         """How many bytes of text each id stands for, where that gives the tokens' offsets."""
-        return self._fast.token_bytes if self._fast else None
+        return self._bytes.token_bytes if self._bytes else None
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         if self._fast is None:

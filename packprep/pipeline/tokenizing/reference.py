@@ -19,7 +19,7 @@ Ranges = Sequence[tuple[int, int]]
 
 class Reference:
     def __init__(self, name: str, json: str) -> None:
-        self._name, self._json = name, json
+        self.name, self._json = name, json
         try:
             self._plain = Tokenizer.from_str(json)
             framed = self._plain.encode("a")
@@ -44,10 +44,18 @@ class Reference:
     def vocab(self) -> dict[str, int]:
         return dict(self._plain.get_vocab(with_added_tokens=False))
 
+    def normalize(self, text: str) -> str:
+        normalizer = self._plain.normalizer
+        return normalizer.normalize_str(text) if normalizer else text
+
+    def active(self, parse: bool) -> list[AddedToken]:
+        """The added tokens that are looked for in text."""
+        return [token for token in self.added.values() if parse or not token.special]
+
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         """`parse` says whether control tokens in the texts become their ids or stay text."""
         try:
-            tokenizer = self._tokenizer(parse)
+            tokenizer = self.tokenizer(parse)
             huge = {
                 i: windows.ids_in_windows(tokenizer, text)
                 for i, text in enumerate(texts)
@@ -57,10 +65,10 @@ class Reference:
             encoded = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise PackprepError(
-                f"Tokenizer {self._name} cannot encode the input ({error}). "
+                f"Tokenizer {self.name} cannot encode the input ({error}). "
                 "Use a tokenizer that covers it, or has an unknown token."
             ) from error
-        return Tokens.join([huge.get(i, e.ids) for i, e in enumerate(encoded)])
+        return Tokens.from_lists([encoding.ids for encoding in encoded]).replace(huge)
 
     def locate(
         self, text: str, literals: Ranges, places: Sequence[int]
@@ -72,7 +80,7 @@ class Reference:
         if literals:
             real_ids = self._aliases
             text, places = self._use_aliases(text, literals, places)
-        ids, offsets = windows.encode_in_windows(self._tokenizer(not literals), text)
+        ids, offsets = windows.encode_in_windows(self.tokenizer(not literals), text)
         if literals:
             ids = np.array([real_ids.get(index, index) for index in ids.tolist()], np.uint32)
         # A header token that swallows the answer's leading space is still no part of the answer.
@@ -84,7 +92,7 @@ class Reference:
         starts, ends = np.maximum.accumulate(offsets).T
         return ids, np.searchsorted(ends, places, "right"), np.searchsorted(starts, places, "left")
 
-    def _tokenizer(self, parse: bool) -> Tokenizer:
+    def tokenizer(self, parse: bool) -> Tokenizer:
         tokenizer = self._plain if parse else self._literal
         tokenizer.encode_special_tokens = not parse
         return tokenizer

@@ -11,7 +11,7 @@ from packprep.errors import PackprepError, UsageError
 from packprep.formats.checksum import checksum_of
 from packprep.formats.manifest import MANIFEST, TokenizerInfo, vocab_hash
 from packprep.pipeline.readers.dataset import is_dataset
-from packprep.pipeline.tokenizing.allowlist import suits_fast_engine
+from packprep.pipeline.tokenizing.allowlist import family_of
 from packprep.pipeline.tokenizing.files import TOKENIZER_JSON, find_tokenizer_files
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -26,7 +26,8 @@ class TokenizerSpec:
     info: TokenizerInfo
     # A tokenizer.json that has every declared token, and neither truncation nor padding.
     json: bytes
-    fast: bool
+    # None if no fast engine is proved for it.
+    family: str | None
     # As chat templates see them: {"eos_token": "</s>", ...}
     named_tokens: dict[str, str]
     templates: dict[str, str]
@@ -95,7 +96,7 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
     return TokenizerSpec(
         info=info,
         json=merged,
-        fast=suits_fast_engine(spec),
+        family=family_of(spec),
         named_tokens={key: token for key, token in named.items() if token},
         templates=_templates(files, config),
     )

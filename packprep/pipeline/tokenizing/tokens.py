@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,12 @@ class Tokens:
         ids = np.concatenate(arrays) if arrays else np.empty(0, np.uint32)
         return cls(ids, np.cumsum([0, *map(len, arrays)], dtype=np.int64))
 
+    @classmethod
+    def from_lists(cls, lists: list[list[int]]) -> "Tokens":
+        """Quicker than `join` for many short sequences."""
+        bounds = np.cumsum([0, *map(len, lists)], dtype=np.int64)
+        return cls(np.fromiter(chain.from_iterable(lists), np.uint32, bounds[-1]), bounds)
+
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
@@ -31,7 +38,11 @@ class Tokens:
     def replace(self, sequences: dict[int, np.ndarray]) -> "Tokens":
         if not sequences:
             return self
-        return Tokens.join([sequences.get(i, self[i]) for i in range(len(self))])
+        lengths, parts, done = self.lengths, [], 0
+        for index in sorted(sequences):
+            parts += [self.ids[done : self.bounds[index]], np.asarray(sequences[index], np.uint32)]
+            lengths[index], done = len(parts[-1]), self.bounds[index + 1]
+        return Tokens(np.concatenate([*parts, self.ids[done:]]), np.append(0, lengths.cumsum()))
 
     def wrap(self, which: np.ndarray, before: list[int], after: list[int], eos: int) -> "Tokens":
         """Frames the chosen, non-empty sequences, and ends each in exactly one added or own EOS."""

@@ -66,7 +66,7 @@ def engine_for(spec):
 @pytest.mark.parametrize("name", allowlist.PRE_TOKENIZERS)
 def test_every_allowed_structure_gives_the_references_ids(name, normalizers):
     spec = pair_tokenizer(allowlist.PRE_TOKENIZERS[name], normalizers)
-    assert allowlist.suits_fast_engine(spec)
+    assert allowlist.family_of(spec) in ("bytes", "digits")
     engine, reference = engine_for(spec), Tokenizer.from_str(json.dumps(spec))
     for parse in (False, True):
         reference.encode_special_tokens = not parse
@@ -108,19 +108,19 @@ def test_text_that_the_fast_engine_gives_up_on_goes_to_the_reference():
 def test_untested_structures_are_not_allowed(change):
     spec = pair_tokenizer(json.loads(json.dumps(allowlist.PRE_TOKENIZERS["qwen2"])))
     change(spec)
-    assert not allowlist.suits_fast_engine(spec)
+    assert allowlist.family_of(spec) is None
 
 
 @pytest.mark.parametrize(
     "trigger", ["HTTPServer", "river", "late"], ids=["probe", "start", "later"]
 )
 def test_a_mismatch_redoes_the_work_with_the_reference(tmp_path, monkeypatch, caplog, trigger):
-    honest = fast.FastEngine._encode
+    honest = fast.FastEngine.encode
 
     def faulty(self, texts, parse):
         return honest(self, [text.replace(trigger, "wrong") for text in texts], parse)
 
-    monkeypatch.setattr(fast.FastEngine, "_encode", faulty)
+    monkeypatch.setattr(fast.FastEngine, "encode", faulty)
     monkeypatch.setattr("packprep.pipeline.stages.encode.BATCH_BYTES", 2000)
     texts = random_texts(100) + ["so late"] * 200
     out, _ = build(tmp_path, texts)

@@ -11,18 +11,20 @@ from packprep.pipeline.tokenizing.spec import load_spec
 from tests.building import TINY, build, hub_file, read_documents, tiny
 from tests.support import shared
 
-# name: (EOS, whether the fast engine takes it, stored type)
+# name: (EOS, family, stored type)
 REAL = {
-    "openai-community/gpt2": ("<|endoftext|>", True, "uint16"),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ("<|im_end|>", True, "uint16"),
-    "google-t5/t5-small": ("</s>", False, "uint16"),
-    "tokenizers/qwen/tokenizer.json": ("<|endoftext|>", True, "uint32"),
-    "tokenizers/gpt_neox/tokenizer.json": ("<|endoftext|>", True, "uint16"),
+    "openai-community/gpt2": ("<|endoftext|>", "bytes", "uint16"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("<|im_end|>", "digits", "uint16"),
+    "google-t5/t5-small": ("</s>", "unigram", "uint16"),
+    "google/flan-t5-small": ("</s>", "unigram", "uint16"),
+    "google-bert/bert-base-uncased": ("[SEP]", "wordpiece", "uint16"),
+    "tokenizers/qwen/tokenizer.json": ("<|endoftext|>", "bytes", "uint32"),
+    "tokenizers/gpt_neox/tokenizer.json": ("<|endoftext|>", "bytes", "uint16"),
 }
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_real_text_comes_back_as_tokenizers_encodes_it(tmp_path, name):
+def test_real_text_comes_back_as_tokenizers_encodes_it(tmp_path, caplog, name):
     folder = shared("text")
     lines = (folder / "c4_demo.jsonl").read_bytes().splitlines()
     lines += gzip.decompress((folder / "dolma_000.json.gz").read_bytes()).splitlines()
@@ -30,14 +32,15 @@ def test_real_text_comes_back_as_tokenizers_encodes_it(tmp_path, name):
     texts += [line.decode() for line in (folder / "wiki_demo.txt").read_bytes().splitlines()]
     file = shared(name) if name.endswith(".json") else hub_file(name)
     given = str(file) if name.endswith(".json") else name
-    eos, is_fast, stored = REAL[name]
+    eos, family, stored = REAL[name]
 
     packprep.build(folder, tmp_path, tokenizer=given, seq_len=512)
     reference = Tokenizer.from_file(str(file))
     eos = reference.token_to_id(eos)
     expected = [e.ids + [eos] * (e.ids[-1] != eos) for e in reference.encode_batch_fast(texts)]
     assert read_documents(tmp_path) == dict(enumerate(expected))
-    assert load_spec(str(file), None, templates=False).fast == is_fast
+    assert load_spec(str(file), None, templates=False).family == family
+    assert "encoded again" not in caplog.text
     schema = pa.ipc.open_stream(next(tmp_path.glob("shard-*")).read_bytes()).schema
     assert str(schema.field("input_ids").type.value_type) == stored
 

@@ -1,0 +1,102 @@
+"""Words repeat, so this engine cuts text into pieces and encodes each distinct piece once."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from packprep.pipeline.tokenizing.allowlist import METASPACE, steps
+from packprep.pipeline.tokenizing.controls import Controls
+from packprep.pipeline.tokenizing.cuts import find_cuts
+from packprep.pipeline.tokenizing.engine import Engine
+from packprep.pipeline.tokenizing.piece_table import PieceTable
+from packprep.pipeline.tokenizing.reference import Reference
+from packprep.pipeline.tokenizing.tokens import Tokens
+from packprep.pipeline.tokenizing.unigram import Unigram
+from packprep.pipeline.tokenizing.windows import WINDOW
+
+Encode = Callable[[list[str]], Tokens]
+_JOINED = 32
+
+
+class PieceEngine:
+    def __init__(self, family: str, json: str, reference: Reference, slow: Engine) -> None:
+        """`slow` encodes the new pieces, and whatever cannot be cut."""
+        self._family, self._reference, self._slow = family, reference, slow
+        spec = msgspec.json.decode(json)
+        self._cuts = find_cuts(family, spec, reference)
+        self._normalizes = bool(steps(spec.get("normalizer")))
+        self._prefix = _take_prefix(spec) if family == "sentencepiece" else None
+        if self._prefix:
+            bare = msgspec.json.encode(spec | {"added_tokens": []}).decode()
+            self._unprefixed = Reference(reference.name, bare)
+        self._modes: dict[bool, Encode] = {}
+
+    def encode(self, texts: list[str], parse: bool) -> Tokens:
+        if parse not in self._modes:
+            self._modes[parse] = self._start(parse)
+        return self._modes[parse](texts)
+
+    def _start(self, parse: bool) -> Encode:
+        active, slow = self._reference.active(parse), partial(self._slow.encode, parse=parse)
+        # These match more than their own spelling, so a cut could fall inside one.
+        if any(t.lstrip or t.rstrip or (t.normalized and self._normalizes) for t in active):
+            return slow
+        has_added = Controls(token.content for token in active).occur_in
+        if prefix := self._prefix:
+            learn = self._joining(partial(self._unprefixed.encode, parse=parse))
+            table = PieceTable(self._cuts, learn)
+            # The text after an added token may get a prefix too.
+            return partial(
+                _except, lambda texts: table.encode(list(map(prefix, texts))), has_added, slow
+            )
+        if self._family == "sentencepiece":
+            slow = self._joining(slow)
+        if self._family == "unigram":
+            model = Unigram(self._reference.tokenizer(parse))
+            # The reference takes huge pieces in windows, to bound its memory.
+            slow = partial(_except, model.encode, lambda t: len(t) > WINDOW or has_added(t), slow)
+        return PieceTable(self._cuts, slow).encode
+
+    def _joining(self, encode: Encode) -> Encode:
+        """Each text costs the reference as much as a word does, so pieces go to it in strings."""
+        allowed, glue = self._cuts.allowed, encode(["\0"]).ids
+        if not (allowed[0].all() and allowed[:, 0].all() and len(glue) == 1):
+            return encode
+
+        def joined(pieces: list[str]) -> Tokens:
+            starts = range(0, len(pieces), _JOINED)
+            ids = encode(["\0".join([*pieces[at : at + _JOINED], ""]) for at in starts]).ids
+            ends = np.flatnonzero(ids == glue[0])
+            if len(ends) != len(pieces):
+                return encode(pieces)
+            return Tokens(np.delete(ids, ends), np.append(0, ends - np.arange(len(ends))))
+
+        return joined
+
+
+def _except(
+    encode: Encode, unfit: Callable[[str], bool], other: Encode, texts: list[str]
+) -> Tokens:
+    """The texts that are unfit for `encode` go to `other`."""
+    chosen = [index for index, text in enumerate(texts) if unfit(text)]
+    if not chosen:
+        return encode(texts)
+    apart, rest = other([texts[index] for index in chosen]), texts.copy()
+    for index in chosen:
+        rest[index] = ""
+    return encode(rest).replace({index: apart[i] for i, index in enumerate(chosen)})
+
+
+def _take_prefix(spec: dict[str, Any]) -> Callable[[str], str] | None:
+    """Removes the step that puts a space before a text, and returns it as a function."""
+    normalizers, splitters = steps(spec.get("normalizer")), steps(spec.get("pre_tokenizer"))
+    if normalizers and normalizers[0]["type"] == "Prepend":
+        spec["normalizer"] = normalizers[1]
+        return lambda text: text and " " + text
+    if splitters and splitters[0].get("prepend_scheme", "never") != "never":
+        spec["pre_tokenizer"] = splitters[0] | {"prepend_scheme": "never"}
+        return lambda text: text if text[:1] in ("", " ", METASPACE) else " " + text
+    return None

@@ -1,0 +1,136 @@
+"""The Unigram model's search for the best path, with the reference's arithmetic and tie-breaks.
+
+Unigram text can be cut only between words, so a fifth or more of it is new to the piece table,
+and the reference spends nearly all of its time in this search.
+"""
+
+import re
+import string
+
+import msgspec
+import numpy as np
+from tokenizers import Tokenizer
+
+from packprep.binpack.kernel import kernel
+from packprep.pipeline.tokenizing.tokens import Tokens
+
+_UNKNOWN_PENALTY = 10.0
+_SPREAD = 0x9E3779B1
+
+
+class Unigram:
+    """For texts that hold no added token."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        # Its JSON parser can be off in a score's last bit, so these are the scores as it read them.
+        model = msgspec.json.decode(tokenizer.model.__getstate__())
+        self._scores = np.array([score for _, score in model["vocab"]], np.float64)
+        self._unknown = model["unk_id"]
+        data, edges = _flatten([piece for piece, _ in model["vocab"]])
+        size = 1 << (2 * len(data)).bit_length()
+        self._steps, self._ids = np.zeros(size, np.int64), np.full(size, -1, np.int32)
+        _fill_trie(data, edges, self._steps, self._ids)
+        self._normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
+        self._split = tokenizer.pre_tokenizer.pre_tokenize_str
+        printed = string.ascii_letters + string.digits + string.punctuation
+        kept = "".join(c for c in printed if self._normalize(c) == c)
+        self._plain = re.compile(f"([ \t\n\r]{{1,64}})([{re.escape(kept)}]+)").fullmatch
+        self._leads: dict[str, list[str]] = {}
+
+    def encode(self, texts: list[str]) -> Tokens:
+        words, edges = [], [0]
+        for text in texts:
+            if plain := self._plain(text):
+                # Most pieces are white space and an ASCII word, which normalizing leaves as it is.
+                words += self._leads.get(plain[1]) or self._lead(plain[1])
+                words[-1] += plain[2]
+            else:
+                words += self._words(text)
+            edges.append(len(words))
+        trie = self._steps, self._ids
+        ids, bounds = _best_paths(*_flatten(words), *trie, self._scores, self._unknown)
+        return Tokens(ids, bounds[edges])
+
+    def _words(self, text: str) -> list[str]:
+        return [word for word, _ in self._split(self._normalize(text))]
+
+    def _lead(self, spaces: str) -> list[str]:
+        if len(self._leads) > 1 << 14:
+            self._leads.clear()
+        *words, last = self._words(spaces + "a")
+        self._leads[spaces] = [*words, last.removesuffix("a")]
+        return self._leads[spaces]
+
+
+def _flatten(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    encoded = [text.encode() for text in texts]
+    return np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)])
+
+
+@kernel
+def _child(steps: np.ndarray, node: int, byte: int) -> tuple[int, int]:
+    """A node is the slot of the step that leads to it. Returns that slot, or a free one."""
+    step, mask = (node + 2) * 256 + byte, len(steps) - 1
+    slot = (step * _SPREAD >> 12) & mask
+    while steps[slot] and steps[slot] != step:
+        slot = (slot + 1) & mask
+    return slot, step
+
+
+@kernel
+def _fill_trie(data: np.ndarray, edges: np.ndarray, steps: np.ndarray, ids: np.ndarray) -> None:
+    for token in range(len(edges) - 1):
+        node = -1
+        for byte in data[edges[token] : edges[token + 1]]:
+            node, step = _child(steps, node, byte)
+            steps[node] = step
+        if node >= 0:
+            ids[node] = token
+
+
+@kernel
+def _best_paths(
+    data: np.ndarray,
+    edges: np.ndarray,
+    steps: np.ndarray,
+    ids: np.ndarray,
+    scores: np.ndarray,
+    unknown: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    found, bounds, done = np.empty(len(data), np.uint32), np.zeros_like(edges), 0
+    unknown_score = scores.min() - _UNKNOWN_PENALTY
+    # For each byte: the best path that ends there, and its last token's start and id.
+    best = np.zeros(len(data) + 1, np.float64)
+    came_from, tokens = np.full(len(data) + 1, -1), np.empty(len(data) + 1, np.int32)
+    for word in range(len(edges) - 1):
+        start, stop = edges[word], edges[word + 1]
+        at, best[start] = start, 0.0
+        while at < stop:
+            following = at + 1 + (data[at] >= 0xC0) + (data[at] >= 0xE0) + (data[at] >= 0xF0)
+            node = -1
+            for end in range(at + 1, stop + 1):
+                if node >= 0 and steps[node] == 0:
+                    node = -2  # No token goes on like this, but the character may not be over.
+                if node == -2 and end > following:
+                    break
+                if node > -2:
+                    node = _child(steps, node, data[end - 1])[0]
+                token = ids[node] if node >= 0 else -1
+                if token >= 0 or end == following:
+                    score = best[at] + (scores[token] if token >= 0 else unknown_score)
+                    if came_from[end] < 0 or score > best[end]:
+                        best[end], came_from[end] = score, at
+                        tokens[end] = token if token >= 0 else unknown
+            at = following
+
+        first = done
+        while at > start:
+            if done == first or not tokens[at] == unknown == found[done - 1]:
+                found[done] = tokens[at]
+                done += 1
+            at = came_from[at]
+        for index in range((done - first) // 2):
+            left, right = first + index, done - 1 - index
+            found[left], found[right] = found[right], found[left]
+        bounds[word + 1] = done
+    return found[:done], bounds

@@ -1,0 +1,168 @@
+import json
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from packprep.pipeline.tokenizing import allowlist, cuts, piece_table, pieces
+from packprep.pipeline.tokenizing.engine import EngineMismatch
+from packprep.pipeline.tokenizing.reference import Reference
+from tests.building import TINY, build, hub_file, read_documents
+from tests.pipeline.tokenizing.test_engines import PIECES, hard_texts, pair_tokenizer
+
+LETTERS = "ab-=.1é中か😀\n▁"
+FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
+
+@cache
+def texts():
+    rng = random.Random(1)
+    parts = [*PIECES, *LETTERS * 3, *"\u0600\u0d4e\u200b\u3000、。ｶﾞ\ufffd\u0338<~", "</s>", "a b"]
+    mixed = ["".join(rng.choices(parts, k=rng.randint(0, 16))) for _ in range(1500)]
+    runs = ["".join(rng.choices("ab-= ", k=rng.randint(1, 60))) for _ in range(500)]
+    return [*mixed, *runs, *hard_texts()[::3], *allowlist.HARD_TEXTS]
+
+
+def assemble(model, size, normalizers, splitters):
+    added = [{"content": "</s>", "special": True}, {"content": "<tool>"}, {"content": "a b"}]
+    return json.loads(TINY.read_text()) | {
+        "added_tokens": [FLAGS | token | {"id": size + i} for i, token in enumerate(added)],
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+        "model": model,
+    }
+
+
+def sentencepiece(normalizers, splitters):
+    """Some pairs of characters merge and others do not, whatever their kinds."""
+    rng, tokens, merges = random.Random(0), list(LETTERS), []
+    while len(merges) < 70:
+        pair = rng.choices(tokens[:30], k=2)
+        if "".join(pair) not in tokens:
+            tokens.append("".join(pair))
+            merges.append(pair)
+    vocab = {t: i for i, t in enumerate([f"<0x{byte:02X}>" for byte in range(256)] + tokens)}
+    model = {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True}
+    return assemble(model, len(vocab), normalizers, splitters)
+
+
+def unigram(normalizers, splitters):
+    """Many paths tie in exact arithmetic, so the order of additions shows in the ids."""
+    rng = random.Random(0)
+    words = {"".join(rng.choices("ab-=▁é中", k=rng.randint(1, 4))) for _ in range(400)}
+    vocab = [["<unk>", 0.0], *([w, -rng.choice([1, 2, 3, 4]) / 10] for w in sorted(words))]
+    model = {"type": "Unigram", "unk_id": 0, "vocab": [*vocab, ["😀a", -0.1], ["a", -0.3]]}
+    return assemble(model, len(model["vocab"]), normalizers, splitters)
+
+
+@cache
+def real(name):
+    return hub_file(name).read_text()
+
+
+def differing(spec, family, parse):
+    assert allowlist.family_of(spec) == family
+    text = json.dumps(spec)
+    reference = Reference("test", text)
+    engine = pieces.PieceEngine(family, text, reference, reference)
+    # The reference renames a Unigram model's control pieces; otherwise this is plain tokenizers.
+    expected = reference.tokenizer(parse).encode_batch_fast(texts(), add_special_tokens=False)
+    found = []
+    for start in range(0, len(texts()), 500):
+        tokens = engine.encode(texts()[start : start + 500], parse)
+        found += [tokens[index].tolist() for index in range(len(tokens))]
+    return [t for t, a, b in zip(texts(), found, expected, strict=True) if a != b.ids]
+
+
+@pytest.fixture(params=[False, True], ids=["text", "parse"])
+def parse(request):
+    return request.param
+
+
+@pytest.mark.parametrize("form", allowlist.SENTENCEPIECE_FORMS)
+def test_sentencepiece_bpe(form, parse):
+    assert differing(sentencepiece(*form), "sentencepiece", parse) == []
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("splitters", allowlist.UNIGRAM_PRE_TOKENIZERS)
+@pytest.mark.parametrize("normalizers", allowlist.UNIGRAM_NORMALIZERS)
+def test_unigram(normalizers, splitters, mapped):
+    if mapped:
+        normalizers = [json.loads(real("google-t5/t5-small"))["normalizer"], *normalizers]
+    assert differing(unigram(normalizers, splitters), "unigram", parse=mapped) == []
+
+
+def test_digits_then_bytes(parse):
+    spec = pair_tokenizer(allowlist.PRE_TOKENIZERS["smollm2"])
+    spec["added_tokens"][1].update(lstrip=False, rstrip=False)
+    assert differing(spec, "digits", parse) == []
+
+
+@pytest.mark.parametrize("setting", [None, "lowercase", "handle_chinese_chars", "clean_text"])
+def test_wordpiece(setting, parse):
+    spec = json.loads(real("google-bert/bert-base-uncased"))
+    spec["normalizer"] |= {setting: False} if setting else {}
+    assert differing(spec, "wordpiece", parse) == []
+
+
+def test_a_real_unigram_model(parse):
+    assert differing(json.loads(real("google-t5/t5-small")), "unigram", parse) == []
+
+
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "normalized"])
+def test_added_tokens_that_match_more_than_their_spelling(flag):
+    spec = sentencepiece(*allowlist.SENTENCEPIECE_FORMS[1])
+    spec["added_tokens"][2][flag] = True
+    assert differing(spec, "sentencepiece", parse=True) == []
+
+
+def test_control_a_cut_in_the_wrong_place_shows(monkeypatch):
+    def careless(*args):
+        found = cuts.find_cuts(*args)
+        found.allow("'", "sS")
+        return found
+
+    monkeypatch.setattr(pieces, "find_cuts", careless)
+    spec = pair_tokenizer(allowlist.PRE_TOKENIZERS["smollm2"])
+    assert differing(spec, "digits", parse=False)
+
+
+def test_a_full_table_starts_again_or_grows(monkeypatch):
+    for capacity in (2, 1024):
+        monkeypatch.setattr(piece_table, "CAPACITY", capacity)
+        spec = sentencepiece(*allowlist.SENTENCEPIECE_FORMS[0])
+        assert differing(spec, "sentencepiece", parse=False) == []
+
+
+def test_each_distinct_piece_is_encoded_once():
+    spec = json.dumps(sentencepiece(*allowlist.SENTENCEPIECE_FORMS[1]))
+    reference, seen = Reference("test", spec), []
+    rule = cuts.Cuts(np.minimum(np.arange(200, dtype="u2"), 128), np.zeros((129, 129), bool))
+    rule.allow("ab", " ")
+    table = piece_table.PieceTable(rule, lambda new: seen.extend(new) or reference.encode(new, 0))
+    table.encode(["a bb bb", ""])
+    table.encode(["a ab bb"])
+    assert seen == ["a", " bb", " ab"]
+
+
+def test_merged_byte_tokens_are_refused():
+    spec = sentencepiece(*allowlist.SENTENCEPIECE_FORMS[1])
+    spec["added_tokens"] = []
+    spec["model"]["vocab"]["<0x41>a"] = len(spec["model"]["vocab"])
+    spec["model"]["merges"].append(["<0x41>", "a"])
+    with pytest.raises(EngineMismatch):
+        differing(spec, "sentencepiece", parse=False)
+
+
+def test_a_build_gives_the_references_ids(tmp_path, caplog):
+    file = tmp_path / "t.json"
+    file.write_text(json.dumps(sentencepiece(*allowlist.SENTENCEPIECE_FORMS[0])))
+    sample = [text for text in texts()[:300] if text and "</s>" not in text]
+    out, _ = build(tmp_path, sample, tokenizer=file)
+    reference = Tokenizer.from_file(str(file))
+    eos = reference.token_to_id("</s>")
+    assert read_documents(out) == {i: [*reference.encode(t).ids, eos] for i, t in enumerate(sample)}
+    assert "encoded again" not in caplog.text
