@@ -8,7 +8,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from packprep.cli.report import distance, percent, shapes, share_of
+from packprep.cli.figures import percent, share_of
+from packprep.cli.report import distance, shapes
 from packprep.cli.text import printable
 from packprep.formats.distributions import (
     FILL_BANDS,

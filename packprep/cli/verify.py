@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 
+from packprep.cli.figures import counted
 from packprep.cli.flags import add_dataset
 from packprep.cli.progress import choose_observer
 from packprep.cli.text import printable
@@ -27,7 +28,7 @@ def run(*, dataset: str) -> int:
         print("FAILED. Copy the files named above again, or build again with --overwrite.")
         return 1
     print(
-        f"OK: {len(manifest.shards):,} shard(s), {manifest.stats['rows']:,} rows, "
+        f"OK: {counted(len(manifest.shards), 'shard')}, {counted(manifest.stats['rows'], 'row')}, "
         f"{manifest.stats['tokens']['packed']:,} tokens. Checksums, structure and ledger hold."
     )
     return 0

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from packprep.cli.figures import counted
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.documents import read_documents
@@ -34,7 +35,7 @@ class Viewer:
         tokens = sum(len(segment.ids) for segment in segments)
         yield (
             f"Row {row}: {tokens:,} of {self._manifest.seq_len:,} tokens, "
-            f"{len(segments):,} segment(s). {self._legend}"
+            f"{counted(len(segments), 'segment')}. {self._legend}"
         )
         for segment in segments:
             document = documents[segment.doc_id]

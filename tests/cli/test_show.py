@@ -13,6 +13,7 @@ def test_a_piped_row_marks_trained_text_and_names_file_and_line(tmp_path):
     chats = [{"id": "first", "messages": turns("ask 雨", "say 🙂")}]
     out, _ = build(tmp_path, chats, chat_template=chatml(tmp_path))
     printed = run_cli("show", out, "--row", 0).stdout
+    assert "tokens, 1 segment. " in printed
     assert f"doc 0, {tmp_path}/data.jsonl:1 (id first)" in printed
     assert "│ ask 雨<|im_end|>\n│ <|im_start|>assistant\n│ ⟦say 🙂<|im_end|>\n│ ⟧" in printed
     assert "\x1b" not in printed
