@@ -41,10 +41,13 @@ class Dialect:
         without = self._text(calling)
         self.needs_content = not without or without.count("None") > with_content.count("None")
 
-    def render(self, messages: list[Message], tools: Tools, size: int, cue: bool = False) -> Trace:
+    def adapt(self, messages: list[Message]) -> list[Message]:
         if self.typed_parts or self.string_arguments or self.needs_content:
-            messages = [self._adapt(message) for message in messages]
-        return self.template.render(messages, tools, size, cue)
+            return [self._adapt(message) for message in messages]
+        return messages
+
+    def render(self, messages: list[Message], tools: Tools, size: int, cue: bool = False) -> Trace:
+        return self.template.render(self.adapt(messages), tools, size, cue)
 
     def attempt(self, probe: Probe, cue: bool = False) -> Trace | None:
         try:

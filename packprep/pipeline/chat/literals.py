@@ -6,10 +6,14 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+import msgspec
+
 from packprep.errors import RecordError
 from packprep.pipeline.chat.dialect import Dialect
 from packprep.pipeline.chat.template import Span, TemplateFailure, Trace
 from packprep.pipeline.shapes.sample import Chat
+
+to_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def _any_of(tokens: Iterable[str]) -> str:
@@ -38,10 +42,10 @@ class ControlTokens:
         over_bytes = _any_of(token.decode("latin-1") for token in escaped)
         self._in_json = re.compile(over_bytes.encode("latin-1"))
         self._first_bytes = {token[0] for token in escaped}
-        self._first_characters = {token[0] for token in tokens}
+        self.first_characters = {token[0] for token in tokens}
 
     def find(self, text: str) -> list[Span]:
-        for first in self._first_characters:
+        for first in self.first_characters:
             if first in text:
                 return [match.span() for match in self._pattern.finditer(text)]
         return []

@@ -27,7 +27,7 @@ TAGS_IGNORED = "generation tags ignored: they do not mark just the assistant's t
 _WORDS = re.compile(WORD_PATTERN)
 _ENDS_IN_WORD = re.compile(rf"{WORD_PATTERN}\s*$")
 
-Method = Callable[[Trace, list[Message], Tools, int], list[list[Span]]]
+Method = Callable[[Trace, list[Message], Tools, int | None], list[list[Span]]]
 
 
 class UnknownSpans(RecordError):
@@ -53,9 +53,9 @@ class Locator:
         self._methods: tuple[Method, ...] = (self._by_tags, self._by_loop, self._by_prefixes)
 
     def locate(
-        self, trace: Trace, messages: list[Message], tools: Tools, size: int
+        self, trace: Trace, messages: list[Message], tools: Tools, size: int | None
     ) -> tuple[list[list[Span]], Verdict]:
-        """The trained ranges of each assistant message."""
+        """The trained ranges of each assistant message. With no `size`, it renders nothing more."""
         structure = structure_of(messages)
         doubts = []
         for number in (0, 1, 2) if trace.tagged else (1, 2):
@@ -95,9 +95,11 @@ class Locator:
         return self._turns.spans(trace, messages)
 
     def _by_prefixes(
-        self, trace: Trace, messages: list[Message], tools: Tools, size: int
+        self, trace: Trace, messages: list[Message], tools: Tools, size: int | None
     ) -> list[list[Span]]:
         """Renders the chat up to each turn: slow, and sure where each is a prefix of the whole."""
+        if size is None:
+            raise Unsure("the chat would have to be rendered again")
         turns = []
         for index, message in enumerate(messages):
             if message["role"] != "assistant":

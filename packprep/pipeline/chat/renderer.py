@@ -1,37 +1,21 @@
 """A sample to its text and trained character ranges."""
 
 import datetime
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
-
-import msgspec
 
 from packprep.errors import PackprepError, RecordError, UsageError
 from packprep.pipeline.chat.dialect import Dialect
-from packprep.pipeline.chat.literals import ControlTokens
+from packprep.pipeline.chat.literals import ControlTokens, to_json
 from packprep.pipeline.chat.locate import Locator, UnknownSpans, merge
+from packprep.pipeline.chat.rendered import Rendered, choose_turns
+from packprep.pipeline.chat.stencils import Stencils
 from packprep.pipeline.chat.template import Span, Template
 from packprep.pipeline.shapes.sample import Chat, Completion, Sample
 
 TRAIN_ON = ("assistant", "last", "all")
 ALL_IGNORED = "--train-on all ignored: only the responses of preference data are trained"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
-_to_json = msgspec.json.Encoder(enc_hook=str).encode
-
-
-@dataclass(slots=True)
-class Rendered:
-    text: str
-    spans: list[Span]
-    """Trained ranges, sorted and disjoint. Empty if the sample has nothing to train."""
-    turn_ends: list[int]
-    """Just after each assistant turn, trained or not."""
-    prompt_end: int
-    """Where the first trained turn, or the completion, starts."""
-    literals: list[Span]
-    """Control tokens that came from the record, not from the template."""
-    add_special_tokens: bool
-    notes: tuple[str, ...] = ()
 
 
 class Renderer:
@@ -59,15 +43,18 @@ class Renderer:
         self._locators: dict[bool, Locator] = {}
 
     def render(self, sample: Sample) -> list[Rendered]:
-        judged = len(sample.sides) > 1 or sample.desirable is not None
-        everything = self._train_on == "all" and not judged
+        train_on = self._train_on
+        if train_on == "all" and (len(sample.sides) > 1 or sample.desirable is not None):
+            train_on = "assistant"
         results = []
         for side in sample.sides:
-            if isinstance(side, Chat):
-                rendered = self._chat(side, everything)
-            else:
+            if not isinstance(side, Chat):
                 rendered = self._completion(side)
-            if everything:
+            elif side.tools is None:
+                rendered = self._stencils.render(side, train_on) or self._chat(side, train_on)
+            else:
+                rendered = self._chat(side, train_on)
+            if train_on == "all":
                 rendered.spans = merge([(0, len(rendered.text))])
             elif self._train_on == "all":
                 rendered.notes += (ALL_IGNORED,)
@@ -77,13 +64,12 @@ class Renderer:
     def _completion(self, side: Completion) -> Rendered:
         text, start = side.prompt + side.completion, len(side.prompt)
         spans = [(start, len(text))] if side.completion else []
-        return Rendered(text, spans, [len(text)], start, self._control.find(text), True)
+        return Rendered(text, spans, [len(text)], start, self._control.find(text))
 
-    def _chat(self, chat: Chat, everything: bool) -> Rendered:
-        with_tools = chat.tools is not None
-        locator = self._locators.get(with_tools) or self._prepare(with_tools)
+    def _chat(self, chat: Chat, train_on: str) -> Rendered:
+        locator = self._locator(chat.tools is not None)
         try:
-            encoded = _to_json((chat.messages, chat.tools))
+            encoded = to_json((chat.messages, chat.tools))
         except (ValueError, TypeError, RecursionError) as error:
             raise RecordError(f"the chat is not valid text ({error}); correct the record") from None
         size = len(encoded)
@@ -96,27 +82,20 @@ class Renderer:
         try:
             turns, verdict = locator.locate(trace, chat.messages, chat.tools, size)
         except UnknownSpans:
-            if not everything:
+            if train_on != "all":
                 raise
-            return Rendered(text, [], [len(text)], 0, literals, False)
+            return Rendered(text, [], [len(text)], 0, literals)
+        rendered = choose_turns(text, chat, turns, verdict, train_on)
+        rendered.literals = literals
+        return rendered
 
-        flags = zip(chat.messages, chat.trainable, strict=True)
-        replies = [trainable for message, trainable in flags if message["role"] == "assistant"]
-        trained = [number for number, trainable in enumerate(replies) if trainable]
-        if self._train_on == "last":
-            del trained[:-1]
-        if verdict.shut_out and not everything and set(verdict.shut_out) & set(trained):
-            raise UnknownSpans(
-                "the chat has reasoning, but the template's generation prompt switches thinking "
-                "off, so the model would never write it. Switch it on (for most templates, "
-                "--template-var enable_thinking=true), or remove the reasoning"
-            )
-        spans = merge([span for number in trained for span in turns[number]])
-        ends = [turn[-1][1] for turn in turns if turn]
-        start = spans[0][0] if spans else len(text)
-        return Rendered(text, spans, ends, start, literals, False, verdict.notes)
+    @cached_property
+    def _stencils(self) -> Stencils:
+        return Stencils(self._locator(with_tools=False), self._control)
 
-    def _prepare(self, with_tools: bool) -> Locator:
+    def _locator(self, with_tools: bool) -> Locator:
+        if with_tools in self._locators:
+            return self._locators[with_tools]
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             others = (

@@ -1,10 +1,9 @@
 """The Jinja environment of transformers, with a fixed date, limits and a few short cuts."""
 
 import datetime
-import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
-from types import BuiltinMethodType
+from types import BuiltinMethodType, CodeType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
@@ -14,11 +13,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from packprep.pipeline.chat.compiler import DICT_ATTRIBUTES, GenerationTag, Generator
+from packprep.pipeline.chat.tojson import tojson
 
 BASE_LIMIT = 1_000_000
 """Characters of output, and steps, that a template may always use."""
 GROWTH_LIMIT = 20
 """How many more of each it may use for each byte of the chat."""
+
+Render = Callable[[Context], Iterator[Any]]
+"""Yields a template's output, with the compiler's marks."""
 
 _READS = ("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "lower", "upper")
 _LOOP_FACTS = ("index", "index0", "first", "last", "length")
@@ -29,21 +32,6 @@ _HARMLESS = {
 }
 _SEQUENCES = (str, list, tuple)
 _own_attribute = object.__getattribute__
-_encode = json.JSONEncoder(ensure_ascii=False).encode
-
-
-def _tojson(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    if not ensure_ascii and indent is None and separators is None and not sort_keys:
-        return _encode(value)
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
 
 
 def _fail(message: str) -> NoReturn:
@@ -89,8 +77,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
         )
+        self.date = date
         midnight = datetime.datetime(date.year, date.month, date.day)
-        self.filters["tojson"] = _tojson
+        self.filters["tojson"] = tojson
         self.globals.update(
             raise_exception=_fail,
             strftime_now=lambda format: midnight.strftime(format),
@@ -101,6 +90,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.filters["random"], self.globals["lipsum"]
         self.watched: int | None = None
         self.allow(0, 0)
+
+    def load(self, code: CodeType) -> Render:
+        return self.template_class.from_code(self, code, {}).root_render_func
 
     def allow(self, size: int, messages: int) -> None:
         """Sets the limits for one render of a chat of `size` bytes."""

@@ -1,10 +1,12 @@
 """One compiled chat template, and what a render of it shows."""
 
+import copy
 import datetime
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
+from jinja2.runtime import Context
 
 from packprep.errors import RecordError, UsageError
 from packprep.pipeline.chat.compiler import CLOSE, LOOP_END, instrument
@@ -37,7 +39,8 @@ class Template:
             tree = self.sandbox.parse(source)
             self.loops = instrument(tree)
             tree.set_environment(self.sandbox)
-            self._compiled = self.sandbox.from_string(tree)
+            self._code = self.sandbox.compile(tree)
+            self._run = self.sandbox.load(self._code)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = (
                 f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
@@ -48,6 +51,13 @@ class Template:
             ) from None
         self.eos: str = variables.get("eos_token") or ""
         self._variables = {**self.sandbox.globals, "documents": None, **variables}
+
+    def copy_into(self, sandbox: Sandbox) -> "Template":
+        """The same template in another sandbox, without compiling it again."""
+        twin = copy.copy(self)
+        twin.sandbox, twin._run = sandbox, sandbox.load(self._code)
+        sandbox.watched = self.sandbox.watched
+        return twin
 
     def render(self, messages: list[Message], tools: Tools, size: int, cue: bool = False) -> Trace:
         """`size` is the chat's in bytes, for the limits. `cue` adds the generation prompt."""
@@ -61,9 +71,7 @@ class Template:
         at = opened = 0
         reply = loop_end = None
         try:
-            context = self._compiled.new_context(variables, shared=True)
-            piece: Any
-            for piece in self._compiled.root_render_func(context):
+            for piece in self._run(Context(self.sandbox, variables, None, {})):
                 if isinstance(piece, str):
                     pieces.append(piece)
                     at += len(piece)

@@ -19,7 +19,8 @@ from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.places import locate
 
 if TYPE_CHECKING:
-    from packprep.pipeline.chat.renderer import Rendered, Renderer
+    from packprep.pipeline.chat.rendered import Rendered
+    from packprep.pipeline.chat.renderer import Renderer
 
 
 def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe) -> Documents:

@@ -10,7 +10,8 @@ WHOLE_RECORD = ""
 
 def fold(name: object) -> str:
     """The form in which names are compared."""
-    return ".".join(part.strip() for part in str(name).lower().split("."))
+    lower = str(name).lower()
+    return ".".join(map(str.strip, lower.split("."))) if "." in lower else lower.strip()
 
 
 @lru_cache(maxsize=256)
@@ -24,7 +25,7 @@ def getter(column: str) -> Callable[[Any], Any]:
         if isinstance(record, dict):
             if column in record:
                 return record[column]
-            if not _might_hold(tuple(record), folded):
+            if not might_hold(tuple(record), folded):
                 return None
         return _search(record, folded)
 
@@ -32,7 +33,7 @@ def getter(column: str) -> Callable[[Any], Any]:
 
 
 @lru_cache(maxsize=256)
-def _might_hold(keys: tuple[Any, ...], name: str) -> bool:
+def might_hold(keys: tuple[Any, ...], name: str) -> bool:
     """Cached, because optional columns are looked for in every record and are mostly absent."""
     return any(f"{name}.".startswith(f"{fold(key)}.") for key in keys)
 

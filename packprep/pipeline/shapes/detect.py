@@ -6,7 +6,7 @@ from typing import Any
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.shapes.columns import WHOLE_RECORD, fold, getter
 from packprep.pipeline.shapes.layouts import ID_NAMES, LAYOUTS, OTHER_TEXT_NAMES, Layout
-from packprep.pipeline.shapes.roles import KINDS, ROLES
+from packprep.pipeline.shapes.roles import BODY_ROLES, KINDS, ROLES
 from packprep.pipeline.shapes.survey import Survey
 
 __all__ = ["Shape", "detect", "getter"]
@@ -14,7 +14,6 @@ __all__ = ["Shape", "detect", "getter"]
 Match = tuple[Layout, dict[str, str]]
 UNUSED = "none"
 """As the column of an optional role, switches it off: --field label=none."""
-_BODY = ("messages", "prompt", "completion", "chosen", "rejected")
 _FLAGS = {
     "text": "--field text=COLUMN",
     "chat": "--field messages=COLUMN",
@@ -53,7 +52,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     layout, columns = _choose(survey, kind, named)
     labelled = "label" in columns and ("label" in named or bool(survey.values(columns["label"])))
 
-    forms = {role: survey.form(columns[role]) for role in _BODY if role in columns}
+    forms = {role: survey.form(columns[role]) for role in BODY_ROLES if role in columns}
     structured = "messages" in columns or bool({"messages", "json"} & set(forms.values()))
     wanted = kind if kind in ("chat", "completion") else layout.kind
     # System prompts and tools have no place in plain text.

@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from packprep.errors import RecordError
-from packprep.pipeline.shapes.columns import describe, getter
+from packprep.pipeline.shapes.columns import WHOLE_RECORD, describe, fold, getter, might_hold
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.messages import MEDIA, read_messages, refuse_media
+from packprep.pipeline.shapes.roles import BODY_ROLES, ROLES
 from packprep.pipeline.shapes.sample import Chat, Completion, Message, Sample
 from packprep.pipeline.shapes.survey import as_label
 from packprep.pipeline.shapes.tools import decode_json, read_tools
@@ -18,20 +21,21 @@ _MEDIA_COLUMNS = MEDIA | {name.title() for name in MEDIA} | {name.upper() for na
 
 def parse(shape: Shape, record: Any) -> Sample:
     """Raises RecordError for a record that does not have the shape, or that holds media."""
-    if isinstance(record, dict) and not _MEDIA_COLUMNS.isdisjoint(record):
-        for key in record:
-            if key in _MEDIA_COLUMNS and record[key]:
-                raise refuse_media(f"the field {key!r}")
-    values = {role: getter(column)(record) for role, column in shape.columns.items()}
-    for role in ("messages", "prompt", "completion", "chosen", "rejected"):
-        if role in values:
-            if values[role] is None:
-                raise RecordError(
-                    f"the field {shape.columns[role]!r} is missing or null; "
-                    f"add it, or name another with --field {role}=COLUMN"
-                )
-            if isinstance(values[role], str) and (role == "messages" or role in shape.encoded):
-                values[role] = decode_json(values[role], f"the field {shape.columns[role]!r}")
+    keys = tuple(record) if isinstance(record, dict) else None
+    getters, media = _where_to_look(tuple(shape.columns.items()), keys)
+    for key in media:
+        if record[key]:
+            raise refuse_media(f"the field {key!r}")
+    values = {}
+    for role, get in getters:
+        value = values[role] = get(record)
+        if value is None and role in BODY_ROLES:
+            raise RecordError(
+                f"the field {shape.columns[role]!r} is missing or null; "
+                f"add it, or name another with --field {role}=COLUMN"
+            )
+        if isinstance(value, str) and (role == "messages" or role in shape.encoded):
+            values[role] = decode_json(value, f"the field {shape.columns[role]!r}")
     if shape.prompt_repeated:
         prompt = _string(values, "prompt")
         for role in ("chosen", "rejected"):
@@ -51,12 +55,25 @@ def parse(shape: Shape, record: Any) -> Sample:
                 "label them all, or ignore labels with --field label=none"
             )
         return Sample(sides)
-    desirable = as_label(values["label"])
+    desirable = as_label(values.get("label"))
     if desirable is None:
         raise RecordError(
-            f"the label in {shape.columns['label']!r} is {values['label']!r}; use true or false"
+            f"the label in {shape.columns['label']!r} is {values.get('label')!r}; use true or false"
         )
     return Sample(sides, desirable)
+
+
+@lru_cache(maxsize=256)
+def _where_to_look(
+    columns: tuple[tuple[str, str], ...], keys: tuple[Any, ...] | None
+) -> tuple[list[tuple[str, Callable[[Any], Any]]], list[str]]:
+    """For records with these keys: a getter for each role that counts, and the keys of media."""
+    getters = []
+    for role, column in sorted(columns, key=lambda pair: ROLES.index(pair[0])):
+        absent = keys is not None and column != WHOLE_RECORD and not might_hold(keys, fold(column))
+        if role in BODY_ROLES or not (absent or role == "id"):
+            getters.append((role, getter(column)))
+    return getters, [key for key in keys or () if key in _MEDIA_COLUMNS]
 
 
 def _string(values: dict[str, Any], role: str) -> str:
@@ -129,6 +146,8 @@ def _chats(shape: Shape, values: dict[str, Any]) -> tuple[Chat, ...]:
     columnar = shape.columnar
     if "messages" in values:
         lead = read_messages(values["messages"], columnar)
+        if len(values) == 1 and lead.messages and not shape.labelled:
+            return (lead,)
     elif "prompt" in values:
         lead = _turns(values, "prompt", "user", columnar)
     else:

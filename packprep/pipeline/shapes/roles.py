@@ -14,4 +14,5 @@ ROLES = (
     "rejected",
     "label",
 )
+BODY_ROLES = ("messages", "prompt", "completion", "chosen", "rejected")
 KINDS = ("auto", "text", "completion", "chat", "preference")

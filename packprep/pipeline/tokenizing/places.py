@@ -3,13 +3,15 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import chain, compress
 
 import numpy as np
 
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.reference import Ranges
 from packprep.pipeline.tokenizing.tokens import Tokens
+
+_BLOCK = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -51,24 +53,35 @@ def _locate_by_bytes(
     """fastokens gives no offsets, but token sizes add up to them if the text is unchanged."""
     tokens = encoder.encode(texts, parse=True)
     edges = np.zeros(len(tokens.ids) + 1, np.int64)
-    np.cumsum(sizes.take(tokens.ids), out=edges[1:])
-    text_bytes, byte_places = list(map(len, texts)), list(places)
-    for i, text in enumerate(texts):
-        if not text.isascii():
-            *byte_places[i], text_bytes[i] = _to_bytes(text, [*places[i], len(text)])
-            if not unicodedata.is_normalized("NFC", text):
-                text_bytes[i] = -1
+    # A block at a time, which stays in the cache and is three times as quick.
+    for start in range(0, len(tokens.ids), _BLOCK):
+        block = sizes.take(tokens.ids[start : start + _BLOCK])
+        block[0] += edges[start]
+        block.cumsum(out=edges[start + 1 : start + 1 + _BLOCK])
     text_edges = edges[tokens.bounds]
-    at = np.fromiter(chain.from_iterable(byte_places), np.int64, counts.sum())
+
+    at, text_bytes = _to_bytes(texts, places, counts)
     at += np.repeat(text_edges[:-1], counts)
     before = np.repeat(tokens.bounds[:-1], counts)
     ended = np.searchsorted(edges, at, "right") - 1 - before
     started = np.searchsorted(edges, at, "left") - before
-    return Located(tokens, ended, started), np.diff(text_edges) == text_bytes
+    normal = np.array([unicodedata.is_normalized("NFC", text) for text in texts], bool)
+    return Located(tokens, ended, started), normal & (np.diff(text_edges) == text_bytes)
 
 
-def _to_bytes(text: str, places: list[int]) -> list[int]:
-    ordered = sorted({0, *places})
-    sizes = (len(text[start:end].encode()) for start, end in pairwise(ordered))
-    in_bytes = dict(zip(ordered, accumulate(sizes, initial=0), strict=True))
-    return [in_bytes[place] for place in places]
+def _to_bytes(
+    texts: list[str], places: Sequence[Sequence[int]], counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each place as an offset into its text's UTF-8, and each text's size."""
+    at = np.fromiter(chain.from_iterable(places), np.int64, counts.sum())
+    sizes = np.fromiter(map(len, texts), np.int64, len(texts))
+    wide = ~np.fromiter(map(str.isascii, texts), bool, len(texts))
+    data = np.frombuffer(b"".join(map(str.encode, compress(texts, wide.tolist()))), np.int8)
+    # For each byte that continues a character: how many characters have begun by then.
+    begun = np.flatnonzero(data < -64)
+    begun -= np.arange(len(begun))
+    bounds = np.cumsum(np.insert(sizes * wide, 0, 0))
+    extra = np.searchsorted(begun, bounds, "right")
+    owner = np.repeat(np.arange(len(texts)), counts)
+    at += wide[owner] * (np.searchsorted(begun, bounds[owner] + at, "right") - extra[owner])
+    return at, sizes + np.diff(extra)

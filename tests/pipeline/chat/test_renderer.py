@@ -31,8 +31,7 @@ def test_what_a_render_holds():
     ours = render("{{ bos_token }}" + PLAIN)
     assert ours.text == "<bos><user>q1<eos><assistant>a1<eos><user>q2<eos><assistant>a2<eos>"
     assert (ours.spans, ours.turn_ends, ours.prompt_end) == ([(29, 36), (60, 67)], [36, 67], 29)
-    # The template wrote BOS and EOS, so the tokenizer must not add its own.
-    assert (ours.add_special_tokens, ours.literals, ours.notes) == (False, [], ())
+    assert (ours.literals, ours.notes) == ([], ())
 
 
 @pytest.mark.parametrize(
@@ -99,7 +98,6 @@ def test_a_pair_trains_responses_that_end_once(train_on):
     sides = ref.renderer(PLAIN, train_on=train_on).render(ref.sample(record))
     assert [pieces(side) for side in sides] == [["yes<eos>"], ["no<eos>"]]
     assert [side.text[side.prompt_end :] for side in sides] == ["yes<eos>", "no<eos>"]
-    assert not any(side.add_special_tokens for side in sides)
     assert (ALL_IGNORED in sides[0].notes) == (train_on == "all")
 
 
@@ -107,7 +105,7 @@ def test_a_completion_is_one_text_and_needs_no_template():
     renderer = Renderer({}, {}, ["<eos>"], {}, ref.DATE, "assistant")
     (ours,) = renderer.render(ref.sample({"prompt": "Assistant: ", "completion": "Right<eos>"}))
     assert (ours.text, ours.spans, ours.prompt_end) == ("Assistant: Right<eos>", [(11, 21)], 11)
-    assert (ours.literals, ours.add_special_tokens) == ([(16, 21)], True)
+    assert ours.literals == [(16, 21)]
     with pytest.raises(PackprepError, match=r"--chat-template FILE.*--kind completion") as raised:
         renderer.render(ref.sample(CHAT))
     assert not isinstance(raised.value, RecordError)

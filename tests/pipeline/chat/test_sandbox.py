@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from packprep.errors import RecordError, UsageError
@@ -69,6 +71,14 @@ def test_templates_cannot_change_messages_or_reach_python(source):
 def test_a_runaway_template_is_stopped(source):
     with pytest.raises(RecordError, match=r"1,002,000 (steps|characters)"):
         run(source)
+
+
+def test_tools_that_compare_equal_keep_their_own_json():
+    values = [1, True, 1.0, 0.0, -0.0, None, float("nan"), {"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    tools = [{"function": value} for value in [*values, "x" * 9000]] * 2
+    source = "{% for t in messages %}{{ t|tojson }}{{ t|tojson(indent=1) }}{% endfor %}"
+    expected = [json.dumps(tool, indent=indent) for tool in tools for indent in (None, 1)]
+    assert run(source, tools) == "".join(expected)
 
 
 def test_the_limit_grows_with_the_chat():

@@ -1,0 +1,113 @@
+"""Renders plain chats without running the template on each.
+
+The template runs once for each order of roles, on blanks in place of the contents. That gives a
+stencil, and the assumptions under which filling it in gives just what the template would.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from packprep.errors import RecordError
+from packprep.pipeline.chat.blanks import (
+    BLANK,
+    FIRST_BLANK,
+    MOST_BLANKS,
+    Assumptions,
+    Blanked,
+    Peek,
+)
+from packprep.pipeline.chat.literals import ControlTokens, to_json
+from packprep.pipeline.chat.locate import Locator
+from packprep.pipeline.chat.rendered import Rendered, choose_turns
+from packprep.pipeline.chat.tracer import Tracer
+from packprep.pipeline.shapes.sample import Chat
+
+# Making a stencil takes as long as several renders, so rare orders of roles get none.
+RENDERS_FIRST = 8
+_MOST_KEPT = 4096
+
+
+class Stencil:
+    def __init__(self, blanked: Rendered, assumed: Assumptions, control: ControlTokens) -> None:
+        self._assumed, self._control, self._notes = assumed, control, blanked.notes
+        self._suspects = {part[0] for part in assumed.never_holds} | control.first_characters
+        self._parts = BLANK.split(blanked.text)
+        self._order = [ord(blank) - FIRST_BLANK for blank in self._parts[1::2]]
+
+        def anchor(place: int) -> tuple[int, int]:
+            """The blanks before a place, and the other characters."""
+            blanks = len(BLANK.findall(blanked.text, 0, place))
+            return blanks, place - blanks
+
+        self._spans = [(*anchor(start), *anchor(end)) for start, end in blanked.spans]
+        self._ends = list(map(anchor, [*blanked.turn_ends, blanked.prompt_end]))
+
+    def fill(self, contents: list[Any]) -> Rendered | None:
+        """None if the contents break an assumption, or hold a control token."""
+        first, last = self._assumed.never_first, self._assumed.never_last
+        for content in contents:
+            if not content or content[0] in first or content[-1] in last:
+                return None
+            for suspect in self._suspects:
+                if suspect in content and self._holds_markup(content):
+                    return None
+        parts = self._parts.copy()
+        parts[1::2] = written = [contents[number] for number in self._order]
+        filled = [0, *accumulate(map(len, written))]
+        spans = [(filled[i] + start, filled[j] + end) for i, start, j, end in self._spans]
+        ends = [filled[i] + end for i, end in self._ends]
+        prompt_end = ends.pop()
+        return Rendered("".join(parts), spans, ends, prompt_end, [], self._notes)
+
+    def _holds_markup(self, content: str) -> bool:
+        holds = any(map(content.__contains__, self._assumed.never_holds))
+        return holds or bool(self._control.find(content))
+
+
+class Stencils:
+    """For chats without tools. Whether one is used never changes a result."""
+
+    def __init__(self, locator: Locator, control: ControlTokens) -> None:
+        self._locator, self._control = locator, control
+        template = locator.dialect.template
+        self._tracer = Tracer(template.sandbox.date)
+        self._template = template.copy_into(self._tracer)
+        self._stencils: dict[tuple[Any, ...], Stencil | None] = {}
+        self._seen: Counter[tuple[Any, ...]] = Counter()
+
+    def render(self, chat: Chat, train_on: str) -> Rendered | None:
+        """None if the chat must go through the template."""
+        roles, contents = [], []
+        for message in chat.messages:
+            if len(message) != 2:
+                return None
+            roles.append(message["role"])
+            contents.append(message.get("content"))
+        key = (train_on, *roles, *chat.trainable)
+        if key not in self._stencils:
+            if len(self._seen) > _MOST_KEPT:
+                self._seen.clear()
+                self._stencils.clear()
+            self._seen[key] += 1
+            if self._seen[key] <= RENDERS_FIRST:
+                return None
+            self._stencils[key] = self._make(roles, chat.trainable, train_on)
+        stencil = self._stencils[key]
+        return stencil.fill(contents) if stencil else None
+
+    def _make(self, roles: list[str], trainable: list[bool], train_on: str) -> Stencil | None:
+        if len(roles) > MOST_BLANKS or self._control.occur_in(to_json(roles)):
+            return None
+        assumed = self._tracer.assumptions = Assumptions()
+        messages = [{"role": role, "content": assumed.blank(i)} for i, role in enumerate(roles)]
+        try:
+            trace = self._template.render(self._locator.dialect.adapt(messages), None, 0)
+            # The search for turns also reads the text, and adds its own assumptions.
+            text: Any = Blanked(trace.text, assumed)
+            turns, verdict = self._locator.locate(replace(trace, text=text), messages, None, None)
+            blanked = choose_turns(trace.text, Chat(messages, trainable), turns, verdict, train_on)
+        except (Peek, RecordError):
+            return None
+        return Stencil(blanked, assumed, self._control)

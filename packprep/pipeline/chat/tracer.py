@@ -1,0 +1,115 @@
+"""A sandbox in which templates can run on text with blanks.
+
+Operators reach the text's own methods. Filters and tests may also ask for a value's type, and
+would be misled, so only those listed here are ever given a blank.
+"""
+
+import datetime
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, wraps
+from typing import Any
+
+from jinja2 import Environment, Undefined, pass_eval_context
+from jinja2.nodes import EvalContext
+from jinja2.runtime import Context
+
+from packprep.pipeline.chat.blanks import Assumptions, Blanked, Length, Opaque, Peek, outline_of
+from packprep.pipeline.chat.sandbox import Render, Sandbox
+
+_METHODS = ("strip", "lstrip", "rstrip", "split", "replace", "startswith", "endswith")
+_TYPE_TESTS = {"defined", "undefined", "none", "string", "mapping", "iterable", "sequence"}
+_TYPE_TESTS |= {"number", "integer", "float", "boolean", "true", "false"}
+# These pass their items on, or apply operators, other filters and other tests to them.
+_BLIND_TESTS = {"==", "!=", "eq", "ne", "equalto", "in"}
+_BLIND_FILTERS = {"default", "d", "list", "first", "last", "reverse", "items", "length", "count"}
+_BLIND_FILTERS |= {"select", "reject", "selectattr", "rejectattr", "map"}
+_TEXT_FILTERS: dict[str, Callable[..., Any]] = {
+    "trim": Blanked.strip,
+    "string": lambda text: text,
+    "length": lambda text: Length(),
+}
+_BLANKLESS = (str, int, float, type(None), Undefined, Environment, Context, EvalContext)
+
+
+def _blankless(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_blankless, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_blankless, value))
+    return isinstance(value, _BLANKLESS)
+
+
+def _guarded(function: Any, blind: bool, on_text: Callable[..., Any] | None) -> Any:
+    @wraps(function)
+    def guard(*args: Any, **kwargs: Any) -> Any:
+        if on_text and isinstance(args[0], Blanked):
+            return on_text(*args, **kwargs)
+        if (blind and not (on_text and isinstance(args[0], Opaque))) or _blankless((args, kwargs)):
+            return function(*args, **kwargs)
+        raise Peek
+
+    return guard
+
+
+def _test_type(test: Any, text: Blanked) -> bool:
+    return test(text.outline)
+
+
+class Tracer(Sandbox):
+    def __init__(self, date: datetime.date) -> None:
+        super().__init__(date)
+        self.assumptions = Assumptions()
+        for name, function in list(self.filters.items()):
+            self.filters[name] = _guarded(function, name in _BLIND_FILTERS, _TEXT_FILTERS.get(name))
+        self.filters["join"] = self._join
+        for name, test in list(self.tests.items()):
+            on_text = partial(_test_type, test) if name in _TYPE_TESTS else None
+            self.tests[name] = _guarded(test, name in _TYPE_TESTS | _BLIND_TESTS, on_text)
+
+    def load(self, code: Any) -> Render:
+        root: Any = super().load(code)
+        root.__globals__.update(str=_show, str_join=lambda items: self.concat(map(_show, items)))
+
+        def render(context: Context) -> Iterator[Any]:
+            for piece in root(context):
+                yield outline_of(piece) if isinstance(piece, str | Opaque) else piece
+
+        return render
+
+    def concat(self, pieces: Iterable[Any]) -> Any:
+        return self.assumptions.text(super().concat(map(outline_of, pieces)))
+
+    @pass_eval_context
+    def _join(self, context: EvalContext, items: Iterable[Any], between: Any = "") -> Any:
+        if context.autoescape:
+            raise Peek
+        return self.assumptions.text(outline_of(between).join(map(outline_of, map(_show, items))))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if not isinstance(obj, Blanked):
+            return super().getattr(obj, attribute)
+        if not hasattr(str, attribute):
+            return self.undefined(obj=obj, name=attribute)
+        if attribute not in _METHODS:
+            raise Peek
+        return getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(argument, Opaque):
+            raise Peek
+        if isinstance(obj, Blanked) and isinstance(argument, str):
+            return self.getattr(obj, argument)
+        return super().getitem(obj, argument)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(getattr(function, "__self__", None), Blanked):
+            # No positions: those in a text with blanks are not those in the real one.
+            positions = function.__name__.endswith("with") and len(args) > 1
+            if positions or not kwargs.keys() <= {"_loop_vars", "_block_vars"}:
+                raise Peek
+            return function(*args)
+        return super().call(context, function, *args, **kwargs)
+
+
+def _show(value: Any) -> Any:
+    return value if isinstance(value, Blanked) else str(value)

@@ -1,0 +1,191 @@
+"""A stencil must give just what running the template gives."""
+
+import random
+from contextlib import suppress
+
+import pytest
+
+from packprep.errors import RecordError
+from packprep.pipeline.chat import stencils
+from packprep.pipeline.chat.blanks import FIRST_BLANK, Assumptions, Blanked, Peek
+from packprep.pipeline.chat.stencils import Stencil, Stencils
+from tests.pipeline.chat import reference as ref
+
+CUE = "{% if add_generation_prompt %}<assistant>{% endif %}"
+ROLES = [
+    ("user", "assistant"),
+    ("system", "user", "assistant", "user", "assistant"),
+    ("user", "assistant", "assistant", "user"),
+]
+BITS = ["a", "b", "ab", "é🙂", " ", "\n", "\u3000", "<", ">", "> ", "<eos>", "count", "/"]
+MARKUP = ["<think>", "</think>", "<think>\n", "\n</", "<tool_response>", "</tool_response>"]
+
+
+def chats(rng, count, bits):
+    for _ in range(count):
+        messages = []
+        for role in rng.choice(ROLES):
+            untidy = "".join(rng.choices(bits, k=rng.randint(0, 3)))
+            content = untidy if rng.random() < 0.3 else rng.choice(["x", "Go on, é.", "1 + 1\n= 2"])
+            messages.append({"role": role, "content": content})
+        if rng.random() < 0.1:
+            messages[1]["weight"] = 0
+        yield ref.sample({"messages": messages})
+
+
+def compare(monkeypatch, template, samples, **options):
+    """Renders with stencils and without, and returns how many samples filled one."""
+    renderer, fill, filled = ref.renderer(template, **options), Stencil.fill, []
+
+    def outcome(sample):
+        try:
+            return renderer.render(sample)
+        except RecordError as error:
+            return str(error)
+
+    def counted(stencil, contents):
+        filled.append(fill(stencil, contents))
+        return filled[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Stencils, "render", lambda *_: None)
+        expected = list(map(outcome, samples))
+    with monkeypatch.context() as patch:
+        patch.setattr(stencils, "RENDERS_FIRST", 0)
+        patch.setattr(Stencil, "fill", counted)
+        assert list(map(outcome, samples)) == expected
+    return sum(rendered is not None for rendered in filled)
+
+
+def around(body):
+    turn = "{% set c = m.content %}<{{ m.role }}>" + body + "<eos>"
+    return "{% for m in messages %}" + turn + "{% endfor %}" + CUE
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ c }}",
+        "{{ c|trim }}",
+        "{{ (' a' ~ c ~ 'b ').strip(' ab') }}",
+        "{{ c.lstrip('\n') }}{{ c.rstrip()|string }}",
+        "{{ c }}{{ 'ab' in c }}",
+        "{{ c }}{{ 'ab' in 'a' + c }}{{ '<a' in c + 'a' }}",
+        "{{ c }}{{ 'ba' in c + c }}",
+        "{{ c }}{{ c.startswith('ab') }}{{ ('a' + c).startswith('ab') }}{{ c.endswith('> ') }}",
+        "{{ c }}{{ c == 'a' }}{{ 'b' != c }}{{ c in ['ab', 1] }}{{ c == c }}{{ c == none }}",
+        "{{ (c + '/' + c).split('/')[-1] }}",
+        "{{ c.replace('b', '/') }}",
+        "{% if c is string and c is not mapping and c|length > 0 %}{{ c }}{% endif %}",
+        "{{ c.text }}{{ c['type'] }}{{ c|default('none', true) }}",
+        "{{ [c, 1]|select('string')|map('trim')|join('-') }}",
+        "{% set kept %} {{ c }} {% endset %}{{ kept|trim }}",
+        "{% macro f(t) %}[{{ t }}]{% endmacro %}{{ f(c).strip('[]') }}",
+        "{% if m.role == 'assistant' %}{% generation %}{{ c }}{% endgeneration %}"
+        "{% else %}{{ c }}{% endif %}",
+    ],
+)
+@pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
+def test_templates_that_only_look_for_markup_get_stencils(monkeypatch, body, train_on):
+    samples = list(chats(random.Random(body), 150, BITS))
+    assert compare(monkeypatch, around(body), samples, train_on=train_on) > 30
+
+
+@pytest.mark.parametrize(
+    "peek",
+    [
+        "c|length",
+        "c|length > 2",
+        "c|length is number",
+        "c[0]",
+        "c[1:]",
+        "c|first",
+        "c|reverse",
+        "c|upper",
+        "c.title()",
+        "c.split()|length",
+        "c.startswith('b', 1)",
+        "c|tojson",
+        "m",
+        "m|pprint",
+        "c is lower",
+        "c|int",
+        "c|safe",
+        "c < 'b'",
+        "c in 'abc'",
+        "c == messages[0].content",
+        "messages[c] is defined",
+        "namespace(a=1)[c]",
+        "{'a': 1}[c]",
+        "'{}'.format(c)",
+        "'%s' % c",
+        "'-'.join([c])",
+        "[c, 'a']|unique|list|length",
+        "([c] * 30)|join",
+    ],
+)
+def test_templates_that_read_the_contents_are_run_on_every_chat(monkeypatch, peek):
+    samples = list(chats(random.Random(peek), 20, BITS))
+    template = around(
+        "{{ c }}{% if m.role == 'user' and not loop.first %}{{ " + peek + " }}{% endif %}"
+    )
+    long = [sample for sample in samples if len(sample.sides[0].messages) > 2]
+    assert compare(monkeypatch, template, long) == 0
+
+
+def test_contents_that_the_search_for_turns_would_notice(monkeypatch):
+    # The answer may go on as the generation prompt does, or end as an end token and a space would.
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    template += CUE.replace(">", "><think>\n")
+    samples = list(chats(random.Random(0), 400, ["<think>\n", "\n</", "> ", "a"]))
+    assert compare(monkeypatch, template, samples) > 100
+
+
+def test_turns_found_by_rendering_prefixes_get_no_stencil(monkeypatch):
+    template = "{% set all %}" + around("{{ c }}") + "{% endset %}{{ all }}"
+    assert compare(monkeypatch, template, list(chats(random.Random(0), 20, BITS))) == 0
+
+
+def test_real_templates(monkeypatch):
+    names = ref.template_names()
+    served = 0
+    for name in names:
+        samples = list(chats(random.Random(name), 40, BITS + MARKUP))
+        served += compare(monkeypatch, ref.source(name), samples) > 0
+    assert served >= 0.9 * len(names)
+
+
+def test_a_common_order_of_roles_comes_to_skip_the_template(monkeypatch):
+    renderer, sample = ref.renderer(around("{{ c }}")), ref.sample(ref.FIRST)
+    first = [renderer.render(sample) for _ in range(stencils.RENDERS_FIRST)]
+    monkeypatch.setattr(renderer, "_chat", None)
+    assert renderer.render(sample) == first[0]
+
+
+def test_text_with_blanks_acts_as_any_text_that_meets_its_assumptions():
+    rng, checked = random.Random(0), 0
+    methods = ["strip", "split", "startswith", "endswith", "__contains__", "__eq__"]
+
+    def word(shortest):
+        return "".join(rng.choices("abc", k=rng.randint(shortest, 3)))
+
+    def filled(value):
+        if isinstance(value, list):
+            return list(map(filled, value))
+        return value.outline.translate(contents) if isinstance(value, Blanked) else value
+
+    for _ in range(30_000):
+        contents, assumed = {FIRST_BLANK: word(1), FIRST_BLANK + 1: word(1)}, Assumptions()
+        text = word(0) + assumed.blank(0) + word(0) + assumed.blank(1) + word(0)
+        method, argument = rng.choice(methods), word(0) + word(0)
+        with suppress(Peek):
+            result = getattr(text, method)(argument)
+            if not any(
+                content[0] in assumed.never_first
+                or content[-1] in assumed.never_last
+                or any(part in content for part in assumed.never_holds)
+                for content in contents.values()
+            ):
+                assert filled(result) == getattr(filled(text), method)(argument)
+                checked += 1
+    assert checked > 10_000
