@@ -12,7 +12,7 @@ from packprep.loader.assemble import Step
 from packprep.loader.dataset import PackedDataset, source_of
 from packprep.loader.fetch import Fetcher, Plan
 from packprep.loader.order import deal, deal_by_cost
-from packprep.loader.ranks import find_ranks, require_no_new_ranks
+from packprep.loader.ranks import find_ranks, has_process_group, require_no_new_ranks
 
 _STATE_VERSION = 1
 _ROWS_PLANNED_AT_ONCE = 4096
@@ -51,7 +51,7 @@ class PackedLoader:
             rank, world_size, context_parallel, layout, source.layout.align
         )
         self._context = context
-        self._assumed_alone = world_size is None and self.world_size == 1 and context is None
+        self._assumed_alone = world_size is None and not has_process_group()
         self.rows_per_batch = _at_least(1, "rows_per_batch", rows_per_batch)
         self.accumulation_steps = _at_least(1, "accumulation_steps", accumulation_steps)
         self._seed, self._shuffle, self._balance = (

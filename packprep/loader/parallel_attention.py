@@ -14,6 +14,7 @@ from torch.nn import functional
 from packprep.errors import UsageError
 from packprep.loader.attention import check_shapes, compute_dtype, varlen_attention
 from packprep.loader.part import PackedPart
+from packprep.loader.ranks import has_process_group
 
 
 def context_parallel_attention(
@@ -35,7 +36,7 @@ def context_parallel_attention(
     batch, ranks, heads = part.batch, part.world_size, q.shape[1]
     if ranks == 1:
         return varlen_attention(q, k, v, batch.cu_seqlens, batch.max_seqlen, **options)
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not has_process_group():
         raise UsageError(
             f"This part is one of {ranks}, and the other ranks cannot be reached. Call "
             "torch.distributed.init_process_group first."
@@ -63,13 +64,20 @@ def context_parallel_attention(
 def process_group(part: PackedPart, group: Any) -> Any:
     """The group to use, checked where there is one: a wrong group would mix unrelated rows."""
     group = part._group if group is None else group
-    if distributed.is_available() and distributed.is_initialized():
+    if has_process_group():
         rank, size = distributed.get_rank(group), distributed.get_world_size(group)
         if (rank, size) != (part.rank, part.world_size):
             raise UsageError(
                 f"This part is for rank {part.rank} of {part.world_size}, but this process is rank "
                 f"{rank} of {size} in the group. Pass the context-parallel process group as "
                 "`group`, or give PackedLoader a DeviceMesh."
+            )
+        loaders, processes = part.batch.world_size, distributed.get_world_size()
+        if size > 1 and loaders * size > processes:
+            raise UsageError(
+                f"This batch's loader deals other rows to each of {loaders} ranks, so the {size} "
+                f"ranks of this group, of {processes} in all, hold parts of different batches. "
+                f"Give PackedLoader context_parallel={size}, and it yields the parts."
             )
     return group
 

@@ -55,13 +55,13 @@ def find_ranks(
     return rank, world_size, context
 
 
+def has_process_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def require_no_new_ranks() -> None:
     """For a loader that found no process group, and so took itself for the only rank."""
-    if (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    ):
+    if has_process_group() and distributed.get_world_size() > 1:
         raise UsageError(
             "This loader was made before torch.distributed.init_process_group, so every process "
             "would train on the same rows. Make it afterwards."
@@ -91,7 +91,7 @@ def _from_mesh(mesh: Any, layout: str) -> tuple[int, int, ContextRank]:
 def _find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size == 1:
         rank = 0
-    if distributed.is_available() and distributed.is_initialized():
+    if has_process_group():
         rank = distributed.get_rank() if rank is None else rank
         world_size = distributed.get_world_size() if world_size is None else world_size
     elif not rank and world_size is None and os.environ.get("WORLD_SIZE", "1") == "1":

@@ -133,12 +133,15 @@ def loader_cases(results):
         results["tp"] = [(part.rank, docs_of([part.batch])) for part in loader]
         unclear = init_device_mesh("cpu", (2, 2), mesh_dim_names=("cp", "other"))
         part = next(iter(packprep.PackedLoader(dataset, context_parallel=2)))
+        own_rows = next(iter(packprep.PackedLoader(dataset, 1, static_shapes=True)))
+        unrelated = own_rows.shard(distributed.get_rank(), SIZE)
         results["refusals"] = [
             refusal(packprep.PackedLoader, dataset, context_parallel=unclear),
             refusal(packprep.PackedLoader, dataset, context_parallel=mesh["cp"]),
             refusal(packprep.PackedLoader, dataset, context_parallel=mesh, rank=0),
             refusal(model, **part.for_transformers()),
             refusal(part.for_ring_flash_attn),
+            refusal(model, **unrelated.for_transformers()),
         ]
 
 

@@ -148,6 +148,7 @@ def test_tensor_parallel_ranks_get_the_same_part(launch):
 
 def test_unclear_meshes_and_wrong_groups_are_refused(launch):
     fixes = ['Name one "cp"', "whole mesh", "Omit rank", "as `group`", "as `group`"]
+    fixes += ["context_parallel=4"]
     for messages in launch.every_rank(4, "refusals"):
         for fix, message in zip(fixes, messages, strict=True):
             assert fix in message

@@ -46,9 +46,10 @@ def test_supervised_trainers_do_not_get_rejected_answers(tmp_path, row, kind):
         packprep.collate_for_transformers([dataset[0]])
 
 
-def test_a_loader_made_before_the_process_group_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"context_parallel": 1}])
+def test_a_loader_made_before_the_process_group_is_refused(tmp_path, monkeypatch, options):
     dataset = stored(tmp_path, random_rows(8), 32)
-    early, chosen = PackedLoader(dataset), PackedLoader(dataset, rank=0, world_size=1)
+    early, chosen = PackedLoader(dataset, **options), PackedLoader(dataset, rank=0, world_size=1)
     monkeypatch.setattr(distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
     with pytest.raises(PackprepError, match="init_process_group"):
