@@ -50,8 +50,11 @@ def assemble(
     positions = cu_seqlens[:-1].repeat(lengths)
     np.subtract(_counting(1 << len(ids).bit_length())[: len(ids)], positions, positions)
 
-    labels, starts = ids.copy(), cu_seqlens[:segments]
-    labels[tokens:] = IGNORE
+    # Widened last, since all work on the stored width moves a quarter of the bytes.
+    ids, labels = ids.astype(np.int64), ids.astype(np.int64)
+    starts = cu_seqlens[:segments]
+    if tokens < len(labels):
+        labels[tokens:] = IGNORE
     if mask is None:
         labels[starts] = IGNORE
         targets = tokens - segments
@@ -88,9 +91,9 @@ def _join(rows: Sequence[Row], labelled: bool) -> Row:
     ids, lengths, doc_ids, masks, desirable = zip(*rows, strict=True)
     masked = any(mask is not None for mask in masks)
     return Row(
-        np.concatenate(ids, dtype=np.int64),
+        np.concatenate(ids),
         np.concatenate(lengths, dtype=np.int64),
-        np.concatenate(doc_ids, dtype=np.int64),
+        np.concatenate(doc_ids),
         np.concatenate([_mask(row) for row in rows]) if masked else None,
         np.concatenate(desirable) if labelled else None,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 from packprep.loader.assemble import Step, assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import Row, RowLayout, RowSource
+
+_RUN = 8
 
 
 class Plan(NamedTuple):
@@ -50,11 +53,7 @@ class Fetcher(Dataset[_Fetched]):
 
     def batches(self, plans: Iterator[Plan]) -> Iterator[PackedBatch]:
         if not self.num_workers and not self.pin_memory:
-            read, layout = self.source.read_row, self.source.layout
-            return (
-                assemble(list(map(read, row_ids)), layout, self.static_rows, step)
-                for row_ids, step in plans
-            )
+            return self._batches_here(plans)
         loader = DataLoader(
             self,
             batch_size=None,
@@ -65,3 +64,10 @@ class Fetcher(Dataset[_Fetched]):
             generator=torch.Generator(),  # Or starting a loop would shift the model's dropout.
         )
         return (item.batch() if isinstance(item, _Fetched) else item for item in loader)
+
+    def _batches_here(self, plans: Iterator[Plan]) -> Iterator[PackedBatch]:
+        read, layout = self.source.read_row, self.source.layout
+        # Each batch's tensors flush the processor's caches, so rows are found in runs between them.
+        while run := [(list(map(read, ids)), step) for ids, step in islice(plans, _RUN)]:
+            for rows, step in run:
+                yield assemble(rows, layout, self.static_rows, step)

@@ -129,7 +129,6 @@ class StoredRows(RowSource):
         number = bisect_right(self._first_rows, row_id) - 1
         shard = self._mapped.get(number) or self._map(number)
         row = row_id - self._first_rows[number]
-        # `item` and `argmin` take a fraction of the time of indexing and `min`.
         start, stop = shard.token_offsets.item(row), shard.token_offsets.item(row + 1)
         first, last = shard.segment_offsets.item(row), shard.segment_offsets.item(row + 1)
         ids, doc_ids = shard.input_ids[start:stop], shard.doc_ids[first:last]
@@ -141,9 +140,8 @@ class StoredRows(RowSource):
             and first >= 0
             and 0 < len(ids) == stop - start <= self.layout.seq_len
             and 0 < len(doc_ids) == last - first == len(lengths)
-            and bounds.item(bounds.argmin()) == bounds.item(0) == 0  # So no length overflowed.
-            and bounds.item(-1) == len(ids)
-            and lengths.item(lengths.argmin()) > 0
+            and min(listed := lengths.tolist()) > 0
+            and sum(listed) == len(ids)
         ):
             raise PackprepError(
                 f"{self.path / self.manifest.shards[number].name}: the boundaries of its row "
