@@ -134,6 +134,22 @@ def test_a_completion_is_encoded_once_and_an_overlapping_token_is_trained(tmp_pa
     assert trained_text(segment) == " the row<|endoftext|>"
 
 
+def test_masks_follow_the_tokenizers_offsets_in_any_script(tmp_path):
+    rng = random.Random(0)
+
+    def text():
+        words = rng.choice([["the", " row"], ["the", " row", "é", "語", "🙂", " "]])
+        return "".join(rng.choices(words, k=rng.randint(1, 60)))
+
+    records = [{"prompt": text(), "completion": text()} for _ in range(400)]
+    segments = read_segments(build(tmp_path, records, seq_len=512)[0])
+    for doc, record in enumerate(records):
+        [(_, ids, mask)] = segments[doc]
+        expected = tiny().encode(record["prompt"] + record["completion"])
+        assert ids == [*expected.ids, EOS]
+        assert mask == [*(end > len(record["prompt"]) for _, end in expected.offsets), True]
+
+
 @pytest.mark.parametrize(
     "change",
     [

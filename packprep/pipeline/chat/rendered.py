@@ -1,6 +1,7 @@
 """A text with the ranges of it that are trained."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from packprep.pipeline.chat.locate import UnknownSpans, Verdict, merge
 from packprep.pipeline.chat.template import Span
@@ -10,15 +11,35 @@ from packprep.pipeline.shapes.sample import Chat
 @dataclass(slots=True)
 class Rendered:
     text: str
-    spans: list[Span]
-    """Trained ranges, sorted and disjoint. Empty if the sample has nothing to train."""
-    turn_ends: list[int]
-    """Just after each assistant turn, trained or not."""
-    prompt_end: int
-    """Where the first trained turn, or the completion, starts."""
+    places: list[int]
+    """In characters, and flat because a batch's are looked up together: the start and end of each
+    trained range, in order; the end of the prompt; the end of each assistant turn."""
+    span_count: int
     literals: list[Span]
     """Control tokens that came from the record, not from the template."""
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, text: str, spans: list[Span], prompt_end: int, turn_ends: list[int]) -> "Rendered":
+        return cls(text, [*chain.from_iterable(spans), prompt_end, *turn_ends], len(spans), [])
+
+    @property
+    def spans(self) -> list[Span]:
+        """Sorted and disjoint. Empty if the sample has nothing to train."""
+        return [(self.places[2 * i], self.places[2 * i + 1]) for i in range(self.span_count)]
+
+    @property
+    def prompt_end(self) -> int:
+        """Where the first trainable turn, or the completion, starts."""
+        return self.places[2 * self.span_count]
+
+    @property
+    def turn_ends(self) -> list[int]:
+        return self.places[2 * self.span_count + 1 :]
+
+    def train_all(self) -> None:
+        whole = [0, len(self.text)] if self.text else []
+        self.places[: 2 * self.span_count], self.span_count = whole, len(whole) // 2
 
 
 def choose_turns(
@@ -38,4 +59,6 @@ def choose_turns(
         )
     spans = merge([span for number in trained for span in turns[number]])
     ends = [turn[-1][1] for turn in turns if turn]
-    return Rendered(text, spans, ends, spans[0][0] if spans else len(text), [], verdict.notes)
+    rendered = Rendered.of(text, spans, spans[0][0] if spans else len(text), ends)
+    rendered.notes = verdict.notes
+    return rendered

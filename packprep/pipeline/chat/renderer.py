@@ -7,7 +7,7 @@ from typing import Any
 from packprep.errors import PackprepError, RecordError, UsageError
 from packprep.pipeline.chat.dialect import Dialect
 from packprep.pipeline.chat.literals import ControlTokens, to_json
-from packprep.pipeline.chat.locate import Locator, UnknownSpans, merge
+from packprep.pipeline.chat.locate import Locator, UnknownSpans
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
 from packprep.pipeline.chat.stencils import Stencils
 from packprep.pipeline.chat.template import Span, Template
@@ -55,7 +55,7 @@ class Renderer:
             else:
                 rendered = self._chat(side, train_on)
             if train_on == "all":
-                rendered.spans = merge([(0, len(rendered.text))])
+                rendered.train_all()
             elif self._train_on == "all":
                 rendered.notes += (ALL_IGNORED,)
             results.append(rendered)
@@ -64,7 +64,9 @@ class Renderer:
     def _completion(self, side: Completion) -> Rendered:
         text, start = side.prompt + side.completion, len(side.prompt)
         spans = [(start, len(text))] if side.completion else []
-        return Rendered(text, spans, [len(text)], start, self._control.find(text))
+        rendered = Rendered.of(text, spans, start, [len(text)])
+        rendered.literals = self._control.find(text)
+        return rendered
 
     def _chat(self, chat: Chat, train_on: str) -> Rendered:
         locator = self._locator(chat.tools is not None)
@@ -84,8 +86,9 @@ class Renderer:
         except UnknownSpans:
             if train_on != "all":
                 raise
-            return Rendered(text, [], [len(text)], 0, literals)
-        rendered = choose_turns(text, chat, turns, verdict, train_on)
+            rendered = Rendered.of(text, [], 0, [len(text)])
+        else:
+            rendered = choose_turns(text, chat, turns, verdict, train_on)
         rendered.literals = literals
         return rendered
 

@@ -31,18 +31,13 @@ _MOST_KEPT = 4096
 
 class Stencil:
     def __init__(self, blanked: Rendered, assumed: Assumptions, control: ControlTokens) -> None:
-        self._assumed, self._control, self._notes = assumed, control, blanked.notes
+        self._assumed, self._control, self._blanked = assumed, control, blanked
         self._suspects = {part[0] for part in assumed.never_holds} | control.first_characters
         self._parts = BLANK.split(blanked.text)
         self._order = [ord(blank) - FIRST_BLANK for blank in self._parts[1::2]]
-
-        def anchor(place: int) -> tuple[int, int]:
-            """The blanks before a place, and the other characters."""
-            blanks = len(BLANK.findall(blanked.text, 0, place))
-            return blanks, place - blanks
-
-        self._spans = [(*anchor(start), *anchor(end)) for start, end in blanked.spans]
-        self._ends = list(map(anchor, [*blanked.turn_ends, blanked.prompt_end]))
+        # A place is known by the blanks before it, and the other characters before it.
+        blanks = [len(BLANK.findall(blanked.text, 0, place)) for place in blanked.places]
+        self._anchors = [(n, place - n) for n, place in zip(blanks, blanked.places, strict=True)]
 
     def fill(self, contents: list[Any]) -> Rendered | None:
         """None if the contents break an assumption, or hold a control token."""
@@ -56,10 +51,8 @@ class Stencil:
         parts = self._parts.copy()
         parts[1::2] = written = [contents[number] for number in self._order]
         filled = [0, *accumulate(map(len, written))]
-        spans = [(filled[i] + start, filled[j] + end) for i, start, j, end in self._spans]
-        ends = [filled[i] + end for i, end in self._ends]
-        prompt_end = ends.pop()
-        return Rendered("".join(parts), spans, ends, prompt_end, [], self._notes)
+        places = [filled[blanks] + others for blanks, others in self._anchors]
+        return Rendered("".join(parts), places, self._blanked.span_count, [], self._blanked.notes)
 
     def _holds_markup(self, content: str) -> bool:
         holds = any(map(content.__contains__, self._assumed.never_holds))

@@ -42,16 +42,17 @@ def _blankless(value: Any) -> bool:
 def _guarded(function: Any, blind: bool, on_text: Callable[..., Any] | None) -> Any:
     @wraps(function)
     def guard(*args: Any, **kwargs: Any) -> Any:
-        if on_text and isinstance(args[0], Blanked):
-            return on_text(*args, **kwargs)
-        if (blind and not (on_text and isinstance(args[0], Opaque))) or _blankless((args, kwargs)):
+        if on_text and isinstance(args[0], Opaque):
+            if isinstance(args[0], Blanked):
+                return on_text(*args, **kwargs)
+        elif blind or _blankless((args, kwargs)):
             return function(*args, **kwargs)
         raise Peek
 
     return guard
 
 
-def _test_type(test: Any, text: Blanked) -> bool:
+def _test_type(test: Any, text: Blanked) -> Any:
     return test(text.outline)
 
 

@@ -2,7 +2,6 @@
 
 import datetime
 from collections import Counter
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,15 +45,14 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
             typed = [TYPED_CONTROLS for side in sides if side.literals]
             notes.update({*typed, *sides[0].notes, *sides[-1].notes})
 
-    # Each sequence's places: the edges of its spans, its prompt's end, its turns' ends.
-    places = [[*chain.from_iterable(r.spans), r.prompt_end, *r.turn_ends] for r in rendered]
+    places = [r.places for r in rendered]
     found = locate(encoder, [r.text for r in rendered], [r.literals for r in rendered], places)
     plain = not shape.templated
     framed = (found.tokens.lengths > 0) & plain
     tokens = encoder.frame(found.tokens, framed)
     lead = encoder.lead * framed
 
-    spans = np.fromiter((len(r.spans) for r in rendered), np.int64, len(rendered))
+    spans = np.fromiter((r.span_count for r in rendered), np.int64, len(rendered))
     firsts = np.cumsum([0, *map(len, places)])
     owner = np.repeat(np.arange(len(rendered)), spans)
     opening = firsts[owner] + 2 * (np.arange(len(owner)) - (np.cumsum(spans) - spans)[owner])

@@ -52,21 +52,28 @@ def _locate_by_bytes(
 ) -> tuple[Located, np.ndarray]:
     """fastokens gives no offsets, but token sizes add up to them if the text is unchanged."""
     tokens = encoder.encode(texts, parse=True)
-    edges = np.zeros(len(tokens.ids) + 1, np.int64)
-    # A block at a time, which stays in the cache and is three times as quick.
-    for start in range(0, len(tokens.ids), _BLOCK):
-        block = sizes.take(tokens.ids[start : start + _BLOCK])
-        block[0] += edges[start]
-        block.cumsum(out=edges[start + 1 : start + 1 + _BLOCK])
+    edges = _token_edges(tokens.ids, sizes)
     text_edges = edges[tokens.bounds]
 
     at, text_bytes = _to_bytes(texts, places, counts)
     at += np.repeat(text_edges[:-1], counts)
     before = np.repeat(tokens.bounds[:-1], counts)
-    ended = np.searchsorted(edges, at, "right") - 1 - before
-    started = np.searchsorted(edges, at, "left") - before
+    last_edge = np.searchsorted(edges, at, "right") - 1
+    ended = last_edge - before
+    started = ended + (edges[last_edge] < at)
     normal = np.array([unicodedata.is_normalized("NFC", text) for text in texts], bool)
     return Located(tokens, ended, started), normal & (np.diff(text_edges) == text_bytes)
+
+
+def _token_edges(ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    edges = np.empty(len(ids) + 1, np.int64)
+    edges[0] = 0
+    # A block at a time, which stays in the cache and is three times as quick.
+    for start in range(0, len(ids), _BLOCK):
+        block = sizes.take(ids[start : start + _BLOCK])
+        block[0] += edges[start]
+        block.cumsum(out=edges[start + 1 : start + 1 + _BLOCK])
+    return edges
 
 
 def _to_bytes(
