@@ -19,6 +19,12 @@ def test_any_position_of_a_huge_dataset_needs_no_index():
     assert shuffled(positions[7:8], 10**13, (0,)) == rows[7]
 
 
+@pytest.mark.parametrize("size", [1, 10, 65, 5000])
+def test_a_position_s_row_does_not_depend_on_those_asked_for_with_it(size):
+    alone = [shuffled(np.arange(size) + done * size, size, (3, 1)) for done in range(3)]
+    assert np.concatenate(alone).tolist() == shuffled(np.arange(3 * size), size, (3, 1)).tolist()
+
+
 def test_no_two_seeds_or_epochs_share_an_order():
     orders = [shuffled(np.arange(150), 50, (seed,)).reshape(3, 50) for seed in range(5)]
     assert len({tuple(order) for order in np.concatenate(orders)}) == 15

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from packprep.errors import PackprepError
+from packprep.formats import row_counts
+from packprep.formats.row_counts import RowCounts
+from packprep.formats.storage import Url
+from tests.support import write_dataset
+
+ROWS = 10
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Row r has r + 2 tokens."""
+    return write_dataset(tmp_path, [[[1] * (row + 2)] for row in range(ROWS)], 16)
+
+
+@pytest.fixture(params=["one page", "mapped", "remote pages"])
+def location(request, folder, monkeypatch):
+    if request.param != "one page":
+        monkeypatch.setattr(row_counts, "_PAGE_ROWS", 4)
+    return Url(f"file://{folder}") if request.param == "remote pages" else folder
+
+
+def test_rows_are_found_in_any_order(folder, location):
+    counts = RowCounts(location, ROWS)
+    assert counts.take(np.array([9, 0, 4, 9]))["tokens"].tolist() == [11, 2, 6, 11]
+    assert np.concatenate(list(counts.pages())).tolist() == np.load(folder / "rows.npy").tolist()
+
+
+@pytest.mark.parametrize("kept", [None, 0, 20, -1])
+def test_a_missing_or_cut_file_is_named(folder, location, kept):
+    file = folder / "rows.npy"
+    if kept is None:
+        file.unlink()
+    else:
+        file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(PackprepError, match=r"rows\.npy cannot be read"):
+        RowCounts(location, ROWS).take(np.array([9]))
+
+
+def test_another_dataset_s_file_is_refused(location):
+    with pytest.raises(PackprepError, match="does not match the manifest"):
+        RowCounts(location, ROWS - 1).take(np.array([0]))

@@ -1,0 +1,167 @@
+"""The public names are promises. Adding one here is a decision; changing one breaks users."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import packprep
+from tests.support import ROOT, write_dataset
+
+pytest.importorskip("torch")
+
+# PackedBatch and PackedPart come from datasets and loaders: their constructors are not public.
+FUNCTIONS = {
+    "PackedArrowDataset": "path, *, shuffle_window=None, cache_dir=None, cache_bytes=21474836480",
+    "PackedLoader": (
+        "dataset, rows_per_batch=4, *, seed=0, rank=None, world_size=None, num_workers=0, "
+        "accumulation_steps=1, shuffle=True, drop_last=False, balance=False, "
+        "static_shapes=False, pin_memory=False, prefetch_factor=2, context_parallel=None, "
+        "layout='contiguous'"
+    ),
+    "attention_backend": "q, *, window=None, softcap=None, dropout=0.0",
+    "build": (
+        "inputs, output, *, tokenizer=None, seq_len, kind='auto', field=(), format='auto', "
+        "encoding=None, config=None, split=None, overflow=None, max_doc_len=None, "
+        "train_on='assistant', chat_template=None, template_var=(), template_date='2026-01-01', "
+        "eos_token=None, special_tokens='text', strategy='optimal', max_docs_per_row=None, "
+        "align=1, on_bad_record='error', engine='auto', seed=0, workers=None, scheduler=None, "
+        "overwrite=False"
+    ),
+    "check_model": "model, dataset, *, tokenizer=None, max_tokens=1024",
+    "collate": "batches",
+    "collate_for_transformers": "rows, config=None",
+    "context_parallel_attention": "q, k, v, part, group=None, **options",
+    "mix": "datasets, weights, *, rows=None",
+    "pack": "lengths, capacity, strategy='optimal', max_items=None, seed=0",
+    "register_attention": "",
+    "segment_logprobs": "logits, batch",
+    "varlen_attention": (
+        "q, k, v, cu_seqlens, max_seqlen, *, causal=True, scale=None, window=None, "
+        "softcap=None, dropout=0.0, backend='auto'"
+    ),
+}
+
+# Of each class, or of what the function returns.
+MEMBERS = {
+    "PackedArrowDataset": {"pairs", "path", "seq_len", "vocab_size", "to_hf_dataset()"},
+    "mix": {"pairs", "repeats", "seq_len", "vocab_size", "to_hf_dataset()"},
+    "PackedBatch": {
+        "align",
+        "cu_seqlens",
+        "desirable",
+        "doc_ids",
+        "input_ids",
+        "labels",
+        "loss_scale",
+        "max_seqlen",
+        "num_targets",
+        "pairs",
+        "position_ids",
+        "static_shapes",
+        "step_segments",
+        "step_targets",
+        "world_size",
+        "for_flex_attention(*, causal=True, window=None)",
+        "for_megatron()",
+        "for_sdpa(*, causal=True, window=None)",
+        "for_transformers(config=None)",
+        "for_ulysses(world_size)",
+        "for_xformers(*, causal=True, window=None)",
+        "pin_memory()",
+        "shard(rank, world_size, layout='contiguous')",
+        "to(device, non_blocking=False)",
+    },
+    "PackedPart": {
+        "batch",
+        "cu_seqlens",
+        "input_ids",
+        "layout",
+        "loss_scale",
+        "max_seqlen",
+        "num_targets",
+        "position_ids",
+        "rank",
+        "shift_labels",
+        "token_doc_ids",
+        "world_size",
+        "for_megatron()",
+        "for_ring_flash_attn(*, group=None)",
+        "for_transformers(config=None, *, group=None)",
+        "pin_memory()",
+        "to(device, non_blocking=False)",
+        "unshard(outputs)",
+    },
+    "PackedLoader": {
+        "accumulation_steps",
+        "dataset",
+        "epoch",
+        "rank",
+        "rows_per_batch",
+        "step_ended",
+        "world_size",
+        "balance_report(steps=1000)",
+        "load_state_dict(state)",
+        "state_dict()",
+    },
+    "pack": {"lower_bound", "num_rows", "order", "row_offsets", "sizes", "starts"},
+    "check_model": {"figures", "notes", "passed", "problems"},
+}
+
+
+def parameters(function):
+    """As in the source, without the annotations and `self`."""
+    own = inspect.signature(function).parameters.values()
+    bare = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in own]
+    return str(inspect.Signature(bare))[1:-1]
+
+
+def members(value):
+    """Each public attribute's name, with its parameters if it is a method."""
+    found = {name: getattr(value, name) for name in dir(value) if not name.startswith("_")}
+    return {f"{n}({parameters(m)})" if inspect.ismethod(m) else n for n, m in found.items()}
+
+
+@pytest.fixture(scope="module")
+def instances(tmp_path_factory):
+    from packprep.loader.check import CheckReport
+
+    dataset = packprep.PackedArrowDataset(
+        write_dataset(tmp_path_factory.mktemp("d"), [[[1, 2]]], 2)
+    )
+    return {
+        "PackedArrowDataset": dataset,
+        "mix": packprep.mix([dataset], [1]),
+        "PackedBatch": dataset[0],
+        "PackedPart": dataset[0].shard(0, 1),
+        "PackedLoader": packprep.PackedLoader(dataset),
+        "pack": packprep.pack([], 1),
+        "check_model": CheckReport(problems=[], notes=[]),
+    }
+
+
+def test_the_names():
+    assert sorted(packprep.__all__) == sorted({*FUNCTIONS, *MEMBERS, "PackprepError"})
+    assert set(dir(packprep)) == {*packprep.__all__, "__version__"}
+    assert issubclass(packprep.PackprepError, Exception)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_signatures(name):
+    assert parameters(getattr(packprep, name)) == FUNCTIONS[name]
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_members(instances, name):
+    assert members(instances[name]) == MEMBERS[name]
+
+
+def test_type_checkers_see_every_name():
+    source = inspect.getsource(packprep)
+    assert [name for name in packprep.__all__ if f"{name} as {name}" not in source] == []
+
+
+def test_importing_the_package_loads_no_library():
+    code = "import sys, packprep; print({'numpy', 'pyarrow', 'torch', 'numba'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
