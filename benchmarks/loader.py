@@ -1,25 +1,35 @@
-"""Tokens per second from PackedLoader, and from TRL's padding-free collator on the same rows.
+"""Tokens per second from PackedLoader, TRL's padding-free collator and LitData, on one dataset.
 
 python benchmarks/loader.py OUT
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
+from importlib.util import find_spec
+from pathlib import Path
 
-import datasets
+import numpy as np
 import pyarrow as pa
 import torch
+from measure import print_table
 from torch.utils.data import DataLoader
-from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import packprep
 
+# More than TRL reads in a round, and quick to write.
+TRL_ROWS = 2000
 
-def trl_loader(dataset, rows_per_batch, folder, limit=2000):
+
+def trl_loader(dataset, rows_per_batch, folder):
     """The rows as TRL's own packing leaves them: a memory-mapped table, shuffled as it is read."""
-    rows = [dataset[index] for index in range(min(len(dataset), limit))]
+    import datasets
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    datasets.disable_progress_bars()
+    rows = [dataset[index] for index in range(min(len(dataset), TRL_ROWS))]
     columns = {
         "input_ids": [row.input_ids.int().numpy() for row in rows],
         "seq_lengths": [row.cu_seqlens.diff().numpy() for row in rows],
@@ -32,43 +42,92 @@ def trl_loader(dataset, rows_per_batch, folder, limit=2000):
     return DataLoader(table, rows_per_batch, shuffle=True, collate_fn=collator)
 
 
+def litdata_loader(dataset, rows_per_batch, folder):
+    """Its fastest path: blocks cut from one stream of ids, with no boundaries, labels or masks."""
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+    from litdata.streaming import Cache
+
+    dtype = np.uint16 if (dataset.vocab_size or 2**32) <= 2**16 else np.int32
+    cache = Cache(str(folder), chunk_bytes="64MB", item_loader=TokensLoader())
+    for index, row in enumerate(dataset):
+        cache[index] = row.input_ids.numpy().astype(dtype)
+    cache.done()
+    cache.merge()
+    blocks = StreamingDataset(str(folder), item_loader=TokensLoader(dataset.seq_len), shuffle=True)
+    return StreamingDataLoader(blocks, batch_size=rows_per_batch)
+
+
+def tokens_of(batch):
+    if isinstance(batch, packprep.PackedBatch):
+        return batch.input_ids.numel()
+    return (batch["input_ids"] if isinstance(batch, dict) else batch).numel()
+
+
 def rate(loader, seconds):
     tokens, start = 0, time.perf_counter()
     while True:
         for batch in loader:
-            tokens += (batch["input_ids"] if isinstance(batch, dict) else batch.input_ids).numel()
+            tokens += tokens_of(batch)
             if (elapsed := time.perf_counter() - start) > seconds:
                 return tokens / elapsed
+
+
+def all_loaders(dataset, rows, folder):
+    """By name; None for a peer that is not installed. TRL comes first."""
+    packed = packprep.PackedLoader
+    return {
+        "TRL's padding-free collator": find_spec("trl")
+        and trl_loader(dataset, rows, folder / "trl"),
+        "LitData, ids only": find_spec("litdata") and litdata_loader(dataset, rows, folder / "lit"),
+        "`PackedLoader`": packed(dataset, rows),
+        "with `static_shapes`, counting padding": packed(dataset, rows, static_shapes=True),
+        "with one worker": packed(dataset, rows, num_workers=1),
+        "`DataLoader` with `collate`": DataLoader(
+            dataset, rows, shuffle=True, collate_fn=packprep.collate
+        ),
+    }
+
+
+def median_rates(loaders, seconds, rounds):
+    """The loaders take turns, so that a busy spell slows them all."""
+    rates = {name: [] for name, loader in loaders.items() if loader is not None}
+    for _ in range(rounds):
+        for name, own in rates.items():
+            own.append(rate(loaders[name], seconds))
+    return {name: statistics.median(own) for name, own in rates.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("dataset")
     parser.add_argument("--rows", type=int, default=4, help="rows in a batch")
-    parser.add_argument("--seconds", type=float, default=2, help="of each of three rounds")
+    parser.add_argument("--seconds", type=float, default=2, help="for each loader in each round")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    datasets.disable_progress_bars()
     dataset = packprep.PackedArrowDataset(args.dataset)
     with tempfile.TemporaryDirectory() as folder:
-        loaders = {
-            "TRL collator": trl_loader(dataset, args.rows, folder),
-            "PackedLoader": packprep.PackedLoader(dataset, args.rows),
-            "  static shapes": packprep.PackedLoader(dataset, args.rows, static_shapes=True),
-            "  one worker": packprep.PackedLoader(dataset, args.rows, num_workers=1),
-            "DataLoader, collate": DataLoader(
-                dataset, args.rows, shuffle=True, collate_fn=packprep.collate
-            ),
-        }
-        rounds = [[rate(loader, args.seconds) for loader in loaders.values()] for _ in range(3)]
-    rates = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    for name, tokens in zip(loaders, rates, strict=True):
-        print(f"{name:20} {tokens / 1e6:7.2f} million tokens/s {tokens / rates[0]:6.1f} x")
+        loaders = all_loaders(dataset, args.rows, Path(folder))
+        rates = median_rates(loaders, args.seconds, args.rounds)
+    trl = rates.get(next(iter(loaders)))
+    print_table(
+        ["loader", "million tokens/s", "against TRL"],
+        [
+            [name, f"{rates[name] / 1e6:.1f}", f"{rates[name] / trl:.1f}" if trl else ""]
+            if name in rates
+            else [name, "not installed", ""]
+            for name in loaders
+        ],
+    )
 
     if len(dataset) >= 8 * args.rows:
         report = packprep.PackedLoader(dataset, args.rows, rank=0, world_size=8).balance_report()
-        print("attention cost on 8 ranks:", {name: round(x, 2) for name, x in report.items()})
+        print(
+            f"\nOn 8 ranks, the slowest has {report['unbalanced']:.2f} times the mean attention "
+            f"cost, or {report['balanced']:.2f} with `balance`."
+        )
 
 
 if __name__ == "__main__":

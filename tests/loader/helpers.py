@@ -113,7 +113,11 @@ def random_qkv(tokens, heads=4, kv_heads=2, dim=8, **options):
 
 def run_script(name, *args):
     """In this process, which has already paid for importing torch."""
-    with mock.patch.object(sys, "argv", [name, *map(str, args)]), mock.patch.dict(os.environ):
+    with (
+        mock.patch.object(sys, "argv", [name, *map(str, args)]),
+        mock.patch.object(sys, "path", [str((ROOT / name).parent), *sys.path]),
+        mock.patch.dict(os.environ),
+    ):
         runpy.run_path(str(ROOT / name), run_name="__main__")
 
 

@@ -1,6 +1,7 @@
 """The benchmarks run and count correctly. No timing is judged."""
 
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -19,5 +20,8 @@ def test_the_training_benchmark_counts_real_tokens_and_padding(tmp_path, capsys)
 def test_the_loader_benchmark_compares_with_trl(tmp_path, capsys):
     pytest.importorskip("trl")
     stored(tmp_path, random_rows(8, masked=True), 32)
-    run_script("benchmarks/loader.py", tmp_path, "--seconds", 0)
-    assert re.search(r"TRL collator .* 1\.0 x\nPackedLoader .* x", capsys.readouterr().out)
+    run_script("benchmarks/loader.py", tmp_path, "--seconds", 0, "--rounds", 1)
+    out = capsys.readouterr().out
+    assert re.search(r"TRL.* \| [\d.]+ \| 1\.0 \|", out)
+    assert re.search(r"`PackedLoader` \| [\d.]+ \| [\d.]+ \|", out)
+    assert bool(re.search(r"LitData.*not installed", out)) == (find_spec("litdata") is None)

@@ -72,7 +72,9 @@ def one_rank(rank, folder):
 
 def test_two_ranks_give_the_single_process_loss_and_gradients(tmp_path):
     dataset = stored(tmp_path / "data", ROWS, 32)
-    torch.multiprocessing.spawn(one_rank, (tmp_path,), nprocs=2)
+    make_model(*CASES[-1])  # Forked ranks inherit the imports, which take longer than the cases.
+    method = "fork" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
+    torch.multiprocessing.start_processes(one_rank, (tmp_path,), 2, start_method=method)
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
     for attention, lora in CASES:
         model, expected = make_model("sdpa", lora), []

@@ -42,26 +42,27 @@ def padded(samples):
 
 
 def fine_tune(model, batches):
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
-    for inputs in batches:
-        loss = model(**inputs).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    return losses
+    """The losses before and after one step."""
+    first, second = batches
+    loss = model(**first).loss
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    with torch.no_grad():
+        return loss.item(), model(**second).loss.item()
 
 
 def test_fine_tuning_on_packed_chats_gives_the_padded_run_s_losses(tmp_path):
     chats = shared("sft/fastchat_dummy_conversation.json")
     hub_file(NAME, "model.safetensors")
-    packprep.build(chats, tmp_path / "out", tokenizer=NAME, seq_len=256)
+    packprep.build(chats, tmp_path / "out", tokenizer=NAME, seq_len=160, workers=1)
     dataset, samples = (
         packprep.PackedArrowDataset(tmp_path / "out"),
         stored_samples(tmp_path / "out"),
     )
-    batches = list(islice(packprep.PackedLoader(dataset, 1), 3))
-    assert all(len(batch.doc_ids) > 1 for batch in batches)
+    # The second step's loss shows the first step's gradients.
+    several = (batch for batch in packprep.PackedLoader(dataset, 1) if len(batch.doc_ids) > 1)
+    batches = list(islice(several, 2))
+    assert len(batches) == 2
 
     packprep.register_attention()
     reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32").train()
@@ -74,6 +75,5 @@ def test_fine_tuning_on_packed_chats_gives_the_padded_run_s_losses(tmp_path):
         leaking = reference(batches[0].input_ids[None], labels=batches[0].labels[None]).loss.item()
     expected = fine_tune(reference, (padded([samples[d] for d in docs_of([b])]) for b in batches))
     losses = fine_tune(model, (batch.for_transformers() for batch in batches))
-    print(losses, expected, leaking)
     assert losses == pytest.approx(expected, abs=1e-4)
     assert abs(leaking - expected[0]) > 0.01
