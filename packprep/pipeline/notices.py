@@ -52,6 +52,8 @@ def length_advice(most: int, every: int, options: "Options") -> str:
     if every <= options.seq_len:
         return "Every document would fit whole without --max-doc-len."
     advice = f"--seq-len {most} would keep 99% of the documents whole, and --seq-len {every} 100%"
+    if most == every:
+        advice = f"--seq-len {every} would keep every document whole"
     return advice + (", without --max-doc-len." if options.max_doc_len else ".")
 
 

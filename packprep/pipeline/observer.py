@@ -53,7 +53,7 @@ current_observer = ContextVar("observer", default=Observer())  # noqa: B039
 
 def quantity(amount: float, unit: str) -> str:
     if unit != "bytes":
-        return f"{amount:,.0f} {unit}"
+        return f"{amount:,.0f} {unit.removesuffix('s') if round(amount) == 1 else unit}"
     for prefix, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if amount >= size:
             return f"{amount / size:,.1f} {prefix}"

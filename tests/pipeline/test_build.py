@@ -146,7 +146,7 @@ def test_long_text_under_other_overflow_policies(tmp_path, overflow, caplog):
     assert read_segments(out).get(1) == kept.get(overflow)
     lost = (0, len(long)) if overflow == "drop" else (len(long) - 8, 0)
     assert (stats["tokens"]["truncated"], stats["tokens"]["dropped"]) == lost
-    assert f"--seq-len {len(long)} 100%" in caplog.text
+    assert f"--seq-len {len(long)} would keep every document" in caplog.text
 
 
 def test_typed_control_tokens_stay_text_and_are_mentioned(tmp_path, caplog):

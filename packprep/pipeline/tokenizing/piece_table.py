@@ -85,7 +85,7 @@ def _look_up(
             while at < stop:
                 point, size = np.int64(data[at]), 1
                 if point >= 0xF0:
-                    point, size = len(classes) - 1, 4
+                    point, size = np.int64(len(classes) - 1), 4
                 elif point >= 0xC0:
                     size = 2 if point < 0xE0 else 3
                     point &= 0x7F >> size
@@ -101,7 +101,7 @@ def _look_up(
             tag, slot, piece = digest >> half, np.int64(digest) & mask, -1
             while piece < 0 and slots[slot]:
                 if slots[slot] >> half == tag:
-                    piece = (np.int64(slots[slot]) & 0xFFFFFFFF) - 1
+                    piece = int(np.int64(slots[slot]) & 0xFFFFFFFF) - 1
                     key, same = starts[piece, 0], 0
                     if starts[piece + 1, 0] - key == at - start:
                         while same < at - start and keys[key + same] == data[start + same]:

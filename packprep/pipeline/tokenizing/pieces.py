@@ -40,7 +40,8 @@ class PieceEngine:
         return self._modes[parse](texts)
 
     def _start(self, parse: bool) -> Encode:
-        active, slow = self._reference.active(parse), partial(self._slow.encode, parse=parse)
+        active = self._reference.active(parse)
+        slow: Encode = partial(self._slow.encode, parse=parse)
         # These match more than their own spelling, so a cut could fall inside one.
         if any(t.lstrip or t.rstrip or (t.normalized and self._normalizes) for t in active):
             return slow
