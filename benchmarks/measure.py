@@ -1,13 +1,14 @@
 """Times whole processes, with the memory of all their descendants."""
 
-import os
 import shutil
 import statistics
 import subprocess
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -19,47 +20,52 @@ class Run:
     # Peaks: the summed resident memory of the process tree, and the watched folder's size.
     memory: int
     disk: int = 0
+    # What `inspect` found in the output
+    found: object = None
 
 
-def run(command, env=None, watch=None):
-    memory = disk = 0
+def run(command, watch=None):
+    memory, disk, ended = 0, 0, []
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
-        process = psutil.Popen(
-            list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {})
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        # Waiting in a thread notes the end at once, whatever the sampling is doing.
+        waiter = threading.Thread(
+            target=lambda: ended.extend([process.wait(), time.perf_counter()])
         )
-        while True:
+        waiter.start()
+        while waiter.is_alive():
             with suppress(psutil.Error, OSError):
-                tree = [process, *process.children(recursive=True)]
+                root = psutil.Process(process.pid)
+                tree = [root, *root.children(recursive=True)]
                 memory = max(memory, sum(member.memory_info().rss for member in tree))
                 if watch:
                     disk = max(disk, folder_bytes(watch))
-            with suppress(psutil.TimeoutExpired):
-                status = process.wait(0.5 if watch else 0.1)
-                break
-        seconds = time.perf_counter() - start
-        if status:
+            waiter.join(0.5 if watch else 0.2)
+        if ended[0]:
             log.seek(0)
             raise subprocess.SubprocessError(log.read()[-2000:].strip())
-    return Run(seconds, memory, disk)
+    return Run(ended[1] - start, memory, disk)
 
 
 def folder_bytes(folder):
     return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
-def median_run(command_for, repeats, env=None):
+def median_run(command_for, repeats, inspect=lambda folder: None):
     """`command_for(folder)` gets an empty folder each time, so that nothing is cached."""
     runs = []
     for _ in range(repeats):
         folder = Path(tempfile.mkdtemp())
         try:
-            runs.append(run(command_for(folder), env))
+            runs.append(run(command_for(folder)))
+            found = inspect(folder)
         finally:
             shutil.rmtree(folder)
-    return Run(statistics.median(r.seconds for r in runs), max(r.memory for r in runs))
+    seconds = statistics.median(r.seconds for r in runs)
+    return Run(seconds, max(r.memory for r in runs), found=found)
 
 
 def print_table(header, rows):
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,9 +1,9 @@
-"""Rows, bounds and times of `packprep.pack`, as the tables in docs/packing.md.
+"""Rows, bounds and times of `packprep.pack`, as the tables in docs/benchmarks.md.
 
     python benchmarks/packing.py real         real length histograms
     python benchmarks/packing.py bpplib       1,615 instances with published optima
     python benchmarks/packing.py synthetic    other distributions, capacities up to a million
-    python benchmarks/packing.py speed --peer PYTHON    beside LightBinPack, installed in PYTHON
+    python benchmarks/packing.py speed        beside LightBinPack
 
 Exits with 1 if a target is missed. All but `synthetic` read ../shared/data/lengths.
 """
@@ -54,7 +54,7 @@ else:
 run([4, 4, 3, 3, 3, 3], 10)
 for _ in range(3):
     start = time.perf_counter()
-    result = run(lengths, 512)
+    result = run(lengths, int(sys.argv[3]))
     print(time.perf_counter() - start, count(result))
     del result
 """
@@ -142,17 +142,18 @@ def speed(arguments):
     heading("packer", "rows", "first call, s", "best of 3, s", "times as fast: first", "best")
     times, met = {}, True
     with tempfile.TemporaryDirectory() as folder:
-        np.save(path := Path(folder) / "lengths.npy", shuffled("wikipedia_512"))
+        own = arguments.lengths
+        lengths = np.minimum(np.load(own), arguments.capacity) if own else shuffled("wikipedia_512")
+        np.save(path := Path(folder) / "lengths.npy", lengths)
         for name in "obfd", *SPEED_TARGETS:
-            python = arguments.peer if name == "obfd" else sys.executable
             output = subprocess.check_output(
-                [Path(python).absolute(), "-c", TIMER, name, path], cwd=ROOT
+                [sys.executable, "-c", TIMER, name, path, str(arguments.capacity)], cwd=ROOT
             ).split()
             times[name] = np.array([float(output[0]), min(map(float, output[::2]))])
             ratios = times["obfd"] / times[name]
-            cells = [*(f"{t:.2f}" for t in times[name]), *(f"{r:.1f}" for r in ratios)]
+            cells = [*(f"{t:.3f}" for t in times[name]), *(f"{r:.1f}" for r in ratios)]
             row(f"`{name}`", int(output[1]), *cells)
-            met &= ratios[1] >= SPEED_TARGETS.get(name, 1)
+            met &= bool(own) or ratios[1] >= SPEED_TARGETS.get(name, 1)
     return met
 
 
@@ -162,9 +163,10 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("table", choices=tables)
-    parser.add_argument("--peer", default=sys.executable, help="a Python that has lightbinpack")
+    parser.add_argument("--lengths", help="for `speed`: a .npy file, instead of Wikipedia's")
+    parser.add_argument("--capacity", type=int, default=512, help="for `speed`")
     arguments = parser.parse_args()
-    if arguments.table != "synthetic" and not DATA.exists():
+    if arguments.table != "synthetic" and not arguments.lengths and not DATA.exists():
         parser.error("real data not found: ../shared/data/lengths")
     pack(200 + np.arange(400) ** 2 * 7919 % 333, 1000)  # Loads every kernel before the clock runs.
     if not tables[arguments.table](arguments):

@@ -1,6 +1,6 @@
 """What packprep is measured against, each with its best ordinary settings.
 
-Usage: peers.py NAME CORPUS OUT TOKENIZER_JSON SEQ_LEN CORES [TEMPLATE]
+Usage: peers.py NAME CORPUS OUT TOKENIZER_JSON EOS SEQ_LEN CORES TEMPLATE
 """
 
 import os
@@ -8,10 +8,8 @@ import sys
 from multiprocessing import get_context
 from pathlib import Path
 
-EOS = "<|endoftext|>"
 
-
-def datatrove(files, out, tokenizer, seq_len, cores):
+def datatrove(files, out, tokenizer, eos, seq_len, cores, template):
     """Its tokenizer step alone, without shuffling: it neither packs nor merges."""
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
@@ -19,14 +17,14 @@ def datatrove(files, out, tokenizer, seq_len, cores):
 
     steps = [
         JsonlReader(str(files[0].parent)),
-        DocumentTokenizer(f"{out}/tokens", tokenizer, eos_token=EOS, shuffle_documents=False),
+        DocumentTokenizer(f"{out}/tokens", tokenizer, eos_token=eos, shuffle_documents=False),
     ]
     # One task whose tokenizer uses every core, which balances better than a task for each file.
     os.environ["RAYON_NUM_THREADS"] = str(cores)
     LocalPipelineExecutor(steps, tasks=1, logging_dir=f"{out}/logs").run()
 
 
-def trl(files, out, tokenizer, seq_len, cores, template=None):
+def trl(files, out, tokenizer, eos, seq_len, cores, template):
     import datasets
     from transformers import PreTrainedTokenizerFast
     from trl import pack_dataset
@@ -36,7 +34,7 @@ def trl(files, out, tokenizer, seq_len, cores, template=None):
     data = datasets.Dataset.from_json(list(map(str, files)), cache_dir=out, chunksize=64 << 20)
 
     def text(batch):
-        return {"input_ids": tokenizer([t + EOS for t in batch["text"]])["input_ids"]}
+        return {"input_ids": tokenizer([t + eos for t in batch["text"]])["input_ids"]}
 
     def chat(batch):
         encoded = tokenizer.apply_chat_template(
@@ -67,7 +65,7 @@ def _bare_share(files, tokenizer, share, shares):
                     engine.encode_batch_flat([decode(line)["text"] for line in lines])
 
 
-def bare(files, out, tokenizer, seq_len, cores):
+def bare(files, out, tokenizer, eos, seq_len, cores, template):
     """Only reads and calls fastokens: it checks, packs and writes nothing."""
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
     with get_context("fork").Pool(cores) as pool:
@@ -77,6 +75,6 @@ def bare(files, out, tokenizer, seq_len, cores):
 PEERS = {"datatrove": datatrove, "trl": trl, "bare": bare}
 
 if __name__ == "__main__":
-    name, corpus, out, tokenizer, seq_len, cores, *rest = sys.argv[1:]
+    name, corpus, out, tokenizer, eos, seq_len, cores, template = sys.argv[1:]
     files = sorted(Path(corpus).glob("*.jsonl"))
-    PEERS[name](files, out, tokenizer, int(seq_len), int(cores), *rest)
+    PEERS[name](files, out, tokenizer, eos, int(seq_len), int(cores), template)

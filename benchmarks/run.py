@@ -1,0 +1,175 @@
+"""packprep beside its peers, on any text corpus and the same cores. Prints Markdown tables.
+
+    pip install --group bench
+    python benchmarks/run.py CORPUS [--only text engines ...]
+
+Each build is timed as a whole process. Times are medians, and memory is the peak of all of its
+processes together.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from functools import cached_property
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from corpora import read_texts, write_chats, write_texts
+from measure import median_run, print_table, run
+
+from packprep.pipeline.pool import default_workers
+from packprep.pipeline.tokenizing.files import find_tokenizer_files
+from packprep.pipeline.tokenizing.spec import load_spec
+
+HERE = Path(__file__).parent
+PACKPREP = [sys.executable, "-m", "packprep"]
+PEERS = {"datatrove": "datatrove, tokenizer step", "trl": "datasets + TRL", "bare": "bare loop"}
+SECTIONS = ["text", "engines", "chats", "workers", "start", "packing", "loader"]
+SLOW_TOKENIZERS = [
+    "HuggingFaceTB/SmolLM2-135M",
+    "google-t5/t5-small",
+    "google-bert/bert-base-uncased",
+]
+
+
+class Benchmarks:
+    def __init__(self, args, scratch):
+        self.args, self.scratch, self.corpus = args, scratch, scratch / "corpus"
+        texts = read_texts(args.corpus, scratch, args.field)
+        self.megabytes = write_texts(texts, self.corpus, args.megabytes * 1e6) / 1e6
+        self.few = scratch / "few"
+        write_texts(islice(read_texts(self.corpus, scratch), 100), self.few, float("inf"))
+
+    def build(self, corpus, *flags, tokenizer=None, workers=None):
+        """The command, given its output folder. Every tool gets the tokenizer from disk."""
+        file = local(tokenizer or self.args.tokenizer)
+        settings = ["--seq-len", self.args.seq_len, "--workers", workers or self.args.cores, *flags]
+        return lambda out: [*PACKPREP, "build", corpus, "-o", out, "--tokenizer", file, *settings]
+
+    def warm(self, command):
+        median_run(command, 1)  # Compiles the kernels, and fills the disk cache.
+        return median_run(command, self.args.repeats)
+
+    @cached_property
+    def dataset(self):
+        run(self.build(self.corpus)(self.scratch / "dataset"))
+        return self.scratch / "dataset"
+
+    def compare(self, corpus, peers, count, unit, flags=(), template=""):
+        args, file = self.args, local(self.args.tokenizer)
+        own = self.warm(self.build(corpus, *flags))
+        eos = load_spec(file, None, templates=False).named_tokens["eos_token"]
+        settings = [file, eos, args.seq_len, args.cores, template]
+
+        def row(name, run):
+            speed, ratio = f"{count / run.seconds:,.1f}", f"{run.seconds / own.seconds:.2f}"
+            return [name, f"{run.seconds:.1f}", speed, f"{run.memory / 1e9:.2f}", ratio]
+
+        def peer(name):
+            command = [sys.executable, HERE / "peers.py", name, corpus]
+            repeats = args.repeats if name == "bare" else args.peer_repeats
+            try:
+                return row(PEERS[name], median_run(lambda out: [*command, out, *settings], repeats))
+            except subprocess.SubprocessError as error:
+                return [PEERS[name], f"failed: {str(error).splitlines()[-1]}", "", "", ""]
+
+        header = ["", "seconds", f"{unit}/s", "peak GB", "time ÷ packprep's"]
+        print_table(header, [row("packprep", own), *map(peer, peers)])
+
+    def text(self):
+        self.compare(self.corpus, self.args.peers, self.megabytes, "MB")
+
+    def engines(self):
+        def row(name):
+            cached, plain = (
+                self.build(self.corpus, "--engine", engine, tokenizer=name)
+                for engine in ("auto", "hf")
+            )
+            median_run(self.build(self.few, tokenizer=name), 1)
+            fast = median_run(cached, self.args.repeats, inspect=checksums)
+            slow = median_run(plain, self.args.peer_repeats, inspect=checksums)
+            ratio, same = slow.seconds / fast.seconds, fast.found == slow.found
+            cells = [f"{x:.1f}" for x in (fast.seconds, slow.seconds, ratio)]
+            return [name, *cells, f"{fast.memory / 1e9:.2f}", "yes" if same else "NO"]
+
+        header = ["tokenizer", "seconds", "`--engine hf`", "ratio", "peak GB", "same shards"]
+        print_table(header, map(row, self.args.slow_tokenizers))
+
+    def chats(self):
+        (folder := self.scratch / "chats").mkdir()
+        count = write_chats(self.corpus, folder / "chats.jsonl", self.args.chats)
+        print(f"{count:,} chats, {(folder / 'chats.jsonl').stat().st_size / 1e6:.0f} MB\n")
+        # transformers finds masks only in a template that has been patched for it.
+        templates = files("trl") / "chat_templates"
+        plain, patched = templates / "qwen2_5.jinja", templates / "qwen2_5_training.jinja"
+        peers = [name for name in self.args.peers if name == "trl"]
+        self.compare(folder, peers, count, "chats", ["--chat-template", plain], patched)
+
+    def workers(self):
+        counts = sorted({1, min(2, self.args.cores), self.args.cores})
+        times = [self.warm(self.build(self.corpus, workers=n)).seconds for n in counts]
+        rows = ([n, f"{t:.1f}", f"{times[0] / t:.2f}"] for n, t in zip(counts, times, strict=True))
+        print_table(["workers", "seconds", "speed-up"], rows)
+
+    def start(self):
+        commands = {
+            "`--help`": lambda _: [*PACKPREP, "--help"],
+            "`stats`": lambda _, built=self.dataset: [*PACKPREP, "stats", built],
+            "`build` of 100 records": self.build(self.few),
+        }
+        rows = ([name, f"{self.warm(command).seconds:.2f}"] for name, command in commands.items())
+        print_table(["command", "seconds"], rows)
+
+    def packing(self):
+        lengths = pq.read_table(self.dataset / "documents.parquet")["length"].to_numpy()
+        np.save(path := self.scratch / "lengths.npy", lengths[lengths > 0])
+        self.script("packing.py", "speed", "--lengths", path, "--capacity", self.args.seq_len)
+
+    def loader(self):
+        self.script("loader.py", self.dataset)
+
+    def script(self, name, *arguments):
+        subprocess.run([sys.executable, HERE / name, *map(str, arguments)], check=True)
+
+
+def local(tokenizer):
+    return str(find_tokenizer_files(tokenizer, templates=False)["tokenizer.json"])
+
+
+def checksums(folder):
+    shards = json.loads((folder / "manifest.json").read_text())["shards"]
+    return [shard["checksum"] for shard in shards]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("corpus", help="any input that `packprep build` reads as text")
+    parser.add_argument("--field", help="the column that holds the text")
+    parser.add_argument("--megabytes", type=float, default=float("inf"), help="use only so much")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--slow-tokenizers", nargs="+", default=SLOW_TOKENIZERS, metavar="NAME")
+    parser.add_argument("--seq-len", type=int, default=4096)
+    parser.add_argument("--cores", type=int, default=default_workers())
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--peer-repeats", type=int, default=3, help="for the slow peers")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--chats", type=int, default=100_000, help="cut from the corpus")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmarks = Benchmarks(args, Path(scratch))
+        print(f"{benchmarks.megabytes:,.0f} MB, {args.tokenizer}, {args.cores} cores")
+        for section in args.only:
+            print(f"\n## {section.capitalize()}\n", flush=True)
+            getattr(benchmarks, section)()
+
+
+if __name__ == "__main__":
+    main()
