@@ -9,7 +9,8 @@ from packprep.pipeline.documents import Documents
 from packprep.pipeline.notices import TYPED_CONTROLS
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.recipe import Recipe
-from packprep.pipeline.shapes.detect import Shape, getter
+from packprep.pipeline.shapes.columns import getter
+from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.tokenizing.encoder import Encoder
 
 _TYPE_NAMES = {list: "a list", dict: "an object", bool: "true or false", bytes: "binary data"}

@@ -12,7 +12,8 @@ from packprep.pipeline.documents import Documents
 from packprep.pipeline.inputs.token_shape import ROLES
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.recipe import Recipe
-from packprep.pipeline.shapes.detect import Shape, getter
+from packprep.pipeline.shapes.columns import getter
+from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
 

@@ -9,8 +9,6 @@ from packprep.pipeline.shapes.layouts import ID_NAMES, LAYOUTS, OTHER_TEXT_NAMES
 from packprep.pipeline.shapes.roles import BODY_ROLES, KINDS, ROLES
 from packprep.pipeline.shapes.survey import Survey
 
-__all__ = ["Shape", "detect", "getter"]
-
 Match = tuple[Layout, dict[str, str]]
 UNUSED = "none"
 """As the column of an optional role, switches it off: --field label=none."""

@@ -13,7 +13,7 @@ from packprep.pipeline.ledger import Ledger
 from packprep.pipeline.notices import BAD_RECORD
 from packprep.pipeline.options import Options
 from packprep.pipeline.overflow import Fitted, aligned, fit
-from packprep.pipeline.shapes.detect import getter
+from packprep.pipeline.shapes.columns import getter
 from packprep.pipeline.stages import chunk
 
 
