@@ -179,11 +179,11 @@ def test_show_decodes_and_traces(capsys):
 
 def test_a_new_build_repacks_an_old_one_and_mixes_with_it(tmp_path):
     old = opened("chats")
-    options = {"tokenizer": V1 / "inputs/tokenizer.json", "workers": 1}
-    packprep.build(V1 / "chats", tmp_path / "again", seq_len=40, **options)
+    packprep.build(V1 / "chats", tmp_path / "again", seq_len=40, workers=1)
     (row,) = packprep.PackedArrowDataset(tmp_path / "again")
     assert sorted(segments(row)) == [segment for row in ROWS["chats"] for segment in row]
-    packprep.build([{"text": "no rain"}], tmp_path / "new", seq_len=8, eos_token="<end>", **options)
+    options = {"tokenizer": V1 / "inputs/tokenizer.json", "eos_token": "<end>", "workers": 1}
+    packprep.build([{"text": "no rain"}], tmp_path / "new", seq_len=8, **options)
     assert len(packprep.mix([old, packprep.PackedArrowDataset(tmp_path / "new")], [3, 1])) == 4
 
 

@@ -23,7 +23,7 @@ class Segment:
     desirable: bool | None
 
 
-def fetch_shard(folder: Location, info: ShardInfo) -> Shard:
+def _fetch_shard(folder: Location, info: ShardInfo) -> Shard:
     with on_disk(folder, info.name) as local:
         return read_shard(local, info)  # The mapping outlives a temporary file.
 
@@ -32,7 +32,7 @@ def segments_of_row(folder: Location, manifest: Manifest, row: int) -> Iterator[
     first = 0
     for info in manifest.shards:
         if first <= row < first + info.rows:
-            shard = fetch_shard(folder, info)
+            shard = _fetch_shard(folder, info)
             for index in range(*shard.segment_offsets[row - first : row - first + 2]):
                 yield _segment(shard, index, first)
         first += info.rows
@@ -41,7 +41,7 @@ def segments_of_row(folder: Location, manifest: Manifest, row: int) -> Iterator[
 def segments_of_document(folder: Location, manifest: Manifest, doc_id: int) -> Iterator[Segment]:
     first = 0
     for info in manifest.shards:
-        shard = fetch_shard(folder, info)
+        shard = _fetch_shard(folder, info)
         for index in np.flatnonzero(shard.doc_ids == doc_id).tolist():
             yield _segment(shard, index, first)
         first += info.rows

@@ -18,7 +18,8 @@ from packprep.loader.source import Row, RowLayout
 _PADDING_ID = 0
 # Filler comes in short segments: attention over them is cheap, and any model has their positions.
 _FILLER_SEGMENT = 64
-_NO_ROW = Row(*np.zeros((3, 0), np.int64), None, np.zeros(0, bool))
+_NOTHING = np.zeros(0, np.int64)
+_NO_ROW = Row(_NOTHING, _NOTHING, _NOTHING, None, _NOTHING.astype(bool))
 
 
 class Step(NamedTuple):
