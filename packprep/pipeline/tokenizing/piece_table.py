@@ -14,6 +14,8 @@ CAPACITY = 1 << 21
 _KEY_BYTES = 24
 # Python strings cost far more than the table's bytes, so new pieces are encoded a few at a time.
 _STEP = 1 << 15
+# The reference takes over 100 bytes for each byte that it is given at once.
+_STEP_BYTES = 1 << 20
 
 
 class PieceTable:
@@ -47,14 +49,20 @@ class PieceTable:
                 break
             # It grows only for a batch that fills it alone.
             self._clear(CAPACITY if self._count else len(self._slots))
-        while self._count < count:
-            self._learn(self._count, min(count, self._count + _STEP))
+        del data
+        try:
+            while self._count < count:
+                self._learn(self._count, min(count, self._count + _STEP))
+        except BaseException:
+            self._clear(CAPACITY)  # It holds pieces with no ids, and a worker's next task uses it.
+            raise
         return Tokens(*_gather(pieces, piece_edges, self._starts, self._ids))
 
     def _learn(self, first: int, stop: int) -> None:
         places, used = self._starts[first : stop + 1, 0], self._starts[first, 1]
-        keys, edges = self._keys[places[0] : places[-1]].tobytes(), (places - places[0]).tolist()
-        tokens = self._encode([keys[start:end].decode() for start, end in pairwise(edges)])
+        stop = first + max(1, int(places.searchsorted(places[0] + _STEP_BYTES, "right")) - 1)
+        keys, edges = self._keys.data, places[: stop - first + 1].tolist()
+        tokens = self._encode([str(keys[start:end], "utf-8") for start, end in pairwise(edges)])
         if (needed := used + len(tokens.ids)) > len(self._ids):
             known, self._ids = self._ids[:used], np.zeros(2 * needed, np.uint32)
             self._ids[:used] = known
@@ -84,19 +92,17 @@ def _look_up(
             start, before, digest = at, 0, np.uint64(0)
             while at < stop:
                 point, size = np.int64(data[at]), 1
-                if point >= 0xF0:
-                    point, size = np.int64(len(classes) - 1), 4
-                elif point >= 0xC0:
-                    size = 2 if point < 0xE0 else 3
+                if point >= 0xC0:
+                    size = 2 + (point >= 0xE0) + (point >= 0xF0)
                     point &= 0x7F >> size
                     for more in range(at + 1, at + size):
                         point = point << 6 | data[more] & 0x3F
-                if at > start and allowed[before, classes[point]]:
+                after = classes[min(point, len(classes) - 1)]
+                if at > start and allowed[before, after]:
                     break
-                last = np.int64(data[at + size - 1])
-                digest = (digest + np.uint64(point << 8 | last)) * np.uint64(0x9E3779B97F4A7C15)
+                digest = (digest + np.uint64(point + 1)) * np.uint64(0x9E3779B97F4A7C15)
                 digest ^= digest >> half
-                at, before = at + size, classes[point]
+                at, before = at + size, after
 
             tag, slot, piece = digest >> half, np.int64(digest) & mask, -1
             while piece < 0 and slots[slot]:

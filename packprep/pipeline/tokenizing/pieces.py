@@ -1,5 +1,6 @@
 """Words repeat, so this engine cuts text into pieces and encodes each distinct piece once."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from packprep.pipeline.tokenizing.windows import WINDOW
 
 Encode = Callable[[list[str]], Tokens]
 _JOINED = 32
+_ASCII_RUN = re.compile("[0-9A-Za-z]+")
 
 
 class PieceEngine:
@@ -28,6 +30,7 @@ class PieceEngine:
         spec = msgspec.json.decode(json)
         self._cuts = find_cuts(family, spec, reference)
         self._normalizes = bool(steps(spec.get("normalizer")))
+        self._longest_word = spec["model"].get("max_input_chars_per_word")
         self._prefix = _take_prefix(spec) if family == "sentencepiece" else None
         if self._prefix:
             bare = msgspec.json.encode(spec | {"added_tokens": []}).decode()
@@ -57,8 +60,9 @@ class PieceEngine:
             slow = self._joining(slow)
         if self._family == "unigram":
             model = Unigram(self._reference.tokenizer(parse))
-            # The reference takes huge pieces in windows, to bound its memory.
-            slow = partial(_except, model.encode, lambda t: len(t) > WINDOW or has_added(t), slow)
+            slow = partial(_except, model.encode, has_added, slow)
+        if self._family == "wordpiece":
+            slow = partial(_shortened, slow, self._longest_word + 1, has_added)
         return PieceTable(self._cuts, slow).encode
 
     def _joining(self, encode: Encode) -> Encode:
@@ -89,6 +93,18 @@ def _except(
     for index in chosen:
         rest[index] = ""
     return encode(rest).replace({index: apart[i] for i, index in enumerate(chosen)})
+
+
+def _shortened(
+    encode: Encode, too_long: int, has_added: Callable[[str], bool], texts: list[str]
+) -> Tokens:
+    """A word that is too long is one unknown token, and the reference cannot take it in windows."""
+
+    def shorten(text: str) -> str:
+        short = _ASCII_RUN.sub(lambda run: run[0][:too_long], text)
+        return text if has_added(text) or has_added(short) else short
+
+    return encode([shorten(text) if len(text) > WINDOW else text for text in texts])
 
 
 def _take_prefix(spec: dict[str, Any]) -> Callable[[str], str] | None:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from packprep.pipeline.tokenizing import allowlist, cuts, piece_table, pieces
 from packprep.pipeline.tokenizing.engine import EngineMismatch
 from packprep.pipeline.tokenizing.reference import Reference
+from packprep.pipeline.tokenizing.tokens import Tokens
 from tests.building import TINY, build, hub_file, read_documents
 from tests.pipeline.tokenizing.test_engines import PIECES, hard_texts, pair_tokenizer
 
@@ -166,3 +167,52 @@ def test_a_build_gives_the_references_ids(tmp_path, caplog):
     eos = reference.token_to_id("</s>")
     assert read_documents(out) == {i: [*reference.encode(t).ids, eos] for i, t in enumerate(sample)}
     assert "encoded again" not in caplog.text
+
+
+@pytest.mark.parametrize("splitters", allowlist.UNIGRAM_PRE_TOKENIZERS)
+@pytest.mark.parametrize("normalizers", allowlist.UNIGRAM_NORMALIZERS[1:])
+def test_long_unigram_pieces_are_normalized_in_parts(normalizers, splitters, monkeypatch):
+    monkeypatch.setattr("packprep.pipeline.tokenizing.unigram._PART", 1)
+    normalizers = [json.loads(real("google-t5/t5-small"))["normalizer"], *normalizers]
+    assert differing(unigram(normalizers, splitters), "unigram", parse=False) == []
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google-bert/bert-base-uncased"])
+def test_a_huge_word_never_reaches_the_reference(name, monkeypatch):
+    monkeypatch.setattr(pieces, "WINDOW", 1000)
+    text = "".join(random.Random(0).choices("etaoin19", k=70_000)) + "é—ab end"
+    reference = Reference("test", real(name))
+    encode, sizes = reference.encode, [0]
+    monkeypatch.setattr(
+        reference, "encode", lambda t, parse: sizes.extend(map(len, t)) or encode(t, parse)
+    )
+    family = allowlist.family_of(json.loads(real(name)))
+    engine = pieces.PieceEngine(family, real(name), reference, reference)
+    assert engine.encode([text], False).ids.tolist() == encode([text], False).ids.tolist()
+    assert max(sizes) < 1000
+
+
+def echoing_table(before_each):
+    """Cuts before spaces, and gives each piece its code points as ids."""
+    rule = cuts.Cuts(np.minimum(np.arange(200, dtype="u2"), 128), np.zeros((129, 129), bool))
+    rule.allow(range(129), " ")
+
+    def encode(new):
+        before_each(new)
+        return Tokens.from_lists([list(map(ord, piece)) for piece in new])
+
+    return piece_table.PieceTable(rule, encode)
+
+
+def test_long_pieces_are_learned_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(piece_table, "_STEP_BYTES", 8)
+    steps, text = [], "aaaa bbb cccccccccc d 😀"
+    assert echoing_table(steps.append).encode([text]).ids.tolist() == list(map(ord, text))
+    assert steps == [["aaaa", " bbb"], [" cccccccccc"], [" d", " 😀"]]
+
+
+def test_the_table_is_sound_after_an_error():
+    table = echoing_table(lambda new: list(map(int, new)))
+    with pytest.raises(ValueError, match="invalid literal"):
+        table.encode(["1 2 x"])
+    assert table.encode(["1 2"]).ids.tolist() == list(b"1 2")
