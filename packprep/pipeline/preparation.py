@@ -44,7 +44,8 @@ def prepare(
             f"{raw[0].path} is not tokenized. Give --tokenizer: a Hub name such as "
             "openai-community/gpt2, a model folder, or a tokenizer.json."
         )
-    _refuse_unused(sources, options, bool(raw), eos_token, chat_template)
+    # Beside --tokenizer, --eos-token also says which token that tokenizer's EOS is.
+    _refuse_unused(sources, options, bool(raw), None if tokenizer else eos_token, chat_template)
     if tokenizer is None:
         prepared = _inherit(built, options)
     else:

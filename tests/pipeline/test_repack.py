@@ -123,6 +123,14 @@ def test_options_that_contradict_the_stored_tokens_are_refused(tmp_path, options
         packprep.build(built, tmp_path / "again", seq_len=8, **options)
 
 
+def test_repacking_takes_a_tokenizer_that_needs_its_eos_named(tmp_path):
+    (tmp_path / "t.json").write_text(TINY.read_text().replace("endoftext", "stop"))
+    given = {"tokenizer": tmp_path / "t.json", "eos_token": "<|stop|>"}
+    built, _ = build(tmp_path / "a", ["x"], **given)
+    packprep.build(built, tmp_path / "again", seq_len=8, **given)
+    assert read_documents(tmp_path / "again") == read_documents(built)
+
+
 def test_a_dataset_given_as_the_tokenizer_keeps_its_eos(tmp_path):
     built, _ = build(tmp_path / "a", ["x"], eos_token="<|im_end|>")
     assert read_documents(build(tmp_path / "b", ["x"], tokenizer=built)[0]) == read_documents(built)
