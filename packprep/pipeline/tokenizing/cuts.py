@@ -82,7 +82,7 @@ def _sentencepiece(cuts: Cuts, spec: dict[str, Any], reference: Reference) -> No
     cuts.classes[_OTHER:_PLANE] = _SOLID + np.arange(_OTHER, _PLANE) % (_CLASSES - _SOLID)
     cuts.classes[ord(METASPACE)] = ord(" ")
     cuts.allowed[:] = True
-    cuts.forbid((left[-1], right[0]) for left, right in merges)
+    cuts.forbid((left[-1], right[0]) for left, right in merges if left and right)
 
 
 def _unigram(cuts: Cuts, spec: dict[str, Any], reference: Reference) -> None:

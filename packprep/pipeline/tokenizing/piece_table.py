@@ -93,11 +93,11 @@ def _look_up(
             while at < stop:
                 point, size = np.int64(data[at]), 1
                 if point >= 0xC0:
-                    size = 2 + (point >= 0xE0) + (point >= 0xF0)
+                    size = 2 if point < 0xE0 else 3 if point < 0xF0 else 4
                     point &= 0x7F >> size
                     for more in range(at + 1, at + size):
                         point = point << 6 | data[more] & 0x3F
-                after = classes[min(point, len(classes) - 1)]
+                after = classes[point if point < len(classes) else len(classes) - 1]
                 if at > start and allowed[before, after]:
                     break
                 digest = (digest + np.uint64(point + 1)) * np.uint64(0x9E3779B97F4A7C15)

@@ -61,6 +61,10 @@ class PieceEngine:
         if self._family == "unigram":
             model = Unigram(self._reference.tokenizer(parse))
             slow = partial(_except, model.encode, has_added, slow)
+        if self._family == "digits":
+            # fastokens takes 35 bytes a character of one word; the reference works in windows.
+            windowed = partial(self._reference.encode, parse=parse)
+            slow = partial(_except, slow, lambda text: len(text) > 4 * WINDOW, windowed)
         if self._family == "wordpiece":
             slow = partial(_shortened, slow, self._longest_word + 1, has_added)
         return PieceTable(self._cuts, slow).encode

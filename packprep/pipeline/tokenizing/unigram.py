@@ -70,7 +70,7 @@ class Unigram:
         return [word.encode() for word, _ in self._split(self._normalize(text))]
 
     def _words_in_parts(self, text: str) -> Iterator[bytes]:
-        start, begun = 0, []
+        start, begun = 0, list[bytes]()
         for stop in self._stops(text):
             for index, word in enumerate(self._words(text[start:stop])):
                 if start and not index:
