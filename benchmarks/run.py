@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from corpora import read_texts, write_chats, write_texts
 from measure import median_run, print_table, run
 
-from packprep.pipeline.pool import default_workers
+from packprep.pipeline.pool import ALLOCATOR, default_workers
 from packprep.pipeline.tokenizing.files import find_tokenizer_files
 from packprep.pipeline.tokenizing.spec import load_spec
 
@@ -72,7 +72,12 @@ class Benchmarks:
 
         def peer(name):
             command = [sys.executable, HERE / "peers.py", name, corpus]
-            repeats = args.repeats if name == "bare" else args.peer_repeats
+            repeats = args.peer_repeats
+            if name == "bare":  # It gets the allocator settings that packprep's workers have.
+                command, repeats = (
+                    ["env", *map("=".join, ALLOCATOR.items()), *command],
+                    args.repeats,
+                )
             try:
                 return row(PEERS[name], median_run(lambda out: [*command, out, *settings], repeats))
             except subprocess.SubprocessError as error:

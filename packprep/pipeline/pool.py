@@ -21,6 +21,11 @@ from packprep.pipeline.tasks import Receipt, Task, WorkerDied, is_done, perform
 ONE_THREAD = dict.fromkeys(
     ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
 )
+# Each batch would otherwise take fresh pages from the system, and return them.
+ALLOCATOR = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x2000000"
+    ":glibc.malloc.trim_threshold=0x8000000:glibc.malloc.top_pad=0x1000000"
+}
 # Imports and decoding make many containers and few cycles, so collecting often is wasted.
 # Ctrl-C reaches the whole process group, and is the parent's to handle.
 _BOOT = (
@@ -52,12 +57,13 @@ def _cgroup(name: str) -> list[int]:
 class _Worker:
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
+        path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=ALLOCATOR | os.environ | ONE_THREAD | path,
             )
 
     def perform(self, task: Task, work: Location, advance: Advance) -> Receipt:

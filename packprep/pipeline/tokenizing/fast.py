@@ -8,7 +8,7 @@ import numpy as np
 
 from packprep.pipeline.tokenizing.allowlist import diverges
 from packprep.pipeline.tokenizing.engine import EngineMismatch
-from packprep.pipeline.tokenizing.reference import Reference
+from packprep.pipeline.tokenizing.reference import Reference, is_failure
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 
@@ -36,8 +36,8 @@ class FastEngine:
         try:
             ids, bounds = self._tokenizer.encode_batch_flat(texts, split_special_tokens=not parse)
         except BaseException as error:
-            # Its regex engine gives up on very long runs, and a Rust panic is no Exception.
-            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            # Its regex engine gives up on very long runs.
+            if not is_failure(error):
                 raise
             if len(texts) == 1:
                 return self._reference.encode(texts, parse)

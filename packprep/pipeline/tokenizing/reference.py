@@ -17,6 +17,11 @@ from packprep.pipeline.tokenizing.tokens import Tokens
 Ranges = Sequence[tuple[int, int]]
 
 
+def is_failure(error: BaseException) -> bool:
+    """A Rust panic is no Exception, and neither is Ctrl-C."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
 class Reference:
     def __init__(self, name: str, json: str) -> None:
         self.name, self._json = name, json
@@ -63,7 +68,9 @@ class Reference:
             }
             texts = ["" if i in huge else text for i, text in enumerate(texts)]
             encoded = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             raise PackprepError(
                 f"Tokenizer {self.name} cannot encode the input ({error}). "
                 "Use a tokenizer that covers it, or has an unknown token."
