@@ -21,13 +21,13 @@ def read_texts(corpus, scratch, field=None):
 
 
 def write_texts(texts, folder, limit):
-    """Plain JSON Lines, which every peer reads at its best. Returns the bytes written."""
+    """Small files of plain JSON Lines, which every peer shares out evenly. Returns the bytes."""
     folder.mkdir()
     lines = (json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n" for text in texts)
     total, line = 0, next(lines)
     for number in count():
         with (folder / f"{number:05}.jsonl").open("wb") as file:
-            while file.tell() < 64e6:
+            while file.tell() < 8e6:
                 total += file.write(line)
                 if total >= limit or not (line := next(lines, None)):
                     return total

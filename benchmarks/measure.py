@@ -1,13 +1,12 @@
 """Times whole processes, with the memory of all their descendants."""
 
-import shutil
 import statistics
 import subprocess
 import tempfile
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -52,18 +51,26 @@ def folder_bytes(folder):
     return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
-def median_run(command_for, repeats, inspect=lambda folder: None):
-    """`command_for(folder)` gets an empty folder each time, so that nothing is cached."""
-    runs = []
-    for _ in range(repeats):
-        folder = Path(tempfile.mkdtemp())
-        try:
-            runs.append(run(command_for(folder)))
-            found = inspect(folder)
-        finally:
-            shutil.rmtree(folder)
-    seconds = statistics.median(r.seconds for r in runs)
-    return Run(seconds, max(r.memory for r in runs), found=found)
+def fresh_run(command_for, inspect=lambda folder: None):
+    """`command_for(folder)` gets an empty folder, so that nothing is cached."""
+    with tempfile.TemporaryDirectory() as folder:
+        return replace(run(command_for(Path(folder))), found=inspect(Path(folder)))
+
+
+def median_runs(contenders, **settings):
+    """Takes (command_for, repeats) pairs. They run in turns, since a machine's speed drifts."""
+    runs = [[] for _ in contenders]
+    turns = [((k + 0.5) / n, at) for at, (_, n) in enumerate(contenders) for k in range(n)]
+    for _, at in sorted(turns):
+        runs[at].append(fresh_run(contenders[at][0], **settings))
+    return [
+        replace(
+            own[-1],
+            seconds=statistics.median(r.seconds for r in own),
+            memory=max(r.memory for r in own),
+        )
+        for own in runs
+    ]
 
 
 def print_table(header, rows):

@@ -15,30 +15,36 @@ def datatrove(files, out, tokenizer, eos, seq_len, cores, template):
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import DocumentTokenizer
 
+    # Its default of 10,000 documents a batch takes over 19 GB on source code.
+    settings = {"eos_token": eos, "shuffle_documents": False, "batch_size": 1000}
     steps = [
         JsonlReader(str(files[0].parent)),
-        DocumentTokenizer(f"{out}/tokens", tokenizer, eos_token=eos, shuffle_documents=False),
+        DocumentTokenizer(f"{out}/tokens", tokenizer, **settings),
     ]
-    # One task whose tokenizer uses every core, which balances better than a task for each file.
-    os.environ["RAYON_NUM_THREADS"] = str(cores)
-    LocalPipelineExecutor(steps, tasks=1, logging_dir=f"{out}/logs").run()
+    # A task for each core is faster than one task whose tokenizer uses them all.
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    LocalPipelineExecutor(steps, tasks=cores, workers=cores, logging_dir=f"{out}/logs").run()
 
 
 def trl(files, out, tokenizer, eos, seq_len, cores, template):
     import datasets
+    import msgspec
     from transformers import PreTrainedTokenizerFast
     from trl import pack_dataset
 
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer)
-    # The default block is smaller than the longest lines.
-    data = datasets.Dataset.from_json(list(map(str, files)), cache_dir=out, chunksize=64 << 20)
+    # Arrow's JSON reader fails on very long lines, so they are parsed in `map`.
+    data = datasets.Dataset.from_text(list(map(str, files)), cache_dir=out)
+
+    def column(batch, name):
+        return [msgspec.json.decode(line)[name] for line in batch["text"]]
 
     def text(batch):
-        return {"input_ids": tokenizer([t + eos for t in batch["text"]])["input_ids"]}
+        return {"input_ids": tokenizer([t + eos for t in column(batch, "text")])["input_ids"]}
 
     def chat(batch):
         encoded = tokenizer.apply_chat_template(
-            batch["messages"], chat_template=template, return_assistant_tokens_mask=True
+            column(batch, "messages"), chat_template=template, return_assistant_tokens_mask=True
         )
         return {name: encoded[name] for name in ("input_ids", "assistant_masks")}
 

@@ -3,8 +3,8 @@
     pip install --group bench
     python benchmarks/run.py CORPUS [--only text engines ...]
 
-Each build is timed as a whole process. Times are medians, and memory is the peak of all of its
-processes together.
+Each build is timed as a whole process. Times are medians of runs taken in turns, and memory is the
+peak of all of its processes together.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 from corpora import read_texts, write_chats, write_texts
-from measure import median_run, print_table, run
+from measure import fresh_run, median_runs, print_table, run
 
 from packprep.pipeline.pool import ALLOCATOR, default_workers
 from packprep.pipeline.tokenizing.files import find_tokenizer_files
@@ -52,8 +52,8 @@ class Benchmarks:
         return lambda out: [*PACKPREP, "build", corpus, "-o", out, "--tokenizer", file, *settings]
 
     def warm(self, command):
-        median_run(command, 1)  # Compiles the kernels, and fills the disk cache.
-        return median_run(command, self.args.repeats)
+        fresh_run(command)  # Compiles the kernels, and fills the disk cache.
+        return command, self.args.repeats
 
     @cached_property
     def dataset(self):
@@ -62,29 +62,25 @@ class Benchmarks:
 
     def compare(self, corpus, peers, count, unit, flags=(), template=""):
         args, file = self.args, local(self.args.tokenizer)
-        own = self.warm(self.build(corpus, *flags))
         eos = load_spec(file, None, templates=False).named_tokens["eos_token"]
         settings = [file, eos, args.seq_len, args.cores, template]
 
-        def row(name, run):
-            speed, ratio = f"{count / run.seconds:,.1f}", f"{run.seconds / own.seconds:.2f}"
-            return [name, f"{run.seconds:.1f}", speed, f"{run.memory / 1e9:.2f}", ratio]
-
         def peer(name):
-            command = [sys.executable, HERE / "peers.py", name, corpus]
-            repeats = args.peer_repeats
+            command, repeats = [sys.executable, HERE / "peers.py", name, corpus], args.peer_repeats
             if name == "bare":  # It gets the allocator settings that packprep's workers have.
                 command, repeats = (
                     ["env", *map("=".join, ALLOCATOR.items()), *command],
                     args.repeats,
                 )
-            try:
-                return row(PEERS[name], median_run(lambda out: [*command, out, *settings], repeats))
-            except subprocess.SubprocessError as error:
-                return [PEERS[name], f"failed: {str(error).splitlines()[-1]}", "", "", ""]
+            return lambda out: [*command, out, *settings], repeats
 
+        def row(name, run):
+            speed, ratio = f"{count / run.seconds:,.1f}", f"{run.seconds / runs[0].seconds:.2f}"
+            return [name, f"{run.seconds:.1f}", speed, f"{run.memory / 1e9:.2f}", ratio]
+
+        runs = median_runs([self.warm(self.build(corpus, *flags)), *map(peer, peers)])
         header = ["", "seconds", f"{unit}/s", "peak GB", "time ÷ packprep's"]
-        print_table(header, [row("packprep", own), *map(peer, peers)])
+        print_table(header, map(row, ["packprep", *map(PEERS.get, peers)], runs))
 
     def text(self):
         self.compare(self.corpus, self.args.peers, self.megabytes, "MB")
@@ -95,9 +91,8 @@ class Benchmarks:
                 self.build(self.corpus, "--engine", engine, tokenizer=name)
                 for engine in ("auto", "hf")
             )
-            median_run(self.build(self.few, tokenizer=name), 1)
-            fast = median_run(cached, self.args.repeats, inspect=checksums)
-            slow = median_run(plain, self.args.peer_repeats, inspect=checksums)
+            contenders = [self.warm(cached), (plain, self.args.peer_repeats)]
+            fast, slow = median_runs(contenders, inspect=checksums)
             ratio, same = slow.seconds / fast.seconds, fast.found == slow.found
             cells = [f"{x:.1f}" for x in (fast.seconds, slow.seconds, ratio)]
             return [name, *cells, f"{fast.memory / 1e9:.2f}", "yes" if same else "NO"]
@@ -117,7 +112,8 @@ class Benchmarks:
 
     def workers(self):
         counts = sorted({1, min(2, self.args.cores), self.args.cores})
-        times = [self.warm(self.build(self.corpus, workers=n)).seconds for n in counts]
+        runs = median_runs([self.warm(self.build(self.corpus, workers=n)) for n in counts])
+        times = [run.seconds for run in runs]
         rows = ([n, f"{t:.1f}", f"{times[0] / t:.2f}"] for n, t in zip(counts, times, strict=True))
         print_table(["workers", "seconds", "speed-up"], rows)
 
@@ -127,7 +123,8 @@ class Benchmarks:
             "`stats`": lambda _, built=self.dataset: [*PACKPREP, "stats", built],
             "`build` of 100 records": self.build(self.few),
         }
-        rows = ([name, f"{self.warm(command).seconds:.2f}"] for name, command in commands.items())
+        runs = median_runs([self.warm(command) for command in commands.values()])
+        rows = ([name, f"{run.seconds:.2f}"] for name, run in zip(commands, runs, strict=True))
         print_table(["command", "seconds"], rows)
 
     def packing(self):
