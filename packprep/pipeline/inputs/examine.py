@@ -49,6 +49,9 @@ def inspect_inputs(
             observer.warn(remark)
         unread = [source for source in sources if not source.checksum]
         with observer.stage("Reading", sum(source.bytes for source in sources), "bytes") as advance:
+            for source in sources:
+                if source.format == dataset.FORMAT:
+                    dataset.check_dataset(source.location)
             advance(sum(source.bytes for source in sources if source.checksum))
             sums = threads.map(lambda source: _checksum(source, advance), unread)
             return [

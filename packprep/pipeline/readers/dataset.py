@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,10 +42,6 @@ def describe_dataset(path: str) -> tuple[int, str, Shape]:
     if isinstance(folder, Url):
         raise PackprepError(f"{path}: a built dataset is read in random order. Copy it to a disk.")
     manifest = read_manifest(folder)
-    # Or damage would come out under fresh checksums.
-    for file in (*manifest.shards, *manifest.files):
-        if describe_file(folder / file.name).checksum != file.checksum:
-            raise PackprepError(f"{path}/{file.name}: its checksum differs. Copy the file again.")
     names = (
         entry["shape"].removesuffix(", repacked") for entry in manifest.inputs if entry["shape"]
     )
@@ -56,6 +53,15 @@ def describe_dataset(path: str) -> tuple[int, str, Shape]:
     )
     size = sum(shard.bytes for shard in manifest.shards)
     return size, checksum_of((folder / MANIFEST).read_bytes()), shape
+
+
+def check_dataset(path: str) -> None:
+    """For before a repack, or damage would come out under fresh checksums."""
+    folder = Path(path)
+    manifest = read_manifest(folder)
+    for file in (*manifest.shards, *manifest.files):
+        if describe_file(folder / file.name).checksum != file.checksum:
+            raise PackprepError(f"{path}/{file.name}: its checksum differs. Copy the file again.")
 
 
 def _split(path: str, chunk_bytes: int, *_: Any) -> Iterator[tuple[int, int, int]]:
