@@ -49,9 +49,6 @@ def inspect_inputs(
             observer.warn(remark)
         unread = [source for source in sources if not source.checksum]
         with observer.stage("Reading", sum(source.bytes for source in sources), "bytes") as advance:
-            for source in sources:
-                if source.format == dataset.FORMAT:
-                    dataset.check_dataset(source.location)
             advance(sum(source.bytes for source in sources if source.checksum))
             sums = threads.map(lambda source: _checksum(source, advance), unread)
             return [
@@ -79,7 +76,7 @@ class Examiner:
             path=item.location, name=item.path, format=item.format, start=0, stop=END, bytes=size
         )
         if item.format == dataset.FORMAT:
-            size, checksum, shape = dataset.describe_dataset(item.location)
+            size, shape = dataset.describe_dataset(item.location)
         elif item.format not in ("megatron", "python"):
             with open_file(item.location) as file:
                 head = file.read(HEAD_BYTES)
@@ -167,6 +164,10 @@ def _hint(span: Span, records: list[Any]) -> str:
 
 
 def _checksum(source: Source, advance: Advance) -> str:
+    if source.format == dataset.FORMAT:
+        checksum = dataset.verified_checksum(source.location)
+        advance(source.bytes)
+        return checksum
     digest = xxhash.xxh3_128()
     for path in (source.location, index_path(source.location))[: 1 + (source.format == "megatron")]:
         with open_file(path) as file:

@@ -36,8 +36,8 @@ def is_dataset(folder: Location) -> bool:
         return b'"packprep_version"' in file.read(256)
 
 
-def describe_dataset(path: str) -> tuple[int, str, Shape]:
-    """Its size, checksum and shape."""
+def describe_dataset(path: str) -> tuple[int, Shape]:
+    """Its size and shape."""
     folder = locate(path)
     if isinstance(folder, Url):
         raise PackprepError(f"{path}: a built dataset is read in random order. Copy it to a disk.")
@@ -51,17 +51,17 @@ def describe_dataset(path: str) -> tuple[int, str, Shape]:
         columns={},
         labelled=manifest.labelled,
     )
-    size = sum(shard.bytes for shard in manifest.shards)
-    return size, checksum_of((folder / MANIFEST).read_bytes()), shape
+    return sum(shard.bytes for shard in manifest.shards), shape
 
 
-def check_dataset(path: str) -> None:
-    """For before a repack, or damage would come out under fresh checksums."""
+def verified_checksum(path: str) -> str:
+    """The manifest's. Its files are checked, or damage would come out under fresh checksums."""
     folder = Path(path)
     manifest = read_manifest(folder)
     for file in (*manifest.shards, *manifest.files):
         if describe_file(folder / file.name).checksum != file.checksum:
             raise PackprepError(f"{path}/{file.name}: its checksum differs. Copy the file again.")
+    return checksum_of((folder / MANIFEST).read_bytes())
 
 
 def _split(path: str, chunk_bytes: int, *_: Any) -> Iterator[tuple[int, int, int]]:
