@@ -5,8 +5,8 @@ import random
 from itertools import count
 
 from packprep.pipeline.inputs import find_inputs, inspect_inputs
-from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.shapes.columns import getter
 

@@ -20,11 +20,11 @@ import numpy as np
 from measure import folder_bytes, print_table, run
 
 import packprep
-from packprep.pipeline.grouping import plan_all
 from packprep.pipeline.options import Options
-from packprep.pipeline.pool import Pool, default_workers
-from packprep.pipeline.sizes import Sizes
+from packprep.pipeline.runtime.pool import Pool, default_workers
+from packprep.pipeline.runtime.sizes import Sizes
 from packprep.pipeline.stages import chunk, plan
+from packprep.pipeline.stages.grouping import plan_all
 
 ROOT = Path(__file__).parent.parent
 LENGTHS = ROOT.parent / "shared/data/lengths"

@@ -3,29 +3,27 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from packprep.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from packprep.adapters.transformers_attention import register_attention as register_attention
+    from packprep.attention.varlen import attention_backend as attention_backend
+    from packprep.attention.varlen import varlen_attention as varlen_attention
     from packprep.binpack.pack import pack as pack
+    from packprep.check.model import check_model as check_model
     from packprep.errors import PackprepError as PackprepError
-    from packprep.loader.attention import attention_backend as attention_backend
-    from packprep.loader.attention import varlen_attention as varlen_attention
     from packprep.loader.batch import PackedBatch as PackedBatch
+    from packprep.loader.batch import PackedPart as PackedPart
     from packprep.loader.batch import collate as collate
-    from packprep.loader.check import check_model as check_model
     from packprep.loader.dataset import PackedArrowDataset as PackedArrowDataset
     from packprep.loader.loader import PackedLoader as PackedLoader
     from packprep.loader.logprobs import segment_logprobs as segment_logprobs
     from packprep.loader.mixture import mix as mix
-    from packprep.loader.parallel_attention import (
+    from packprep.parallel.attention import (
         context_parallel_attention as context_parallel_attention,
     )
-    from packprep.loader.part import PackedPart as PackedPart
-    from packprep.loader.transformers_attention import register_attention as register_attention
-    from packprep.loader.transformers_inputs import (
-        collate_for_transformers as collate_for_transformers,
-    )
     from packprep.pipeline.api import build as build
+    from packprep.trainers.transformers import collate_for_transformers as collate_for_transformers
 
 # Imported on first use: building must not load torch, and loading must not load Numba.
 _HOMES = {
@@ -35,16 +33,16 @@ _HOMES = {
     "PackedArrowDataset": "loader.dataset",
     "PackedBatch": "loader.batch",
     "collate": "loader.batch",
-    "varlen_attention": "loader.attention",
-    "attention_backend": "loader.attention",
-    "collate_for_transformers": "loader.transformers_inputs",
+    "varlen_attention": "attention.varlen",
+    "attention_backend": "attention.varlen",
+    "collate_for_transformers": "trainers.transformers",
     "PackedLoader": "loader.loader",
     "mix": "loader.mixture",
     "segment_logprobs": "loader.logprobs",
-    "register_attention": "loader.transformers_attention",
-    "check_model": "loader.check",
-    "PackedPart": "loader.part",
-    "context_parallel_attention": "loader.parallel_attention",
+    "register_attention": "adapters.transformers_attention",
+    "check_model": "check.model",
+    "PackedPart": "loader.batch",
+    "context_parallel_attention": "parallel.attention",
 }
 
 __all__ = list(_HOMES)

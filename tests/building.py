@@ -16,9 +16,9 @@ import pytest
 from tokenizers import Tokenizer
 
 import packprep
-from packprep.pipeline.job import Job
+from packprep.pipeline.build.job import Job
 from packprep.pipeline.options import Options
-from packprep.pipeline.sizes import Sizes
+from packprep.pipeline.runtime.sizes import Sizes
 from tests.support import ROOT
 
 TINY = ROOT / "examples/data/tokenizer.json"
@@ -168,7 +168,7 @@ def stalled_build(source, out, point, count, *scheduler):
     command = [
         sys.executable,
         "-m",
-        "tests.pipeline.stalling",
+        "tests.pipeline.build.stalling",
         source,
         out,
         point,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from packprep.formats import storage
+from packprep.storage import paths as storage
 from tests.support import ROOT
 
 _buckets = itertools.count()
@@ -63,3 +63,16 @@ def bucket(s3_server):
     url._call("mkdir")
     yield Bucket(url, s3_server)
     (s3_server / "flaky").unlink(missing_ok=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_single_threaded():
+    # Tiny tensors gain nothing from threads, and lose much when the cores are busy.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+        torch.manual_seed(0)

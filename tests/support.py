@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from packprep.formats.checksum import describe_file
 from packprep.formats.manifest import (
     MANIFEST,
     ROW_COUNTS,
@@ -17,6 +16,7 @@ from packprep.formats.manifest import (
 )
 from packprep.formats.row_counts import count_rows, write_row_counts
 from packprep.formats.shard import Shard, write_shard
+from packprep.storage.checksum import describe_file
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"

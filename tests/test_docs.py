@@ -71,7 +71,7 @@ def run_page(page, folder):
 def after_readme(tmp_path_factory):
     """A user's folder and variables after the README. A tiny model lies under the Hub's name."""
     transformers = pytest.importorskip("transformers")
-    from tests.loader.helpers import tiny_model
+    from tests.training import tiny_model
 
     folder = tmp_path_factory.mktemp("docs")
     shutil.copytree(ROOT / "examples/data", folder / "examples/data")

@@ -3,8 +3,8 @@
 import numpy as np
 
 from packprep.binpack.histogram import Problem
-from packprep.binpack.kernel import Ints, kernel
 from packprep.binpack.patterns import Patterns
+from packprep.jit import Ints, kernel
 
 # A group of equal rows: its parent's items plus COPIES of KIND. Group 0 is the empty row.
 PARENT, KIND, COPIES, ROWS, ROOM, SLOTS = range(6)

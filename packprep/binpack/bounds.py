@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from packprep.binpack.kernel import offsets_of
+from packprep.jit import offsets_of
 
 
 def lower_bound(

@@ -3,8 +3,8 @@
 import numpy as np
 
 from packprep.binpack.histogram import Problem
-from packprep.binpack.kernel import Ints, offsets_of
 from packprep.binpack.knapsack import layers_for
+from packprep.jit import Ints, offsets_of
 
 # Divisible by 1 to 10, so that halves, thirds and so on of a row stay exact on a grid.
 _ROUND_GRID = 2520

@@ -7,8 +7,8 @@ drawn in proportion to how many are left, so the last rows have as much choice a
 import numpy as np
 
 from packprep.binpack.histogram import Problem
-from packprep.binpack.kernel import Ints, kernel, offsets_of
 from packprep.binpack.patterns import Patterns
+from packprep.jit import Ints, kernel, offsets_of
 
 # The stock is a table with kind k in line k + 1, padded to a power of two. TREE is a Fenwick tree
 # over LEFT, so its last line counts all items. Items are ranked from 0, longest first.

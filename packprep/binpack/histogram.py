@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from packprep.binpack.kernel import Indices, Ints, kernel, offsets_of
+from packprep.jit import Indices, Ints, kernel, offsets_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from packprep.binpack.kernel import Ints, kernel
+from packprep.jit import Ints, kernel
 
 
 def fill_in_order(lengths: Ints, capacity: int, max_items: int, *, cut: bool) -> tuple[Ints, ...]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from packprep.binpack.kernel import Floats, Ints, kernel
+from packprep.jit import Floats, Ints, kernel
 
 # A table entry is a value with the kind added last in its low bits, so one maximum updates both.
 _KIND_BITS = 16

@@ -12,10 +12,10 @@ from packprep.binpack.best_fit import best_fit
 from packprep.binpack.bounds import lower_bound
 from packprep.binpack.histogram import group_by_length
 from packprep.binpack.in_order import fill_in_order
-from packprep.binpack.kernel import MAX_INDEX, Ints, offsets_of
 from packprep.binpack.patterns import deal
 from packprep.binpack.search import search
 from packprep.errors import UsageError
+from packprep.jit import MAX_INDEX, Ints, offsets_of
 
 # Leaves room to add two sums in an int64.
 MAX_TOTAL = 2**61

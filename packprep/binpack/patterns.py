@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from packprep.binpack.kernel import Indices, Ints, kernel, offsets_of
 from packprep.binpack.shuffle import shuffle_runs
+from packprep.jit import Indices, Ints, kernel, offsets_of
 
 
 @dataclass(frozen=True)

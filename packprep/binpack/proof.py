@@ -11,8 +11,8 @@ import numpy as np
 
 from packprep.binpack.coarsen import choose_grid, rescale
 from packprep.binpack.histogram import Problem
-from packprep.binpack.kernel import Floats, Ints
 from packprep.binpack.knapsack import MAX_KINDS, Knapsack, layers_for
+from packprep.jit import Floats, Ints
 
 _MAX_REPAIRS = 8
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from packprep.binpack.histogram import Problem
-from packprep.binpack.kernel import Ints, kernel, offsets_of
 from packprep.binpack.patterns import Patterns
+from packprep.jit import Ints, kernel, offsets_of
 
 SIZE, LEFT, IN_ROW, NEXT = range(4)
 

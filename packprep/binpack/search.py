@@ -13,12 +13,12 @@ from packprep.binpack.bounds import lower_bound
 from packprep.binpack.coarsen import choose_grid, merge, rescale
 from packprep.binpack.exact_fill import exact_fill
 from packprep.binpack.histogram import Problem
-from packprep.binpack.kernel import Floats, Ints, offsets_of
 from packprep.binpack.knapsack import Knapsack, layers_for
 from packprep.binpack.patterns import Patterns
 from packprep.binpack.proof import priced_bound
 from packprep.binpack.rounding import follow
 from packprep.binpack.simplex import relax
+from packprep.jit import Floats, Ints, offsets_of
 
 # A stage may take this for each row, and for each percent of the rows, that it could still save.
 _STEPS_PER_ROW, _STEPS_PER_PERCENT = 40_000_000, 300_000_000

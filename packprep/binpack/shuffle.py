@@ -3,7 +3,7 @@
 import numpy as np
 import xxhash
 
-from packprep.binpack.kernel import MAX_INDEX, Indices, Ints, kernel
+from packprep.jit import MAX_INDEX, Indices, Ints, kernel
 
 
 def permutation(n: int, seed: int) -> Ints:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from packprep.binpack.kernel import Floats, Ints, kernel, offsets_of
 from packprep.binpack.knapsack import Knapsack
+from packprep.jit import Floats, Ints, kernel, offsets_of
 
 _MIN_GAIN, _MIN_PIVOT, _NOISE = 1e-9, 1e-7, 1e-13
 _STEPS_PER_ROUND = 300_000

@@ -8,8 +8,8 @@ from packprep.cli.flags import add_build_flags, add_choice
 from packprep.cli.progress import choose_observer
 from packprep.cli.report import summary
 from packprep.formats.manifest import read_manifest
-from packprep.formats.storage import locate
-from packprep.pipeline.observer import current_observer
+from packprep.pipeline.progress.observer import current_observer
+from packprep.storage.paths import locate
 
 
 def add_flags(parser: ArgumentParser) -> None:

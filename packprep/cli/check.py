@@ -7,8 +7,8 @@ from packprep.cli.flags import add_dataset
 from packprep.cli.text import printable
 from packprep.errors import PackprepError
 from packprep.formats.manifest import read_manifest
-from packprep.formats.storage import locate
 from packprep.pipeline.options import check_number
+from packprep.storage.paths import locate
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -33,9 +33,9 @@ def run(
     read_manifest(locate(dataset))  # Before the slow imports.
     if not (find_spec("torch") and find_spec("transformers")):
         raise PackprepError("check needs two more packages. Run: pip install torch transformers")
-    from packprep.loader.check import check_model
+    from packprep.check.model import check_model
+    from packprep.check.pretrained import load_model
     from packprep.loader.dataset import PackedArrowDataset
-    from packprep.loader.pretrained import load_model
 
     loaded = load_model(model, attention, dtype)
     report = check_model(loaded, PackedArrowDataset(dataset), max_tokens=max_tokens)

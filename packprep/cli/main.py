@@ -11,10 +11,10 @@ from argparse import SUPPRESS, ArgumentParser, HelpFormatter
 from collections.abc import Sequence
 from functools import partial
 
-from packprep import __version__
 from packprep.cli import build, check, plan, show, stats, verify
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
+from packprep.version import __version__
 
 COMMANDS = {
     "build": build,

@@ -21,7 +21,7 @@ from packprep.formats.distributions import (
 )
 from packprep.formats.documents import FATES
 from packprep.formats.manifest import Manifest
-from packprep.formats.storage import Location
+from packprep.storage.paths import Location
 
 _SOURCES = 20
 _TICKS = 6

@@ -41,7 +41,7 @@ def run(
     **flags: Any,
 ) -> int:
     from packprep.pipeline.api import parse_fields, parse_template_vars
-    from packprep.pipeline.forecast import Forecast
+    from packprep.pipeline.forecast.forecast import Forecast
 
     if batch_size is not None:
         check_number("batch_size", batch_size, 1, 2**31)

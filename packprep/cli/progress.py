@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from packprep.cli.text import printable
-from packprep.pipeline.observer import Advance, Observer, duration, quantity
+from packprep.pipeline.progress.observer import Advance, Observer, duration, quantity
 
 
 class Lines(Observer):

@@ -5,7 +5,7 @@ from typing import Any
 from packprep.cli.figures import counted, percent, share_of, table
 from packprep.cli.text import printable
 from packprep.formats.manifest import Manifest
-from packprep.pipeline.notices import list_reasons
+from packprep.pipeline.accounting.notices import list_reasons
 
 
 def summary(folder: str, manifest: Manifest) -> str:

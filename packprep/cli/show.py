@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser
 
 from packprep.cli.flags import add_dataset
-from packprep.formats.storage import locate
+from packprep.storage.paths import locate
 
 
 def add_flags(parser: ArgumentParser) -> None:

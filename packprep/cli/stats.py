@@ -10,7 +10,7 @@ from packprep.cli.report import report
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import MANIFEST, Manifest, read_manifest
-from packprep.formats.storage import Location, locate
+from packprep.storage.paths import Location, locate
 
 
 def add_flags(parser: ArgumentParser) -> None:

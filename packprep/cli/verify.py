@@ -7,7 +7,7 @@ from packprep.cli.flags import add_dataset
 from packprep.cli.progress import choose_observer
 from packprep.cli.text import printable
 from packprep.formats.manifest import read_manifest
-from packprep.formats.storage import locate
+from packprep.storage.paths import locate
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from packprep.errors import PackprepError, UsageError
 from packprep.formats.documents import read_documents
 from packprep.formats.manifest import TOKENIZER, read_manifest
 from packprep.formats.segments import Segment, segments_of_document, segments_of_row
-from packprep.formats.storage import Location
+from packprep.storage.paths import Location
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _TRAINED, _HEADING, _RESET = "\x1b[30;42m", "\x1b[1m", "\x1b[0m"

@@ -8,7 +8,7 @@ import numpy as np
 from packprep.formats.documents import FATES, iter_documents
 from packprep.formats.manifest import Manifest
 from packprep.formats.row_counts import ROW_DTYPE, RowCounts
-from packprep.formats.storage import Location
+from packprep.storage.paths import Location
 
 # A source's counts: its documents of each fate, then these two.
 INPUT, PACKED = len(FATES), len(FATES) + 1

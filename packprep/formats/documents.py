@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packprep.formats.manifest import DOCUMENTS, damaged_file
-from packprep.formats.storage import Location
+from packprep.storage.paths import Location
 
 FATES = ("packed", "split", "truncated", "dropped")
 _CODED = pa.dictionary(pa.int32(), pa.string())

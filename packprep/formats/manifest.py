@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeVar
 
 from packprep.errors import PackprepError
-from packprep.formats.storage import Location
+from packprep.storage.checksum import FileInfo
+from packprep.storage.paths import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -20,13 +21,6 @@ _T = TypeVar("_T")
 
 def shard_name(index: int) -> str:
     return f"shard-{index:08}.arrow"
-
-
-@dataclass(frozen=True, kw_only=True)
-class FileInfo:
-    name: str
-    bytes: int
-    checksum: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +78,14 @@ class Manifest:
 def vocab_hash(vocab: dict[str, int]) -> str:
     """Identifies what the ids mean, however the tokenizer's file is laid out."""
     return digest(sorted(zip(vocab.values(), vocab, strict=True)))
+
+
+def is_dataset(folder: Location) -> bool:
+    manifest = folder / MANIFEST
+    if not manifest.is_file():
+        return False
+    with manifest.open("rb") as file:
+        return b'"packprep_version"' in file.read(256)
 
 
 def read_manifest(folder: Location) -> Manifest:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from packprep.formats.manifest import ROW_COUNTS, damaged_file
-from packprep.formats.storage import Location, read_range
+from packprep.storage.paths import Location, read_range
 
 if TYPE_CHECKING:
     from packprep.formats.shard import Shard

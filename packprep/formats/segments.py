@@ -7,7 +7,7 @@ import numpy as np
 
 from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.shard import Shard, read_shard, unpack_bits
-from packprep.formats.storage import Location, on_disk
+from packprep.storage.paths import Location, on_disk
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from packprep.errors import PackprepError
-from packprep.formats.checksum import describe_file
 from packprep.formats.documents import FATES, iter_documents
-from packprep.formats.manifest import DOCUMENTS, MANIFEST, ROW_COUNTS, FileInfo, Manifest, ShardInfo
+from packprep.formats.manifest import DOCUMENTS, MANIFEST, ROW_COUNTS, Manifest, ShardInfo
 from packprep.formats.row_counts import ROW_DTYPE, count_rows
 from packprep.formats.shard import Shard, read_shard, unpack_bits
-from packprep.formats.storage import Location, on_disk, read_range
+from packprep.storage.checksum import FileInfo, describe_file
+from packprep.storage.paths import Location, on_disk, read_range
 
 _TYPES = {
     "input_ids": ("uint16", "uint32"),

@@ -1,1 +1,1 @@
-"""Shards to tensors, and attention that keeps documents apart."""
+"""Shards to batches."""

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from packprep.errors import PackprepError
-from packprep.loader.batch import IGNORE, PADDING_DOC, PackedBatch
+from packprep.loader.batch import PackedBatch
 from packprep.loader.source import Row, RowLayout
+from packprep.tensors import IGNORE, PADDING_DOC
 
 # Unlike a pad token, id 0 is in every embedding table.
 _PADDING_ID = 0

@@ -1,62 +1,30 @@
 """A batch: rows joined into one flat sequence, with the boundaries that keep segments apart."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from packprep.adapters.megatron import megatron_batch, megatron_part
+from packprep.adapters.ring_flash_attn import ring_flash_attn_arguments
+from packprep.adapters.transformers_inputs import model_inputs
+from packprep.adapters.transformers_part import part_inputs
+from packprep.adapters.ulysses import ulysses_inputs
+from packprep.attention import masks
 from packprep.errors import UsageError
-from packprep.loader import masks
-
-if TYPE_CHECKING:
-    from packprep.loader.part import PackedPart
-
-IGNORE = -100
-PADDING_DOC = -1
+from packprep.parallel.parts import cut_part
+from packprep.tensors import PADDING_DOC, BatchTensors, PartTensors, token_segments
 
 
-# Not a dict: trainers drop a dict's unknown keys, and the boundaries would go with them.
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PackedBatch:
+class PackedBatch(BatchTensors):
     """T tokens in S segments. Padding forms segments of its own, so every token is covered."""
-
-    input_ids: Tensor  # int64 [T]
-    labels: Tensor  # int64 [T], unshifted; -100 at segment starts, masked tokens and padding
-    position_ids: Tensor  # int64 [T], from 0 in each segment
-    cu_seqlens: Tensor  # int32 [S + 1], from 0 to T
-    max_seqlen: int
-    doc_ids: Tensor  # int64 [S], -1 for padding
-    desirable: Tensor | None  # bool [S], where the records had a KTO label
-    num_targets: int
-    # Totals of the optimizer step, over all its ranks and batches. Without a loader, this batch's.
-    step_targets: int
-    step_segments: int
-    world_size: int = 1
-    # Every real segment starts at a multiple of this, and T is one.
-    align: int = 1
-    static_shapes: bool = False
-    # Whether real segments come as chosen, rejected.
-    pairs: bool = False
-
-    @property
-    def loss_scale(self) -> float:
-        """Times this batch's summed loss, gives the step's mean once ranks average gradients."""
-        return self.world_size / max(self.step_targets, 1)
-
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedBatch":
-        device = torch.device(device)  # Refuses a dtype, which would round the ids.
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
-
-    def pin_memory(self) -> "PackedBatch":
-        return self._map(Tensor.pin_memory)
 
     def for_transformers(self, config: Any = None) -> dict[str, Any]:
         """Arguments for a transformers model. `config` adapts the positions to that model."""
-        from packprep.loader.transformers_inputs import model_inputs
-
         return model_inputs(self, config)
 
     def for_sdpa(self, *, causal: bool = True, window: int | None = None) -> Tensor:
@@ -73,38 +41,47 @@ class PackedBatch:
 
     def for_megatron(self) -> dict[str, Any]:
         """`tokens`, shifted `labels`, `loss_mask`, `position_ids` and THD `packed_seq_params`."""
-        from packprep.loader.parallel_inputs import megatron_batch
-
         return megatron_batch(self)
 
     def for_ulysses(self, world_size: int) -> dict[str, Tensor]:
         """What DeepSpeed's Ulysses data adapter cuts into `world_size` slices."""
-        from packprep.loader.parallel_inputs import ulysses_inputs
-
         return ulysses_inputs(self, world_size)
 
     def shard(self, rank: int, world_size: int, layout: str = "contiguous") -> "PackedPart":
         """One context-parallel rank's tokens. `layout` is contiguous, ring or zigzag."""
-        from packprep.loader.part import shard
-
-        return shard(self, rank, world_size, layout)
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedBatch":
-        changed: dict[str, Any] = {
-            name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
-        }
-        return replace(self, **changed)
+        return PackedPart(**vars(cut_part(self, rank, world_size, layout)))
 
 
-def token_segments(batch: PackedBatch) -> Tensor:
-    """int32 [T]: the index of each token's segment."""
-    tokens = torch.arange(len(batch.input_ids), dtype=torch.int32, device=batch.input_ids.device)
-    return torch.searchsorted(batch.cu_seqlens[1:], tokens, right=True, out_int32=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PackedPart(PartTensors):
+    """N tokens of a batch. Every rank's part has the same N."""
 
+    batch: PackedBatch
 
-def shifted_labels(batch: PackedBatch) -> Tensor:
-    """int64 [T]: what each token predicts."""
-    return batch.labels.roll(-1)  # The first label, which comes round to the end, is -100.
+    def unshard(self, outputs: Sequence[Tensor]) -> Tensor:
+        """Every rank's [N, ...] values, in rank order, as [T, ...] in the batch's order."""
+        tokens = len(self.input_ids)
+        shapes = [tuple(output.shape) for output in outputs]
+        if [shape[:1] for shape in shapes] != [(tokens,)] * self.world_size:
+            raise UsageError(
+                f"unshard takes {self.world_size} tensors, one from each rank, of {tokens} tokens "
+                f"along the first axis. It got {shapes[:8]}."
+            )
+        joined = torch.cat(list(outputs))
+        whole = torch.empty_like(joined).index_copy(0, self._order.to(joined.device), joined)
+        return whole[: len(self.batch.input_ids)]
+
+    def for_transformers(self, config: Any = None, *, group: Any = None) -> dict[str, Any]:
+        """Arguments for a transformers model with `attn_implementation="packprep"`."""
+        return part_inputs(self, config, group)
+
+    def for_ring_flash_attn(self, *, group: Any = None) -> dict[str, Any]:
+        """Keywords for ring-flash-attn's llama3, ring or zigzag varlen function, by the layout."""
+        return ring_flash_attn_arguments(self, group)
+
+    def for_megatron(self) -> dict[str, Any]:
+        """As `PackedBatch.for_megatron`, already cut for this rank."""
+        return megatron_part(self)
 
 
 def collate(batches: Sequence[PackedBatch]) -> PackedBatch:

@@ -14,7 +14,8 @@ from typing import Any
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import ShardInfo
 from packprep.formats.shard import Shard, read_shard
-from packprep.formats.storage import Url
+from packprep.storage.checksum import describe_file
+from packprep.storage.paths import Url
 
 # Named by checksum and size, so a rebuilt dataset never meets a stale copy.
 _ENTRY = re.compile(r"([0-9a-f]+-(\d+))\.(arrow|part)")
@@ -69,8 +70,6 @@ class ShardCache:
             yield path
 
     def _download(self, info: ShardInfo, path: Path) -> None:
-        from packprep.formats.checksum import describe_file
-
         part, source = path.with_suffix(".part"), self.remote / info.name
         part.unlink(missing_ok=True)  # Left by a download that died.
         while not self._reserve(part, info.bytes):

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from packprep.adapters.hf_dataset import hf_view
 from packprep.errors import UsageError
-from packprep.formats.storage import Url, locate
 from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowSource
 from packprep.loader.stored import StoredRows
+from packprep.storage.paths import Url, locate
 
 
 class PackedDataset(Dataset[PackedBatch]):
@@ -51,9 +52,17 @@ class PackedDataset(Dataset[PackedBatch]):
 
     def to_hf_dataset(self) -> Any:
         """A `datasets.Dataset` of `input_ids`, `labels` and `seq_lengths`, for TRL's SFTTrainer."""
-        from packprep.loader.trl_view import hf_view
-
-        return hf_view(self, self._source)
+        if self._source.layout.pairs:
+            raise UsageError(
+                "SFTTrainer would learn these pairs' rejected answers, and DPOTrainer takes no "
+                "packed input. Train on them with PackedLoader and segment_logprobs."
+            )
+        if self._source.layout.labelled:
+            raise UsageError(
+                "SFTTrainer would learn these records' undesirable answers too. "
+                "Train on them with PackedLoader, segment_logprobs and batch.desirable."
+            )
+        return hf_view(self, self._source.fingerprint)
 
 
 class PackedArrowDataset(PackedDataset):

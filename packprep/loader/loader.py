@@ -12,7 +12,8 @@ from packprep.loader.assemble import Step
 from packprep.loader.dataset import PackedDataset, source_of
 from packprep.loader.fetch import Fetcher, Plan
 from packprep.loader.order import deal, deal_by_cost
-from packprep.loader.ranks import find_ranks, has_process_group, require_no_new_ranks
+from packprep.loader.ranks import find_ranks, require_no_new_ranks
+from packprep.parallel.groups import has_process_group
 
 _STATE_VERSION = 1
 _ROWS_PLANNED_AT_ONCE = 4096

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.errors import UsageError
-from packprep.loader.batch import IGNORE, PackedBatch, shifted_labels, token_segments
+from packprep.loader.batch import PackedBatch
+from packprep.tensors import IGNORE, shifted_labels, token_segments
 
 
 def segment_logprobs(logits: Tensor, batch: PackedBatch) -> Tensor:

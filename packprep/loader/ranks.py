@@ -9,9 +9,9 @@ from typing import Any
 from torch import distributed
 
 from packprep.errors import UsageError
-from packprep.loader.batch import PackedBatch
-from packprep.loader.layouts import misaligned, segment_multiple
-from packprep.loader.part import PackedPart, shard
+from packprep.loader.batch import PackedBatch, PackedPart
+from packprep.parallel.groups import has_process_group
+from packprep.parallel.layouts import misaligned, segment_multiple
 
 # Ranks along these dimensions of a mesh work on the same rows.
 _SAME_ROWS = ("cp", "tp", "pp")
@@ -25,7 +25,7 @@ class ContextRank:
     group: Any = None
 
     def part(self, batch: PackedBatch) -> PackedPart:
-        part = replace(shard(batch, self.rank, self.size, self.layout), _group=self.group)
+        part = replace(batch.shard(self.rank, self.size, self.layout), _group=self.group)
         return part.pin_memory() if batch.input_ids.is_pinned() else part
 
 
@@ -53,10 +53,6 @@ def find_ranks(
     if align % segment_multiple(layout, context.size):
         raise misaligned(layout, context.size, align)
     return rank, world_size, context
-
-
-def has_process_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 def require_no_new_ranks() -> None:

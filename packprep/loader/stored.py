@@ -12,11 +12,10 @@ from packprep.errors import PackprepError
 from packprep.formats.manifest import MANIFEST, TOKENIZER, read_manifest
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.shard import Shard, read_shard, unpack_bits
-from packprep.formats.storage import Location, Url
 from packprep.loader.cache import ShardCache
-from packprep.loader.order import shuffled
+from packprep.loader.order import WindowedPass, shuffled
 from packprep.loader.source import Row, RowLayout, RowSource
-from packprep.loader.windows import WindowedPass
+from packprep.storage.paths import Location, Url
 
 # A mapping holds no descriptor, but Linux allows a process only 65,530 mappings.
 MAX_MAPPED_SHARDS = 1024

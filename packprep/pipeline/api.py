@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from packprep.errors import UsageError
-from packprep.formats.storage import locate
+from packprep.pipeline.build.job import Job
 from packprep.pipeline.inputs.streamed import as_inputs
-from packprep.pipeline.job import Job
-from packprep.pipeline.observer import current_observer
 from packprep.pipeline.options import DEFAULT_DATE, DEFAULT_STRATEGY, Options
+from packprep.pipeline.progress.observer import current_observer
+from packprep.storage.paths import locate
 
 StrPath = str | os.PathLike[str]
 

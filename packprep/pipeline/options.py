@@ -132,3 +132,9 @@ def check_number(name: str, value: Any, low: int, high: int) -> int:
     except TypeError:
         pass
     raise UsageError(f"{flag(name)} is {value!r}. Give a whole number from {low:,} to {high:,}.")
+
+
+def fold(name: object) -> str:
+    """The form in which column names are compared."""
+    lower = str(name).lower()
+    return ".".join(map(str.strip, lower.split("."))) if "." in lower else lower.strip()

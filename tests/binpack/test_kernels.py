@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from packprep.binpack.kernel import kernel
+from packprep.jit import kernel
 from tests.support import ROOT
 
 # Reaches every kernel, with arguments of several types.

@@ -5,7 +5,7 @@ from tests.building import TINY, build, random_texts, tiny
 from tests.cli.calling import call
 
 transformers = pytest.importorskip("transformers")
-from tests.loader.helpers import tiny_model  # noqa: E402
+from tests.training import tiny_model  # noqa: E402
 
 
 @pytest.fixture(scope="module")

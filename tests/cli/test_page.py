@@ -13,7 +13,7 @@ import packprep
 from packprep.cli.page import page
 from packprep.formats import distributions, documents
 from packprep.formats.manifest import read_manifest
-from packprep.formats.storage import Url
+from packprep.storage.paths import Url
 from tests.building import (
     TINY,
     build,

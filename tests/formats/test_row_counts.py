@@ -4,7 +4,7 @@ import pytest
 from packprep.errors import PackprepError
 from packprep.formats import row_counts
 from packprep.formats.row_counts import RowCounts
-from packprep.formats.storage import Url
+from packprep.storage.paths import Url
 from tests.support import write_dataset
 
 ROWS = 10

@@ -4,9 +4,9 @@ from dataclasses import asdict
 import pyarrow as pa
 import pytest
 
-from packprep.formats.checksum import describe_file
 from packprep.formats.manifest import read_manifest
 from packprep.formats.verification import find_faults
+from packprep.storage.checksum import describe_file
 from tests.building import (
     build,
     build_in_pieces,

@@ -11,8 +11,8 @@ from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import read_manifest
 from packprep.formats.shard import read_shard, write_shard
 from packprep.loader import stored as stored_module
-from tests.loader.helpers import flat, labels_of, random_rows, real_segments, stored
 from tests.support import segment, write_dataset
+from tests.training import flat, labels_of, random_rows, real_segments, stored
 
 
 def test_no_label_or_position_crosses_a_boundary(tmp_path):

@@ -12,7 +12,8 @@ from torch import distributed
 from torch.testing import assert_close
 
 import packprep
-from tests.loader.helpers import (
+from tests.support import ROOT
+from tests.training import (
     LOOPBACK,
     docs_of,
     flat,
@@ -23,7 +24,6 @@ from tests.loader.helpers import (
     tiny_model,
     unpacked_loss,
 )
-from tests.support import ROOT
 
 peft = pytest.importorskip("peft")
 ROWS = random_rows(9, masked=True)  # The second step has one row, and padding for the other rank.

@@ -9,7 +9,8 @@ import packprep
 from packprep import PackedLoader
 from packprep.errors import PackprepError, UsageError
 from packprep.loader import loader as loader_module
-from tests.loader.helpers import (
+from tests.support import segment
+from tests.training import (
     docs_of,
     flat,
     labels_of,
@@ -18,7 +19,6 @@ from tests.loader.helpers import (
     stored,
     through_json,
 )
-from tests.support import segment
 
 
 def numbered(folder, count):

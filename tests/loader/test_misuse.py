@@ -8,8 +8,8 @@ from torch import distributed
 
 import packprep
 from packprep import PackedLoader, PackprepError
-from tests.loader.helpers import random_rows, stored, tiny_model
 from tests.support import segment, write_dataset
+from tests.training import random_rows, stored, tiny_model
 
 
 def test_check_reaches_the_longest_segment_and_the_rarest_id(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 
 from packprep import PackedLoader, mix
 from packprep.errors import PackprepError, UsageError
-from tests.loader.helpers import docs_of, stored
 from tests.support import segment
+from tests.training import docs_of, stored
 
 
 @pytest.fixture

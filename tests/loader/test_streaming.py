@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from packprep import PackedArrowDataset, PackedLoader, PackprepError, mix
-from packprep.formats.storage import Url
+from packprep.storage.paths import Url
 from tests.support import write_dataset
 
 SHARDS, ROWS = 18, 18 * 20

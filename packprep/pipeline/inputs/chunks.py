@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
-from packprep.formats.storage import Location
 from packprep.pipeline.inputs.source import EXPANSION, LARGE_SHARE, Part, Source
 from packprep.pipeline.inputs.spool import divide
-from packprep.pipeline.observer import Observer
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.base import Span
+from packprep.storage.paths import Location
 
 # Decompressors and stores release the interpreter's lock.
 _THREADS = 8

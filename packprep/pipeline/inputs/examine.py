@@ -9,22 +9,21 @@ from typing import Any
 import xxhash
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.checksum import checksum_of
-from packprep.formats.storage import Location, is_url
-from packprep.pipeline.inputs import streamed
+from packprep.pipeline.inputs import built, streamed
 from packprep.pipeline.inputs.source import Found, Source
-from packprep.pipeline.inputs.token_shape import COLUMN_NAMES, detect_any
-from packprep.pipeline.observer import Advance, Observer
-from packprep.pipeline.options import Options
+from packprep.pipeline.options import Options, fold
+from packprep.pipeline.progress.observer import Advance, Observer
 from packprep.pipeline.readers import READERS, dataset
 from packprep.pipeline.readers.base import END, Span, Unreadable
 from packprep.pipeline.readers.endings import TEXT_FORMATS
 from packprep.pipeline.readers.megatron import index_path
 from packprep.pipeline.readers.sniff import Binary, sniff
 from packprep.pipeline.readers.streams import HEAD_BYTES, open_file
-from packprep.pipeline.shapes.columns import fold
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.layouts import LAYOUTS, OTHER_TEXT_NAMES
+from packprep.pipeline.shapes.tokens import COLUMN_NAMES, detect_any
+from packprep.storage.checksum import checksum_of
+from packprep.storage.paths import Location, is_url
 
 SKIP_HINT = "To count and skip such records, pass --on-bad-record skip."
 _TEXT = Shape(name="text", kind="text", columns={"text": "text"}, columnar=False)
@@ -76,7 +75,7 @@ class Examiner:
             path=item.location, name=item.path, format=item.format, start=0, stop=END, bytes=size
         )
         if item.format == dataset.FORMAT:
-            size, shape = dataset.describe_dataset(item.location)
+            size, shape = built.describe_dataset(item.location)
         elif item.format not in ("megatron", "python"):
             with open_file(item.location) as file:
                 head = file.read(HEAD_BYTES)
@@ -165,7 +164,7 @@ def _hint(span: Span, records: list[Any]) -> str:
 
 def _checksum(source: Source, advance: Advance) -> str:
     if source.format == dataset.FORMAT:
-        checksum = dataset.verified_checksum(source.location)
+        checksum = built.verified_checksum(source.location)
         advance(source.bytes)
         return checksum
     digest = xxhash.xxh3_128()

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.manifest import MANIFEST
-from packprep.formats.storage import Location, Url, is_url, locate, read_range
-from packprep.pipeline.inputs import hub, listing, streamed
+from packprep.formats.manifest import MANIFEST, is_dataset
+from packprep.pipeline.inputs import built, hub, listing, streamed
 from packprep.pipeline.inputs.folders import Chooser
 from packprep.pipeline.inputs.source import EXPANSION, LARGE_SHARE, Found
-from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import dataset
 from packprep.pipeline.readers.compression import compression_of
 from packprep.pipeline.readers.endings import format_by_name
 from packprep.pipeline.readers.megatron import index_path
+from packprep.storage.paths import Location, Url, is_url, locate, read_range
 
 # Requests to a store that are under way at once
 _REQUESTS = 32
@@ -102,7 +102,7 @@ class _Finder:
     def _folder(self, folder: Location) -> list[Found]:
         if listing.real(folder) == self.output:
             raise UsageError(f"{folder} is both input and output. Choose another output folder.")
-        if dataset.is_dataset(folder):
+        if is_dataset(folder):
             return [Found(path=str(folder), format=dataset.FORMAT)]
         if saved := hub.saved_files(folder, self.options, self.observer):
             self.met_dataset |= (folder / hub.SAVED_SPLITS).exists()
@@ -140,7 +140,7 @@ class _Finder:
 
 
 def _is_built(path: str) -> bool:
-    return dataset.is_dataset(Path(path).parent)
+    return is_dataset(Path(path).parent)
 
 
 def _exists(given: str, place: Location) -> bool:
@@ -181,7 +181,7 @@ def _measure(item: Found) -> Found:
             f"{shown}: the name is not valid UTF-8, so it cannot be stored. Rename it."
         )
     stamps = _stamps(location, item.format)
-    size = dataset.describe_dataset(location)[0] if item.format == dataset.FORMAT else stamps[0][0]
+    size = built.describe_dataset(location)[0] if item.format == dataset.FORMAT else stamps[0][0]
     return replace(item, location=location, stamps=stamps, bytes=size)
 
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from packprep.formats.storage import locate
+from packprep.formats.manifest import is_dataset
 from packprep.pipeline.inputs import hub
 from packprep.pipeline.inputs.listing import is_built_name, is_clutter
 from packprep.pipeline.inputs.source import Found
-from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options
-from packprep.pipeline.readers import dataset
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.endings import TEXT_FORMATS, format_by_name
+from packprep.storage.paths import locate
 
 # These are never a part of a project's source, so one of them makes a folder a corpus of records.
 _ONLY_DATA = {"jsonl", "parquet", "arrow", "megatron"}
@@ -84,7 +84,7 @@ class Chooser:
                 yield Found(path=file)
 
     def _whole_folder(self, folder: str, names: set[str]) -> list[Found] | None:
-        if any(map(is_built_name, names)) and dataset.is_dataset(locate(folder or ".")):
+        if any(map(is_built_name, names)) and is_dataset(locate(folder or ".")):
             self.observer.warn(
                 f"{folder.rstrip('/')} is a built dataset, and was left out. Name it to repack it."
             )

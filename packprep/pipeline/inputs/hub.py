@@ -13,11 +13,11 @@ from urllib.parse import unquote
 import msgspec
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.storage import Location
 from packprep.pipeline.inputs.source import Found
-from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.endings import format_by_name
+from packprep.storage.paths import Location
 
 SAVED_STATE = "state.json"
 SAVED_SPLITS = "dataset_dict.json"

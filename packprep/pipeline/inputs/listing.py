@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 
 from packprep.formats.manifest import DOCUMENTS, MANIFEST
-from packprep.formats.storage import Location, Url, is_url
+from packprep.storage.paths import Location, Url, is_url
 
 # What archivers, editors and data tools leave behind, and what describes a corpus.
 _CLUTTER = re.compile(

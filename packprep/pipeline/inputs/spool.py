@@ -12,14 +12,14 @@ from typing import Any
 
 import msgspec
 
-from packprep.formats.storage import Location, Url, write_whole
 from packprep.pipeline.inputs.listing import absolute
 from packprep.pipeline.inputs.source import Source
-from packprep.pipeline.observer import Advance
+from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.base import BATCH_BYTES, END, Form, Span
 from packprep.pipeline.readers.streams import Stream
-from packprep.pipeline.tasks import fingerprint
+from packprep.pipeline.runtime.tasks import fingerprint
+from packprep.storage.paths import Location, Url, write_whole
 
 
 class Draft:

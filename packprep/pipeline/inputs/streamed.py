@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.checksum import describe_file
-from packprep.formats.storage import Location
 from packprep.pipeline.inputs import hub
 from packprep.pipeline.inputs.source import Found
 from packprep.pipeline.inputs.spool import Draft
-from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.limits import TOO_DEEP
+from packprep.storage.checksum import describe_file
+from packprep.storage.paths import Location
 
 # Guesses that decide how many workers start
 _UNKNOWN_BYTES = 512 << 20

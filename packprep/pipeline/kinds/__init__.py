@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from packprep.pipeline.documents import Documents
+from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.kinds.text import encode_text
 from packprep.pipeline.kinds.tokens import encode_tokens
 from packprep.pipeline.kinds.tuning import encode_tuning
-from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.tokenizing.encoder import Encoder
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from packprep.pipeline.documents import Documents, History
+from packprep.pipeline.documents.document import Documents, History
 from packprep.pipeline.readers.dataset import StoredDocument
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.tokenizing.tokens import Tokens

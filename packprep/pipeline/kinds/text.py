@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from packprep.pipeline.documents import Documents
-from packprep.pipeline.notices import TYPED_CONTROLS
+from packprep.pipeline.accounting.notices import TYPED_CONTROLS
+from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.shapes.columns import getter
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.tokenizing.encoder import Encoder

@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 
 from packprep.errors import RecordError
-from packprep.pipeline.documents import Documents
-from packprep.pipeline.inputs.token_shape import ROLES
+from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.recipe import Recipe
 from packprep.pipeline.shapes.columns import getter
 from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.tokens import ROLES
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
 

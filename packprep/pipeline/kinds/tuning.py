@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packprep.errors import RecordError
-from packprep.pipeline.documents import Documents
-from packprep.pipeline.notices import TYPED_CONTROLS
+from packprep.pipeline.accounting.notices import TYPED_CONTROLS
+from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.recipe import Recipe
+from packprep.pipeline.runtime.tasks import fingerprint, keep
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.parse import parse
-from packprep.pipeline.tasks import fingerprint, keep
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.places import locate
 

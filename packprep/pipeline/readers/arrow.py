@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from packprep.formats.storage import is_url, locate
 from packprep.pipeline.readers.base import END, Reader, Span
 from packprep.pipeline.readers.tables import is_list, open_table, read_table, wanted_names
+from packprep.storage.paths import is_url, locate
 
 FILE_MAGIC = b"ARROW1"
 STREAM_MAGIC = b"\xff\xff\xff\xff"

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice
 
+from packprep.pipeline.options import fold
 from packprep.pipeline.readers.base import Form, Span, Unreadable
 from packprep.pipeline.readers.delimited import parse_cells, row_ends
-from packprep.pipeline.shapes.columns import fold
 
 # A header further down than this is not looked for.
 _ROWS = 50

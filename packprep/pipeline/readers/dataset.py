@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.formats.checksum import checksum_of, describe_file
-from packprep.formats.manifest import MANIFEST, Manifest, read_manifest
-from packprep.formats.storage import Location, Url, locate
+from packprep.formats.manifest import Manifest, read_manifest
 from packprep.pipeline.readers.base import Reader, Records, Span
-from packprep.pipeline.shapes.detect import Shape
+from packprep.storage.paths import locate
 
 FORMAT = "packprep"
 # What a document costs beside its tokens, in bytes of input.
@@ -26,42 +23,6 @@ class StoredDocument:
     # Per side: its first kept token's offset, the ids, the mask. Empty if it was dropped.
     sides: list[tuple[int, np.ndarray, np.ndarray | None]]
     desirable: bool | None
-
-
-def is_dataset(folder: Location) -> bool:
-    manifest = folder / MANIFEST
-    if not manifest.is_file():
-        return False
-    with manifest.open("rb") as file:
-        return b'"packprep_version"' in file.read(256)
-
-
-def describe_dataset(path: str) -> tuple[int, Shape]:
-    """Its size and shape."""
-    folder = locate(path)
-    if isinstance(folder, Url):
-        raise PackprepError(f"{path}: a built dataset is read in random order. Copy it to a disk.")
-    manifest = read_manifest(folder)
-    names = (
-        entry["shape"].removesuffix(", repacked") for entry in manifest.inputs if entry["shape"]
-    )
-    shape = Shape(
-        name=", ".join(dict.fromkeys(names)) + ", repacked",
-        kind=manifest.kind,
-        columns={},
-        labelled=manifest.labelled,
-    )
-    return sum(shard.bytes for shard in manifest.shards), shape
-
-
-def verified_checksum(path: str) -> str:
-    """The manifest's. Its files are checked, or damage would come out under fresh checksums."""
-    folder = Path(path)
-    manifest = read_manifest(folder)
-    for file in (*manifest.shards, *manifest.files):
-        if describe_file(folder / file.name).checksum != file.checksum:
-            raise PackprepError(f"{path}/{file.name}: its checksum differs. Copy the file again.")
-    return checksum_of((folder / MANIFEST).read_bytes())
 
 
 def _split(path: str, chunk_bytes: int, *_: Any) -> Iterator[tuple[int, int, int]]:

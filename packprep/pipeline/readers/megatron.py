@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.formats.storage import locate, read_range
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import Reader, Records, Span
+from packprep.storage.paths import locate, read_range
 
 # Magic, version, type code, sequences, entries in the list of documents' first sequences
 _HEADER = struct.Struct("<9sQBQQ")

@@ -5,10 +5,10 @@ import io
 from collections.abc import Iterator
 from typing import IO
 
-from packprep.formats.storage import is_url, locate
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import END, Cut, Form, Span, Unreadable
 from packprep.pipeline.readers.compression import Damaged, decompress
+from packprep.storage.paths import is_url, locate
 
 BOM = codecs.BOM_UTF8
 # Stands in for a line that was too long to keep. It is not UTF-8, so no real record equals it.

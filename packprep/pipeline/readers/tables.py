@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from packprep.formats.storage import is_url
+from packprep.pipeline.options import fold
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import BATCH_BYTES, Records, Span, Unreadable
 from packprep.pipeline.readers.streams import Stream, open_file
-from packprep.pipeline.shapes.columns import fold
+from packprep.storage.paths import is_url
 
 Steps = Callable[[Span, Sequence[str] | None, int], Iterator[Any]]
 

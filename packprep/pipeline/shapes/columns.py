@@ -4,14 +4,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from packprep.pipeline.options import fold
+
 WHOLE_RECORD = ""
 """The column name of a record that is not an object: a bare string or list of messages."""
-
-
-def fold(name: object) -> str:
-    """The form in which names are compared."""
-    lower = str(name).lower()
-    return ".".join(map(str.strip, lower.split("."))) if "." in lower else lower.strip()
 
 
 @lru_cache(maxsize=256)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from packprep.errors import PackprepError, UsageError
-from packprep.pipeline.shapes.columns import WHOLE_RECORD, fold, getter
+from packprep.pipeline.options import fold
+from packprep.pipeline.shapes.columns import WHOLE_RECORD, getter
 from packprep.pipeline.shapes.layouts import ID_NAMES, LAYOUTS, OTHER_TEXT_NAMES, Layout
 from packprep.pipeline.shapes.roles import BODY_ROLES, KINDS, ROLES
 from packprep.pipeline.shapes.survey import Survey

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from packprep.errors import RecordError
-from packprep.pipeline.shapes.columns import describe, fold
+from packprep.pipeline.options import fold
+from packprep.pipeline.shapes.columns import describe
 from packprep.pipeline.shapes.sample import Chat, Message
 from packprep.pipeline.shapes.tools import read_calls
 

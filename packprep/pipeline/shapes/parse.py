@@ -5,8 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 from packprep.errors import RecordError
+from packprep.pipeline.options import fold
 from packprep.pipeline.shapes.chats import make_chats
-from packprep.pipeline.shapes.columns import WHOLE_RECORD, fold, getter, might_hold
+from packprep.pipeline.shapes.columns import WHOLE_RECORD, getter, might_hold
 from packprep.pipeline.shapes.completions import make_completions
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.messages import MEDIA, refuse_media

@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from packprep.pipeline.shapes.columns import WHOLE_RECORD, fold, getter
+from packprep.pipeline.options import fold
+from packprep.pipeline.shapes.columns import WHOLE_RECORD, getter
 
 _CHAT = {"messages", "json"}
 _ACCEPTS = {

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from packprep.formats.storage import Location, read_range
+from packprep.storage.paths import Location, read_range
 
 IDS = "ids"
 MASK = "mask"

@@ -6,21 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from packprep.formats.storage import Location
-from packprep.pipeline.documents import Documents
+from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.inputs import Part, Source
 from packprep.pipeline.kinds import KINDS
+from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.kinds.stored import restore
-from packprep.pipeline.observer import Advance
+from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.readers import READERS, dataset
 from packprep.pipeline.readers.base import BATCH_BYTES
-from packprep.pipeline.recipe import Recipe
+from packprep.pipeline.runtime.tasks import Receipt, Task, keep
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.stages import chunk
 from packprep.pipeline.stages.recording import Batch, Recorder
-from packprep.pipeline.tasks import Receipt, Task, keep
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
+from packprep.storage.paths import Location
 
 # Characters at the start of the input on which the engines must agree.
 _FIRST_CHECK = 1 << 15

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from packprep.formats.storage import Location, locate
-from packprep.pipeline.documents import Documents, History
-from packprep.pipeline.observer import Advance
+from packprep.pipeline.documents.document import Documents, History
+from packprep.pipeline.inputs.sampling import Thinning
 from packprep.pipeline.options import Options
-from packprep.pipeline.sampling import Thinning
+from packprep.pipeline.progress.observer import Advance
+from packprep.pipeline.runtime.tasks import Receipt
 from packprep.pipeline.stages.chunk import ChunkWriter
 from packprep.pipeline.stages.encode import Encode, make_documents, needs_tokenizer
 from packprep.pipeline.stages.recording import Batch, Recorder
-from packprep.pipeline.tasks import Receipt
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
+from packprep.storage.paths import Location, locate
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from packprep.formats.storage import Location, Url
-from packprep.pipeline.histogram import Histogram
-from packprep.pipeline.observer import Advance
+from packprep.pipeline.accounting.histogram import Histogram
+from packprep.pipeline.documents.overflow import aligned
 from packprep.pipeline.options import Options
-from packprep.pipeline.overflow import aligned
+from packprep.pipeline.progress.observer import Advance
+from packprep.pipeline.runtime.tasks import Receipt, Task
 from packprep.pipeline.stages import chunk
-from packprep.pipeline.tasks import Receipt, Task
+from packprep.storage.paths import Location, Url
 
 PLACED = "placed"
 ROW_OFFSETS = "row_offsets"

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.pipeline.documents import Documents
+from packprep.pipeline.accounting.ledger import Ledger
+from packprep.pipeline.accounting.notices import BAD_RECORD
+from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.documents.overflow import Fitted, aligned, fit
 from packprep.pipeline.inputs import SKIP_HINT, Source
-from packprep.pipeline.ledger import Ledger
-from packprep.pipeline.notices import BAD_RECORD
 from packprep.pipeline.options import Options
-from packprep.pipeline.overflow import Fitted, aligned, fit
 from packprep.pipeline.shapes.columns import getter
 from packprep.pipeline.stages import chunk
 

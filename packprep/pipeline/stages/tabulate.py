@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
-from packprep.formats.checksum import describe_file
 from packprep.formats.manifest import DOCUMENTS
-from packprep.formats.storage import Location
-from packprep.pipeline.observer import Advance
+from packprep.pipeline.progress.observer import Advance
+from packprep.pipeline.runtime.tasks import Receipt, Task, read_shared
 from packprep.pipeline.stages import chunk, plan
-from packprep.pipeline.tasks import Receipt, Task, read_shared
+from packprep.storage.checksum import describe_file
+from packprep.storage.paths import Location
 
 if TYPE_CHECKING:
     from packprep.formats.documents import DocumentRows

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from packprep.formats.checksum import describe_file
 from packprep.formats.manifest import shard_name
-from packprep.formats.storage import Location, Url
-from packprep.pipeline.observer import Advance
+from packprep.pipeline.progress.observer import Advance
+from packprep.pipeline.runtime.tasks import Receipt, Task, read_shared
 from packprep.pipeline.stages import chunk, plan
-from packprep.pipeline.tasks import Receipt, Task, read_shared
+from packprep.storage.checksum import describe_file
+from packprep.storage.paths import Location, Url
 
 COUNTS = "counts"
 

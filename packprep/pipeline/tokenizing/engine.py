@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from packprep.errors import PackprepError
 from packprep.pipeline.tokenizing.allowlist import HARD_TEXTS
 from packprep.pipeline.tokenizing.reference import Reference
 from packprep.pipeline.tokenizing.tokens import Tokens
@@ -14,7 +15,7 @@ _CHECKED_SHARE = 1 / 1024
 _LEAST_CHECKED = 1 << 10
 
 
-class EngineMismatch(Exception):
+class EngineMismatch(PackprepError):
     """The fast engine cannot be trusted with this tokenizer or this input."""
 
 

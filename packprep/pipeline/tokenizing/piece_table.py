@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from packprep.binpack.kernel import kernel
+from packprep.jit import kernel
 from packprep.pipeline.tokenizing.cuts import Cuts
 from packprep.pipeline.tokenizing.tokens import Tokens
 

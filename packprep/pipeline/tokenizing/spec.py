@@ -8,11 +8,10 @@ from typing import Any
 import msgspec
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.checksum import checksum_of
-from packprep.formats.manifest import MANIFEST, TokenizerInfo, vocab_hash
-from packprep.pipeline.readers.dataset import is_dataset
+from packprep.formats.manifest import MANIFEST, TokenizerInfo, is_dataset, vocab_hash
 from packprep.pipeline.tokenizing.allowlist import family_of
 from packprep.pipeline.tokenizing.files import TOKENIZER_JSON, find_tokenizer_files
+from packprep.storage.checksum import checksum_of
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 # For a bare tokenizer.json, which does not say which token ends a document.

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from packprep.binpack.kernel import kernel
+from packprep.jit import kernel
 from packprep.pipeline.tokenizing.allowlist import METASPACE
 from packprep.pipeline.tokenizing.tokens import Tokens
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packprep.pipeline import inputs
-from packprep.pipeline.observer import Observer
 from packprep.pipeline.options import Options
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.columns import getter

@@ -1,0 +1,1 @@
+"""A batch as another library takes it, a file for each library."""

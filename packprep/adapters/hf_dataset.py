@@ -1,0 +1,29 @@
+"""A `datasets.Dataset` that reads rows from the shards when they are asked for."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+
+def hf_view(dataset: Any, fingerprint: str) -> Any:
+    try:
+        import datasets
+    except ModuleNotFoundError as error:
+        raise ImportError("to_hf_dataset() needs datasets. Run: pip install datasets") from error
+    # The table holds only row numbers, under the names that trainers keep. Were it the shards
+    # themselves, dropping "unused" columns would silently take the boundaries and the mask.
+    numbers = pa.array(np.arange(len(dataset)))
+    table = pa.table(dict.fromkeys(("input_ids", "labels", "seq_lengths"), numbers))
+    view = datasets.Dataset(table, fingerprint=fingerprint)
+    return view.with_transform(partial(_read, dataset))
+
+
+def _read(dataset: Any, columns: dict[str, list[int]]) -> dict[str, list[list[int]]]:
+    rows = [dataset[number] for number in next(iter(columns.values()))]
+    return {
+        "input_ids": [row.input_ids.tolist() for row in rows],
+        "labels": [row.labels.tolist() for row in rows],
+        "seq_lengths": [row.cu_seqlens.diff().tolist() for row in rows],
+    }

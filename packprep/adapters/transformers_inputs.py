@@ -1,0 +1,45 @@
+"""The arguments under which a transformers model keeps segments apart."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packprep.tensors import BatchTensors, token_segments
+
+# Their position tables reserve the rows up to the pad id.
+_POSITIONS_AFTER_PAD_ID = frozenset(
+    {"roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"}
+    | {"data2vec-text"}
+)
+
+
+def model_inputs(batch: BatchTensors, config: Any) -> dict[str, Any]:
+    # Given a cache or an attention_mask, transformers stops looking for boundaries, silently.
+    inputs = {
+        "input_ids": batch.input_ids[None],
+        "labels": batch.labels[None],
+        "position_ids": model_positions(batch.position_ids[None], config),
+        "seq_idx": token_segments(batch)[None],
+        "cu_seq_lens_q": batch.cu_seqlens,
+        "cu_seq_lens_k": batch.cu_seqlens,
+        "max_length_q": batch.max_seqlen,
+        "max_length_k": batch.max_seqlen,
+        "use_cache": False,
+    }
+    # The model's own mean over no targets is NaN. Static batches must all have the same keys.
+    if batch.num_targets == 0 or batch.static_shapes:
+        count = max(batch.num_targets, 1)
+        inputs["num_items_in_batch"] = torch.full((), count, device=batch.labels.device)
+    return inputs
+
+
+def model_positions(positions: Tensor, config: Any) -> Tensor:
+    if config is None:
+        return positions
+    if config.model_type in _POSITIONS_AFTER_PAD_ID:
+        return positions + config.pad_token_id + 1
+    if "mrope_section" in (getattr(config.get_text_config(), "rope_parameters", None) or {}):
+        # Time, height and width follow a first plane, which is the one searched for boundaries.
+        return positions.repeat(4, 1, 1)
+    return positions

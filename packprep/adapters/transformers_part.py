@@ -1,0 +1,121 @@
+"""A part's way through a transformers model, from its arguments to the attention backend."""
+
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from packprep.adapters.transformers_inputs import model_positions
+from packprep.errors import UsageError
+from packprep.tensors import BatchTensors, PartTensors
+
+KEYWORD = "packprep_part"
+# Layers that carry state along the sequence, which would start afresh on each rank.
+_RECURRENT = ("linear_attention", "mamba", "conv", "recurrent", "hybrid")
+
+
+class Passenger:
+    """Rides the model's keywords to each attention layer, and then divides the summed loss.
+
+    Another backend ignores it and attends within the rank alone, which gives a plausible loss.
+    The division is the one later moment at which that can be noticed.
+    """
+
+    def __init__(self, part: PartTensors, group: Any) -> None:
+        self.part, self.group, self.attended = part, group, False
+        # A tensor, or torch.compile would compile again for each count.
+        self.count = part.shift_labels.new_full((), max(part.num_targets, 1))
+
+    def arrive(self, config: Any) -> None:
+        if not self.attended:
+            _refuse_recurrent_layers(config)
+            if self.part.world_size > 1:
+                _refuse_rescaled_positions(config, self.part.batch)
+            self.attended = True
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Tensor:
+        """Stands for the count in `loss / passenger`. torch.compile cannot trace __rtruediv__."""
+        loss, passenger = args
+        if not passenger.attended:
+            raise _unattended()
+        return function(loss, passenger.count.to(loss.device), **(kwargs or {}))
+
+
+class _LossRequest:
+    """Stands for `labels`, which only asks for a loss where the model takes `shift_labels`.
+
+    A model with a loss of its own would shift a part's labels again, and learn the wrong tokens.
+    """
+
+    def to(self, *args: Any, **kwargs: Any) -> "_LossRequest":
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        raise _own_loss()
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise _own_loss()
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _own_loss()
+
+
+def part_inputs(part: PartTensors, config: Any, group: Any) -> dict[str, Any]:
+    if config is not None and config.get_text_config()._attn_implementation != "packprep":
+        raise _unattended()
+    passenger = Passenger(part, group)
+    return {
+        "input_ids": part.input_ids[None],
+        "position_ids": model_positions(part.position_ids[None], config),
+        "labels": _LossRequest(),
+        "shift_labels": part.shift_labels[None],
+        "num_items_in_batch": passenger,
+        KEYWORD: passenger,
+        "use_cache": False,
+    }
+
+
+def _refuse_recurrent_layers(config: Any) -> None:
+    for attribute in ("layer_types", "layers_block_type"):
+        for kind in getattr(config, attribute, None) or ():
+            if any(word in kind for word in _RECURRENT):
+                raise UsageError(
+                    f"This model's {kind} layers would not see the tokens on other ranks. "
+                    "Train it on whole batches, without context parallelism."
+                )
+
+
+def _refuse_rescaled_positions(config: Any, batch: BatchTensors) -> None:
+    """These scale by the largest position in sight, so the ranks would rotate differently."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for own in (rope, *rope.values()):  # Some models have a set for each type of layer.
+        kind = own.get("rope_type") if isinstance(own, dict) else None
+        if kind in ("dynamic", "longrope"):
+            limit = config.max_position_embeddings
+            if kind == "longrope":
+                limit = own.get("original_max_position_embeddings", limit)
+            if batch.max_seqlen > limit and batch.cu_seqlens.diff().max() > limit:
+                raise UsageError(
+                    f"Beyond {limit:,} tokens this model's {kind} RoPE would take another scale on "
+                    f"each rank. Build with --max-doc-len {limit}, or use a fixed scale, as yarn."
+                )
+
+
+def _own_loss() -> UsageError:
+    return UsageError(
+        "This model's loss ignores shift_labels, so it would be wrong on a part. Set labels=None, "
+        "and take the cross entropy of the logits with part.shift_labels, without shifting."
+    )
+
+
+def _unattended() -> UsageError:
+    return UsageError(
+        "This model's attention does not see the other ranks' tokens, so its loss would be wrong. "
+        'Call packprep.register_attention() and load it with attn_implementation="packprep". If '
+        "it already is, the model does not pass keywords on to its attention and cannot take parts."
+    )

@@ -1,0 +1,1 @@
+"""Attention that keeps a row's segments apart, on the best kernel at hand."""

@@ -1,0 +1,91 @@
+"""Attention within segments, on the best kernel that can serve the call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packprep.attention.kernels import KERNELS, obstacle, run_kernel
+from packprep.attention.masks import check_window
+from packprep.attention.segment_sdpa import Options, segment_sdpa
+from packprep.errors import UsageError
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    backend: str = "auto",
+) -> Tensor:
+    """Each token attends within its own segment. Tensors are [T, heads, dim].
+
+    `k` and `v` may have fewer heads than `q`. With `window`, a token sees those fewer than
+    `window` places from it. `backend` is auto, flash2, flash3, flash4, torch or sdpa.
+    """
+    check_shapes(q, k, v, cu_seqlens)
+    check_window(window)
+    dtype = compute_dtype(q)
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    options = Options(causal, scale, window, softcap or None, dropout)
+    dims = (k.shape[2], v.shape[2])
+    name = _choose(backend, q.device, dtype, dims, window is not None, bool(softcap), dropout > 0)
+    if name == "sdpa":
+        return segment_sdpa(q, k, v, cu_seqlens, options)
+    return run_kernel(name, q, k, v, cu_seqlens.to(q.device, torch.int32), max_seqlen, options)
+
+
+def attention_backend(
+    q: Tensor, *, window: int | None = None, softcap: float | None = None, dropout: float = 0.0
+) -> str:
+    """The backend that `varlen_attention` picks for such queries and options."""
+    dims = (q.shape[-1], q.shape[-1])
+    wanted = (window is not None, bool(softcap), dropout > 0)
+    return _choose("auto", q.device, compute_dtype(q), dims, *wanted)
+
+
+@torch.compiler.assume_constant_result
+def _choose(
+    backend: str, device: torch.device, dtype: torch.dtype, dims: tuple[int, int], *wanted: Any
+) -> str:
+    options = Options(True, None, *wanted)
+    if backend == "auto":
+        usable = (name for name in KERNELS if not obstacle(name, device, dtype, dims, options))
+        return next(usable, "sdpa")
+    if backend != "sdpa":
+        if backend not in KERNELS:
+            names = ", ".join(["auto", *sorted(KERNELS), "sdpa"])
+            raise UsageError(f"There is no attention backend {backend!r}. Choose from: {names}.")
+        if reason := obstacle(backend, device, dtype, dims, options):
+            raise UsageError(f"The {backend} backend cannot run: {reason}. Use backend='auto'.")
+    return backend
+
+
+def compute_dtype(q: Tensor) -> torch.dtype:
+    # Rotary embeddings hand back float32 under autocast, which no fused kernel takes.
+    if q.dtype != torch.float64 and torch.is_autocast_enabled(q.device.type):
+        return torch.get_autocast_dtype(q.device.type)
+    return q.dtype
+
+
+def check_shapes(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> None:
+    if not (
+        q.ndim == k.ndim == v.ndim == 3
+        and k.shape[:2] == v.shape[:2]
+        and q.shape[0] == k.shape[0] > 0
+        and q.shape[2] == k.shape[2]
+        and q.shape[1] % k.shape[1] == 0
+    ):
+        raise UsageError(
+            f"q, k and v are {[tuple(x.shape) for x in (q, k, v)]}. Each must be [tokens, heads, "
+            "dim], with no batch axis, and q's heads a multiple of those of k and v."
+        )
+    if cu_seqlens.ndim != 1 or len(cu_seqlens) < 2 or cu_seqlens.is_floating_point():
+        raise UsageError("cu_seqlens must be 1-D integers: 0, then the end of each segment.")

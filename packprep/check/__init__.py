@@ -1,0 +1,1 @@
+"""Does this model keep packed documents apart?"""

@@ -1,0 +1,1 @@
+"""Context parallelism: one batch cut into parts, a part for each rank."""

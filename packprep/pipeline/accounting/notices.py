@@ -1,0 +1,63 @@
+"""What a user must hear about a finished build: anything lost or read in a surprising way."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from packprep.formats.manifest import DOCUMENTS
+from packprep.pipeline.options import Options
+
+# Reasons for dropping a record
+BAD_RECORD = "bad record"
+EMPTY = "empty"
+TOO_LONG = "too long"
+NO_TARGETS = "no targets"
+IDENTICAL = "identical sides"
+AFTER_CUT = " after truncation"
+
+TYPED_CONTROLS = "control tokens typed in the content"
+
+
+def notices(stats: dict[str, Any], options: Options) -> Iterator[str]:
+    documents, tokens = stats["documents"], stats["tokens"]
+    if documents["dropped"]:
+        yield (
+            f"{documents['dropped']:,} of {documents['read']:,} documents "
+            f"({tokens['dropped']:,} tokens) were dropped: {list_reasons(stats['drop_reasons'])}. "
+            f"{DOCUMENTS} lists each."
+        )
+    if documents["truncated"]:
+        yield (
+            f"{documents['truncated']:,} of {documents['read']:,} documents were truncated, "
+            f"losing {tokens['truncated']:,} tokens."
+        )
+    if documents["truncated"] or lost_to_length(stats["drop_reasons"]):
+        keep = stats["seq_len_to_keep"]
+        yield length_advice(keep["99%"], keep["100%"], options)
+    for note, count in stats["notes"].items():
+        advice = _advice(note, options.special_tokens)
+        yield f"{count:,} of {documents['read']:,} documents: {note}.{advice}"
+
+
+def list_reasons(reasons: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())
+
+
+def lost_to_length(reasons: dict[str, int]) -> bool:
+    return any(reason == TOO_LONG or reason.endswith(AFTER_CUT) for reason in reasons)
+
+
+def length_advice(most: int, every: int, options: Options) -> str:
+    if every <= options.seq_len:
+        return "Every document would fit whole without --max-doc-len."
+    advice = f"--seq-len {most} would keep 99% of the documents whole, and --seq-len {every} 100%"
+    if most == every:
+        advice = f"--seq-len {every} would keep every document whole"
+    return advice + (", without --max-doc-len." if options.max_doc_len else ".")
+
+
+def _advice(note: str, special_tokens: str) -> str:
+    if note != TYPED_CONTROLS:
+        return ""
+    if special_tokens == "parse":
+        return " They became control tokens."
+    return " They stay plain text; --special-tokens parse would make them control tokens."

@@ -1,0 +1,1 @@
+"""`packprep build`: a run of the stages whose result is published."""

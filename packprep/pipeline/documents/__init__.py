@@ -1,0 +1,1 @@
+"""Tokenized records, and how they are fitted to a row."""

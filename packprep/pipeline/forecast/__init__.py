@@ -1,0 +1,1 @@
+"""`packprep plan`: a run of the stages that stops before writing."""

@@ -1,0 +1,1 @@
+"""How a build tells of its progress."""

@@ -1,0 +1,1 @@
+"""Runs tasks, here or on a cluster. Knows nothing of tokens."""

@@ -1,0 +1,32 @@
+"""The worker's side of the pool."""
+
+import os
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+
+from packprep.pipeline.runtime.tasks import perform
+
+
+def serve() -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    connection = Connection(int(sys.argv[1]))
+    for module in sys.argv[2:]:
+        import_module(module)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            task, work = connection.recv()
+            try:
+                connection.send(perform(task, work, connection.send))
+            except Exception as error:
+                error.add_note(f"In a worker:\n{traceback.format_exc()}")
+                connection.send(error)
+
+
+def _die_with_parent() -> None:
+    # Nothing is ever written here: the pipe just closes when the parent ends, however it ends.
+    os.read(0, 1)
+    os._exit(1)

@@ -1,0 +1,146 @@
+"""Settles which tokenizer and template a build uses."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packprep.errors import PackprepError, UsageError
+from packprep.formats.manifest import TOKENIZER, Manifest, read_manifest
+from packprep.pipeline.inputs import Source
+from packprep.pipeline.kinds.recipe import Recipe
+from packprep.pipeline.options import Options
+from packprep.pipeline.readers import dataset
+from packprep.pipeline.stages.encode import may_be_masked, needs_tokenizer
+from packprep.pipeline.tokenizing.spec import load_spec, read_template
+from packprep.storage.checksum import checksum_of
+from packprep.storage.paths import locate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    recipe: Recipe
+    tokenizer_json: bytes | None
+    # The manifest's entry
+    template: dict[str, Any] | None
+    # The manifests of the inputs that are built datasets
+    earlier: list[Manifest]
+    remark: str | None = None
+
+
+def prepare(
+    sources: list[Source],
+    options: Options,
+    *,
+    tokenizer: str | None,
+    eos_token: str | None,
+    chat_template: Path | None,
+    engine: str,
+) -> Prepared:
+    built = [(s.path, read_manifest(locate(s.path))) for s in sources if s.format == dataset.FORMAT]
+    raw = list(filter(needs_tokenizer, sources))
+    if tokenizer is None and raw:
+        raise UsageError(
+            f"{raw[0].path} is not tokenized. Give --tokenizer: a Hub name such as "
+            "openai-community/gpt2, a model folder, or a tokenizer.json."
+        )
+    # Beside --tokenizer, --eos-token also says which token that tokenizer's EOS is.
+    _refuse_unused(sources, options, bool(raw), None if tokenizer else eos_token, chat_template)
+    if tokenizer is None:
+        prepared = _inherit(built, options)
+    else:
+        prepared = _load(tokenizer, raw, built, options, eos_token, chat_template, engine)
+    info = prepared.recipe.tokenizer
+    for path, manifest in built:
+        if info and manifest.tokenizer and manifest.tokenizer.vocab_hash != info.vocab_hash:
+            raise PackprepError(
+                f"{path} was built with {manifest.tokenizer.name}, whose ids mean other tokens "
+                f"than those of {info.name}. Build it again from its text."
+            )
+    return prepared
+
+
+def _refuse_unused(
+    sources: list[Source], options: Options, raw: bool, eos: str | None, template: Path | None
+) -> None:
+    """The manifest would otherwise claim that they were applied."""
+    fixed = any(may_be_masked(source) and not needs_tokenizer(source) for source in sources)
+    only_built = all(source.format == dataset.FORMAT for source in sources)
+    unused = {
+        "--train-on": fixed and options.train_on != "assistant",
+        "--eos-token": not raw and eos is not None,
+        "--chat-template": not raw and template is not None,
+        "--template-var": not raw and options.template_vars,
+        "--special-tokens": not raw and options.special_tokens != "text",
+        "--field": only_built and options.fields,
+        "--kind": only_built and options.kind != "auto",
+    }
+    for flag in filter(unused.get, unused):
+        raise UsageError(
+            f"{flag} cannot change input that is already tokenized. "
+            "Leave it out, or build from the original text."
+        )
+
+
+def _inherit(built: list[tuple[str, Manifest]], options: Options) -> Prepared:
+    path, info = next(((p, m.tokenizer) for p, m in built if m.tokenizer), ("", None))
+    return Prepared(
+        recipe=Recipe(options=options, tokenizer=info),
+        tokenizer_json=(locate(path) / TOKENIZER).read_bytes() if info else None,
+        template=_shared_template(built),
+        earlier=[manifest for _, manifest in built],
+    )
+
+
+def _shared_template(built: list[tuple[str, Manifest]]) -> dict[str, Any] | None:
+    templates = [manifest.template for _, manifest in built if manifest.template]
+    return templates[0] if templates and templates.count(templates[0]) == len(templates) else None
+
+
+def _load(
+    name: str,
+    raw: list[Source],
+    built: list[tuple[str, Manifest]],
+    options: Options,
+    eos_token: str | None,
+    chat_template: Path | None,
+    engine: str,
+) -> Prepared:
+    chats = [source for source in raw if source.shape and source.shape.templated]
+    spec = load_spec(name, eos_token, templates=bool(chats))
+    templates = {"default": read_template(chat_template)} if chat_template else spec.templates
+    if chats and not templates:
+        raise UsageError(
+            f"{chats[0].path} needs a chat template, and {name} has none. Give an "
+            "instruction-tuned model's tokenizer or --chat-template FILE. Records that are "
+            "strings, not messages, can be joined without one by --kind completion."
+        )
+    if chat_template and not chats:
+        raise UsageError(
+            "--chat-template would not be used: the records are not chats. Leave it out, or pass "
+            "--kind chat to put prompts and completions through it."
+        )
+    family = spec.family if engine == "auto" else None
+    used = "tokenizers"
+    if family:
+        used = f"{'fastokens' if family == 'bytes' else 'piece cache'}, checked against {used}"
+    elif engine == "auto":
+        used += " (no fast engine is proved for this tokenizer)"
+    identity = json.dumps([templates, spec.named_tokens], sort_keys=True).encode()
+    return Prepared(
+        recipe=Recipe(
+            options=options,
+            tokenizer=spec.info,
+            family=family,
+            named_tokens=spec.named_tokens,
+            templates=templates if chats else {},
+        ),
+        tokenizer_json=spec.json,
+        template={"hash": checksum_of(identity), "date": options.template_date}
+        if chats
+        else _shared_template(built),
+        earlier=[manifest for _, manifest in built],
+        remark=f"Engine: {used}. EOS: {spec.named_tokens['eos_token']} (id {spec.info.eos_id})."
+        if raw
+        else None,
+    )

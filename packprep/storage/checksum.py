@@ -1,0 +1,28 @@
+"""Checksums of stored files."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    name: str
+    bytes: int
+    checksum: str
+
+
+def describe_file(path: Path) -> FileInfo:
+    import xxhash  # Loading local shards does without it.
+
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)
+    return FileInfo(
+        name=path.name, bytes=path.stat().st_size, checksum=f"xxh3_128:{digest.hexdigest()}"
+    )
+
+
+def checksum_of(data: bytes) -> str:
+    import xxhash
+
+    return f"xxh3_128:{xxhash.xxh3_128_hexdigest(data)}"

@@ -1,0 +1,124 @@
+"""A batch's tensors, and a part's. `PackedBatch` and `PackedPart` add the methods for libraries."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+IGNORE = -100
+PADDING_DOC = -1
+
+
+# Not a dict: trainers drop a dict's unknown keys, and the boundaries would go with them.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class BatchTensors:
+    """T tokens in S segments. Padding forms segments of its own, so every token is covered."""
+
+    input_ids: Tensor  # int64 [T]
+    labels: Tensor  # int64 [T], unshifted; -100 at segment starts, masked tokens and padding
+    position_ids: Tensor  # int64 [T], from 0 in each segment
+    cu_seqlens: Tensor  # int32 [S + 1], from 0 to T
+    max_seqlen: int
+    doc_ids: Tensor  # int64 [S], -1 for padding
+    desirable: Tensor | None  # bool [S], where the records had a KTO label
+    num_targets: int
+    # Totals of the optimizer step, over all its ranks and batches. Without a loader, this batch's.
+    step_targets: int
+    step_segments: int
+    world_size: int = 1
+    # Every real segment starts at a multiple of this, and T is one.
+    align: int = 1
+    static_shapes: bool = False
+    # Whether real segments come as chosen, rejected.
+    pairs: bool = False
+
+    @property
+    def loss_scale(self) -> float:
+        """Times this batch's summed loss, gives the step's mean once ranks average gradients."""
+        return self.world_size / max(self.step_targets, 1)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        device = torch.device(device)  # Refuses a dtype, which would round the ids.
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed: dict[str, Any] = {
+            name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, **changed)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PartTensors:
+    """N tokens of a batch. Every rank's part has the same N."""
+
+    input_ids: Tensor  # int64 [N]
+    position_ids: Tensor  # int64 [N], as in the whole batch
+    shift_labels: Tensor  # int64 [N], what each token predicts, or -100
+    # int64 [N], the index of each token's segment in the batch, or -1 for padding. Not the record's
+    # number, which a pair's sides and a split document's pieces share.
+    token_doc_ids: Tensor
+    cu_seqlens: Tensor  # int32, from 0 to N: where this rank's share of each segment ends
+    max_seqlen: int
+    num_targets: int
+    batch: BatchTensors
+    rank: int
+    world_size: int
+    layout: str
+    # int64 [world_size * N]: the places in the batch of every rank's tokens, rank by rank.
+    _order: Tensor
+    # The ranks' process group, where a loader took it from a mesh.
+    _group: Any = None
+
+    @property
+    def loss_scale(self) -> float:
+        """Times this part's summed loss, gives the step's mean once ranks average gradients."""
+        return self.batch.loss_scale * self.world_size
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        device = torch.device(device)
+        return self._map(lambda held: held.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map(lambda held: held.pin_memory())
+
+    def _map(self, change: Callable[[Any], Any]) -> Self:
+        held = (item for item in vars(self).items() if isinstance(item[1], Tensor | BatchTensors))
+        return replace(self, **{name: change(value) for name, value in held})
+
+
+def token_segments(batch: BatchTensors) -> Tensor:
+    """int32 [T]: the index of each token's segment."""
+    tokens = torch.arange(len(batch.input_ids), dtype=torch.int32, device=batch.input_ids.device)
+    return torch.searchsorted(batch.cu_seqlens[1:], tokens, right=True, out_int32=True)
+
+
+def shifted_labels(batch: BatchTensors) -> Tensor:
+    """int64 [T]: what each token predicts."""
+    return batch.labels.roll(-1)  # The first label, which comes round to the end, is -100.
+
+
+def pad_to_multiple(batch: BatchTensors, multiple: int) -> BatchTensors:
+    """The batch, with a last segment of padding if its length needs one."""
+    tokens = len(batch.input_ids)
+    extra = -tokens % multiple
+    if not extra:
+        return batch
+    counting = torch.arange(extra, device=batch.position_ids.device)
+    return replace(
+        batch,
+        input_ids=functional.pad(batch.input_ids, (0, extra)),
+        labels=functional.pad(batch.labels, (0, extra), value=IGNORE),
+        position_ids=torch.cat([batch.position_ids, counting]),
+        cu_seqlens=functional.pad(batch.cu_seqlens, (0, 1), value=tokens + extra),
+        max_seqlen=max(batch.max_seqlen, extra),
+        doc_ids=functional.pad(batch.doc_ids, (0, 1), value=PADDING_DOC),
+        desirable=None if batch.desirable is None else functional.pad(batch.desirable, (0, 1)),
+        align=1,
+    )

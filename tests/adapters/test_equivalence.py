@@ -1,0 +1,64 @@
+"""Packed training equals unpacked training."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import packprep
+from tests.training import (
+    flat,
+    gradients,
+    printed_losses,
+    random_rows,
+    run_script,
+    stored,
+    tiny_model,
+    unpacked_loss,
+)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(("masked", "align"), [(False, 1), (True, 1), (True, 4)])
+def test_llama_loss_and_gradients_equal_the_documents_one_by_one(
+    tmp_path, attention, masked, align
+):
+    rows = random_rows(3, masked=masked, align=align)
+    inputs = packprep.collate_for_transformers(list(stored(tmp_path, rows, 32, align=align)))
+    reference = tiny_model()
+    expected = unpacked_loss(reference, flat(rows))
+    expected_gradients = gradients(reference, expected)
+
+    model = tiny_model(attention=attention)
+    loss = model(**inputs).loss
+    assert_close(loss, expected, atol=1e-5, rtol=0)
+    assert_close(gradients(model, loss), expected_gradients, atol=1e-5, rtol=0)
+
+    leaking = reference(input_ids=inputs["input_ids"], labels=inputs["labels"]).loss
+    assert abs(leaking - expected) > 1e-3
+    assert (gradients(reference, leaking) - expected_gradients).abs().max() > 1e-2
+
+
+def test_the_safe_batch_has_no_mask_and_no_cache(tmp_path):
+    inputs = stored(tmp_path, [[[5, 6, 7], [8, 9]]], 8)[0].for_transformers()
+    described = {
+        name: (value.dtype, value.tolist()) if isinstance(value, torch.Tensor) else value
+        for name, value in inputs.items()
+    }
+    assert described == {
+        "input_ids": (torch.int64, [[5, 6, 7, 8, 9]]),
+        "labels": (torch.int64, [[-100, 6, 7, -100, 9]]),
+        "position_ids": (torch.int64, [[0, 1, 2, 0, 1]]),
+        "seq_idx": (torch.int32, [[0, 0, 0, 1, 1]]),
+        "cu_seq_lens_q": (torch.int32, [0, 3, 5]),
+        "cu_seq_lens_k": (torch.int32, [0, 3, 5]),
+        "max_length_q": 3,
+        "max_length_k": 3,
+        "use_cache": False,
+    }
+
+
+def test_the_plain_torch_example_learns(tmp_path, capsys):
+    stored(tmp_path, random_rows(2), 32)
+    run_script("examples/train.py", tmp_path, "--steps", 30, "--rows", 2)
+    losses = printed_losses(capsys.readouterr().out)
+    assert len(losses) == 30 and losses[-1] < losses[0] / 2

@@ -1,0 +1,79 @@
+"""SmolLM2-135M on real chats, from the build to the optimizer."""
+
+import copy
+from itertools import islice
+
+import pyarrow as pa
+import pytest
+import torch
+
+import packprep
+from tests.support import shared
+from tests.training import docs_of
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("msgspec")
+from tests.building import hub_file  # noqa: E402
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def stored_samples(folder):
+    """Each document's ids and mask, read with plain pyarrow."""
+    samples = {}
+    for path in folder.glob("shard-*.arrow"):
+        for row in pa.ipc.open_stream(path).read_all().to_pylist():
+            for number, doc in enumerate(row["doc_ids"]):
+                span = slice(*row["cu_seqlens"][number : number + 2])
+                samples[doc] = row["input_ids"][span], row["loss_mask"][span]
+    return samples
+
+
+def padded(samples):
+    def pad(rows):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(r) for r in rows], batch_first=True)
+
+    ids, masks = zip(*samples, strict=True)
+    return {
+        "input_ids": pad(ids),
+        "labels": pad(ids).where(pad(masks), -100),
+        "attention_mask": pad([[1] * len(sample) for sample in ids]),
+    }
+
+
+def fine_tune(model, batches):
+    """The losses before and after one step."""
+    first, second = batches
+    loss = model(**first).loss
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    with torch.no_grad():
+        return loss.item(), model(**second).loss.item()
+
+
+def test_fine_tuning_on_packed_chats_gives_the_padded_run_s_losses(tmp_path):
+    chats = shared("sft/fastchat_dummy_conversation.json")
+    hub_file(NAME, "model.safetensors")
+    packprep.build(chats, tmp_path / "out", tokenizer=NAME, seq_len=160, workers=1)
+    dataset, samples = (
+        packprep.PackedArrowDataset(tmp_path / "out"),
+        stored_samples(tmp_path / "out"),
+    )
+    # The second step's loss shows the first step's gradients.
+    several = (batch for batch in packprep.PackedLoader(dataset, 1) if len(batch.doc_ids) > 1)
+    batches = list(islice(several, 2))
+    assert len(batches) == 2
+
+    packprep.register_attention()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32").train()
+    model = copy.deepcopy(reference)
+    model.set_attn_implementation("packprep")
+    report = packprep.check_model(model, dataset, max_tokens=96)
+    assert report.passed and not report.notes, report
+
+    with torch.no_grad():
+        leaking = reference(batches[0].input_ids[None], labels=batches[0].labels[None]).loss.item()
+    expected = fine_tune(reference, (padded([samples[d] for d in docs_of([b])]) for b in batches))
+    losses = fine_tune(model, (batch.for_transformers() for batch in batches))
+    assert losses == pytest.approx(expected, abs=1e-4)
+    assert abs(leaking - expected[0]) > 0.01

@@ -1,0 +1,110 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+import packprep
+from packprep.errors import UsageError
+from tests.training import flat, gradients, random_rows, stored, tiny_model, unpacked_loss
+
+pytest.importorskip("transformers")
+packprep.register_attention()
+ROWS = random_rows(3, masked=True)
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    return packprep.collate_for_transformers(list(stored(tmp_path, ROWS, 32)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 3}),
+        ("phimoe", {"sliding_window": 3}),  # States its window only through the mask.
+        ("gemma2", {"sliding_window": 3, "head_dim": 8, "attn_logit_softcapping": 0.1}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ],
+)
+def test_options_are_honoured_as_eager_attention_honours_them(inputs, model_type, config):
+    model, reference = (tiny_model(model_type, a, **config).eval() for a in ("packprep", "eager"))
+    loss, expected = model(**inputs).loss, unpacked_loss(reference, flat(ROWS))
+    assert_close(loss, expected, atol=1e-5, rtol=0)
+    assert_close(gradients(model, loss), gradients(reference, expected), atol=1e-5, rtol=0)
+
+
+def test_a_cache_or_a_mask_of_ones_makes_sdpa_leak_but_not_this(inputs):
+    bare = {name: inputs[name] for name in ("input_ids", "labels", "position_ids")}
+    ones = {"attention_mask": torch.ones_like(inputs["input_ids"])}
+    expected = unpacked_loss(tiny_model(), flat(ROWS))
+    for unsafe in (inputs | {"use_cache": True}, inputs | ones, bare):
+        assert_close(tiny_model(attention="packprep")(**unsafe).loss, expected, atol=1e-5, rtol=0)
+    assert abs(tiny_model()(**bare | ones).loss - expected) > 1e-3
+
+
+def test_dropout_applies_in_training_only(inputs):
+    model = tiny_model(attention="packprep", attention_dropout=0.5)
+    assert model.train()(**inputs).loss != model(**inputs).loss
+    assert model.eval()(**inputs).loss == model(**inputs).loss
+
+
+def test_padded_batches_and_generation_still_work():
+    ids = torch.tensor([[0, 0, 5, 6, 7], [3, 4, 5, 6, 7]])
+    ours, theirs = (tiny_model("mistral", a, sliding_window=3).eval() for a in ("packprep", "sdpa"))
+    assert_close(ours(ids[:, 2:]).logits, theirs(ids[:, 2:]).logits)
+    for rows in (ids, ids[1:]):
+        options = {"attention_mask": rows != 0, "max_new_tokens": 6, "do_sample": False}
+        assert torch.equal(ours.generate(rows, **options), theirs.generate(rows, **options))
+
+
+def test_what_cannot_be_honoured_is_refused(inputs):
+    model, tokens = tiny_model(attention="packprep"), inputs["input_ids"].shape[1]
+    for extra, message in [
+        ({"attention_mask": torch.arange(tokens)[None] > 0}, "hides tokens"),
+        ({"attention_mask": torch.ones(1, 1, tokens, tokens, dtype=torch.bool)}, "custom mask"),
+        ({"past_key_values": model(torch.tensor([[1]])).past_key_values}, "cached keys"),
+        ({"output_attentions": True}, "output_attentions"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            model(**inputs | extra)
+    with pytest.raises(UsageError, match="attention sinks"):
+        tiny_model("gpt_oss", "packprep", head_dim=8, num_local_experts=4)(**inputs)
+
+
+def compilations(tmp_path, static_shapes, device="cpu", limit=50):
+    """Graphs compiled over an epoch whose last batch is padding alone."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    dataset = stored(tmp_path, random_rows(97, masked=True), 32)
+    loader = packprep.PackedLoader(dataset, 2, accumulation_steps=2, static_shapes=static_shapes)
+    assert len(loader) == 50
+    model = tiny_model(attention="packprep", num_hidden_layers=1).to(device)
+    counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
+    atol = 0.03 if device == "cuda" else 1e-5
+    for _, batch in zip(range(limit), loader, strict=False):
+        inputs = batch.to(device).for_transformers()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss, expected = compiled(**inputs).loss, model(**inputs).loss
+        assert_close(loss, expected, atol=atol, rtol=0)
+        assert_close(gradients(model, loss), gradients(model, expected), atol=atol, rtol=atol)
+    return counter.frame_count
+
+
+def test_static_shapes_compile_once_over_fifty_batches(tmp_path):
+    assert compilations(tmp_path / "static", True) == 1
+    assert compilations(tmp_path / "control", False, limit=2) == 2
+
+
+@pytest.mark.gpu
+def test_static_shapes_compile_once_with_a_fused_kernel(tmp_path):
+    assert compilations(tmp_path, True, "cuda") == 1
+
+
+@pytest.mark.gpu
+def test_a_model_on_a_fused_kernel_passes_the_check(tmp_path):
+    model = tiny_model("mistral", "packprep", sliding_window=5).to("cuda", torch.bfloat16)
+    assert packprep.attention_backend(model.lm_head.weight[:, :8], window=5) != "sdpa"
+    report = packprep.check_model(model, stored(tmp_path, ROWS, 32))
+    assert report.passed and report.figures["leak"] == 0, report

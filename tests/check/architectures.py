@@ -1,0 +1,109 @@
+"""Writes docs/training.md's table of models: python -m tests.check.architectures"""
+
+import tempfile
+
+import torch
+import transformers
+
+import packprep
+from packprep.check.pretrained import auto_class
+from tests.pages import rewrite_table
+from tests.support import ROOT
+from tests.training import SIZES, random_rows, stored
+
+PAGE = ROOT / "docs" / "training.md"
+WINDOW = {"sliding_window": 4}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+
+# Windows and chunks are shorter than the test's segments, so that they matter.
+ARCHITECTURES = {
+    "llama": {},
+    "llama4_text": {"head_dim": 8, "attention_chunk_size": 4, "intermediate_size_mlp": 16},
+    "mistral": WINDOW,
+    "mixtral": WINDOW,
+    "qwen2": {},
+    "qwen2_moe": WINDOW | EXPERTS | {"use_sliding_window": True, "num_experts": 4},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS | {"num_experts": 4},
+    "qwen2_5_vl": {"text_config": SIZES | MROPE, "vision_config": VISION},
+    "gemma": {"head_dim": 8},
+    "gemma2": WINDOW | {"head_dim": 8, "attn_logit_softcapping": 0.5},
+    "gemma3_text": WINDOW | {"head_dim": 8},
+    "gpt2": {},
+    "gpt_neox": {},
+    "gpt_oss": WINDOW | {"head_dim": 8, "num_local_experts": 4},
+    "deepseek_v3": LATENT | {"v_head_dim": 8, "num_key_value_heads": 4},
+    "phi3": {},
+    "phimoe": WINDOW,
+    "olmo2": {},
+    "granite": {},
+    "cohere": {},
+    "smollm3": {},
+    "starcoder2": WINDOW,
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "falcon": {},
+    "bloom": {},
+    "mpt": {},
+    "mamba": {},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 8},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": HYBRID | DELTA | EXPERTS | {"num_experts": 4},
+    "qwen3_5_text": HYBRID | DELTA,
+    "bert": {},
+    "roberta": {},
+    "modernbert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+}
+
+HEADER = """\
+Under transformers {version}, with `batch.for_transformers(model.config)`:
+
+| `model_type` | default attention | `"packprep"` attention | needs `config` |
+|---|---|---|---|
+"""
+
+
+def build(model_type, attention=None):
+    extra = ARCHITECTURES[model_type]
+    sizes = {} if "text_config" in extra else SIZES
+    config = transformers.AutoConfig.for_model(model_type, **sizes | extra)
+    torch.manual_seed(0)
+    return auto_class(config).from_config(config, attn_implementation=attention)
+
+
+def verdict(report):
+    if report.passed:
+        return "pass"
+    if not report.figures:
+        return "refused"
+    return "**leaks**" if report.figures["leak"] > report.figures["leak_limit"] else "**differs**"
+
+
+def table_row(model_type, dataset):
+    packprep.register_attention()
+    default = packprep.check_model(build(model_type), dataset)
+    try:
+        ours = verdict(packprep.check_model(build(model_type, "packprep"), dataset))
+    except (KeyError, ValueError):
+        ours = "refused"
+    needs_config = "yes" if any("model.config" in note for note in default.notes) else ""
+    return f"| {model_type} | {verdict(default)} | {ours} | {needs_config} |\n"
+
+
+def sample_dataset(folder):
+    return stored(folder, random_rows(4, 64, seed=1), 64)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = sample_dataset(folder)
+        rows = "".join(table_row(name, dataset) for name in ARCHITECTURES)
+    table = HEADER.format(version=transformers.__version__) + rows
+    rewrite_table(PAGE, "python -m tests.check.architectures", table)

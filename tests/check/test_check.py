@@ -1,0 +1,125 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import packprep
+from packprep.formats.manifest import vocab_hash
+from tests.support import segment
+from tests.training import random_rows, stored, tiny_model
+
+transformers = pytest.importorskip("transformers")
+from tests.check import architectures  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return architectures.sample_dataset(tmp_path_factory.mktemp("rows"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt2"])
+def test_sound_models_pass(dataset, model_type, dtype):
+    report = packprep.check_model(architectures.build(model_type).to(dtype), dataset)
+    assert report and str(report).startswith("PASS") and report.figures["leak"] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [("bloom", "takes no boundaries"), ("mamba", "recurrent"), ("modernbert", "register_att")],
+)
+def test_leaking_models_fail_with_their_cause(dataset, model_type, cause, dtype):
+    report = packprep.check_model(architectures.build(model_type).to(dtype), dataset)
+    assert not report and "segments see each other" in str(report) and cause in str(report)
+
+
+@pytest.mark.parametrize("model_type", architectures.ARCHITECTURES)
+def test_the_table_in_the_docs_is_current(dataset, model_type):
+    page = architectures.PAGE.read_text()
+    if f"transformers {transformers.__version__}," not in page:
+        pytest.skip("the table is for another version of transformers")
+    assert architectures.table_row(model_type, dataset) in page
+
+
+@pytest.mark.parametrize(
+    ("model_type", "attention"), [("qwen2_5_vl", "sdpa"), ("roberta", "packprep")]
+)
+def test_positions_that_differ_need_the_config(dataset, model_type, attention):
+    packprep.register_attention()
+    model = architectures.build(model_type, attention).eval()
+    batch = packprep.collate(list(dataset))
+    start = batch.cu_seqlens[-2]
+    alone = model(input_ids=batch.input_ids[None, start:]).logits
+    right, wrong = (model(**batch.for_transformers(c)).logits for c in (model.config, None))
+    assert (
+        (right[:, start:] - alone).abs().max()
+        < 1e-4
+        < 0.01
+        < (wrong[:, start:] - alone).abs().max()
+    )
+
+
+def test_ignored_positions_and_a_wrong_loss_are_told_apart_from_leaks(dataset):
+    packprep.register_attention()
+    model = tiny_model("gpt2", "packprep")
+    model.register_forward_pre_hook(
+        lambda _, a, k: (a, k | {"position_ids": None}), with_kwargs=True
+    )
+    assert "packing changes the logits" in str(packprep.check_model(model, dataset))
+
+    model = tiny_model()
+    mean = model.loss_function
+    model.loss_function = lambda labels, **k: mean(labels=labels, **k) * labels.numel()
+    assert "own loss does not" in str(packprep.check_model(model, dataset))
+    torch.nn.init.constant_(model.lm_head.weight, torch.nan)
+    assert "not finite" in str(packprep.check_model(model, dataset))
+
+
+def test_a_leak_as_faint_as_rounding_is_found_in_bfloat16(dataset):
+    model = tiny_model().bfloat16()
+    model.model.norm.register_forward_hook(lambda _, __, x: x + 0.02 * x.roll(1, 1))
+    report = packprep.check_model(model, dataset)
+    assert report.figures["logit_error"] < report.figures["tolerance"]
+    assert "segments see each other" in str(report)
+
+
+def test_the_model_is_left_as_it_was(dataset):
+    packprep.register_attention()
+    model = tiny_model(attention="packprep", attention_dropout=0.5).train()
+    model.lm_head.eval()
+    assert packprep.check_model(model, dataset)
+    assert model.training and not model.lm_head.training
+    assert model.config._attn_implementation == "packprep"
+
+
+def test_one_long_masked_document_is_enough_to_find_a_leak(tmp_path):
+    piece = segment(list(range(60)) * 5, [0] * 297 + [1] * 3)
+    dataset = stored(tmp_path, [[piece]], 512, align=8)
+    report = packprep.check_model(tiny_model(), dataset, max_tokens=100)
+    assert report and (report.figures["segments"], report.figures["tokens"]) == (4, 100)
+    assert not packprep.check_model(tiny_model("bloom", "eager"), dataset, max_tokens=100)
+
+
+def test_ids_and_lengths_beyond_the_model_are_found(dataset):
+    assert "has 10 embeddings" in str(packprep.check_model(tiny_model(vocab_size=10), dataset))
+    learned = packprep.check_model(tiny_model("gpt2", max_position_embeddings=8), dataset)
+    rotary = packprep.check_model(tiny_model(max_position_embeddings=8), dataset)
+    assert not learned and rotary
+    assert "--max-doc-len 8" in str(learned) and "--max-doc-len 8" in str(rotary)
+
+
+def test_another_tokenizer_is_noticed_but_extra_tokens_are_not_a_fault(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    vocab = {"a": 0, "b": 1, "c": 2}
+    dataset = stored(tmp_path, random_rows(2), 32, vocab_hash=vocab_hash(vocab))
+    Tokenizer(models.WordLevel(vocab, "a")).save(str(tmp_path / "tokenizer.json"))
+
+    def check(theirs):
+        tokenizer = SimpleNamespace(get_vocab=lambda: theirs)
+        return packprep.check_model(tiny_model(), dataset, tokenizer=tokenizer)
+
+    assert check(vocab) and check(vocab | {"<pad>": 3})
+    swapped = check({"a": 0, "c": 1, "b": 2})
+    assert not swapped and "id 1 is 'b' in the data and 'c' to the model" in str(swapped)

@@ -1,0 +1,168 @@
+import json
+from collections import Counter
+
+import pytest
+
+import packprep
+from packprep import PackprepError
+from packprep.formats.manifest import read_manifest
+from packprep.pipeline.build import job
+from packprep.pipeline.runtime import locks
+from packprep.pipeline.runtime.pool import Pool
+from packprep.storage import paths as storage
+from tests.building import (
+    TINY,
+    build,
+    build_in_pieces,
+    chatml,
+    random_pairs,
+    random_texts,
+    read_rows,
+    run_cli,
+    stalled_build,
+    stored_bytes,
+    write_jsonl,
+)
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(job, "Pool", lambda *_, **__: Pool(0))
+    monkeypatch.setattr(locks, "HEARTBEAT", 0.5)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_jsonl(tmp_path / "data.jsonl", random_texts(120))
+
+
+def remote_bytes(folder):
+    return {str(file)[len(str(folder)) + 1 :]: file.read_bytes() for file in folder.files()}
+
+
+@pytest.mark.parametrize("strategy", ["optimal", "concat"])
+def test_a_build_in_a_bucket_gives_the_bytes_of_a_local_one(tmp_path, bucket, strategy):
+    source = write_jsonl(tmp_path / "data.jsonl", random_texts(600, mean=3))
+    sizes = {"group_segments": 200, "block_chunks": 5}
+    build_in_pieces(source, tmp_path / "out", sizes=sizes, strategy=strategy)
+    bucket.requests()
+    manifest = build_in_pieces(source, bucket.url / "out", sizes=sizes, strategy=strategy)
+    reads = [path for method, path in bucket.requests() if method == "GET" and "/ids" in path]
+    assert remote_bytes(bucket.url / "out") == stored_bytes(tmp_path / "out")
+    # One for each chunk of a shard's block, however many documents it holds.
+    assert sum("scatter-" in path for path in reads) <= 5 * len(manifest.shards) < 100
+    assert max(Counter(path for path in reads if "encode-" in path).values()) == 1
+
+
+def test_masks_survive_a_store_that_often_fails(tmp_path, bucket):
+    source = write_jsonl(tmp_path / "data.jsonl", random_pairs(12))
+    options = {"job": {"chat_template": chatml(tmp_path)}, "seq_len": 256}
+    build_in_pieces(source, tmp_path / "out", **options)
+    bucket.become_flaky()
+    build_in_pieces(source, bucket.url / "out", **options)
+    assert remote_bytes(bucket.url / "out") == stored_bytes(tmp_path / "out")
+    assert any(method == "FAILED" for method, _ in bucket.requests())
+
+
+def test_a_listing_of_over_a_thousand_keys_is_read_whole(tmp_path, bucket):
+    files = {f"{bucket.url}/in/{i:04}.jsonl": b"" for i in range(1010)}
+    files[f"{bucket.url}/in/last.jsonl"] = b'{"text": "a"}\n'
+    bucket.url._system.pipe(files)
+    assert list(map(str, (bucket.url / "in").files())) == list(files)
+    assert list(map(str, (bucket.url / "in").iterdir())) == list(files)
+
+
+def test_the_commands_work_on_urls_and_leak_no_credential(tmp_path, bucket, source):
+    (bucket.url / "in/data.jsonl").upload(source)
+    out = bucket.url / "out"
+    built = run_cli("build", bucket.url / "in", "-o", out, "--tokenizer", TINY, "--seq-len", 64)
+    packprep.build(source, tmp_path / "out", tokenizer=TINY, seq_len=64)
+    stored = remote_bytes(out)
+    assert stored["shard-00000000.arrow"] == (tmp_path / "out/shard-00000000.arrow").read_bytes()
+    assert b"dummy" not in b"".join(stored.values()) and "dummy" not in built.stderr + built.stdout
+
+    bucket.requests()
+    assert json.loads(run_cli("stats", out, "--json").stdout)["rows"] == len(
+        read_rows(tmp_path / "out")
+    )
+    assert not any("shard-" in path for _, path in bucket.requests())
+    assert run_cli("verify", out).stdout.startswith("OK")
+    assert f"{bucket.url}/in/data.jsonl:1" in run_cli("show", out, "--doc", 0).stdout
+
+
+@pytest.mark.parametrize("url", ["s3://key:hush@bucket/x", "s3://bucket/x?Signature=hush"])
+def test_a_url_with_a_secret_is_refused_without_repeating_it(source, url):
+    with pytest.raises(PackprepError, match="password or a signed query") as error:
+        packprep.build(source, url, tokenizer=TINY, seq_len=64)
+    assert "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize("point", ["Shuffling", "move"])
+def test_a_killed_build_resumes_in_a_bucket(tmp_path, bucket, source, point):
+    out = bucket.url / "out"
+    with stalled_build(source, out, point, 3):
+        pass
+    with pytest.raises(PackprepError, match="has not finished"):
+        read_manifest(out)
+    bucket.requests()
+    build_in_pieces(source, out)
+    assert not any(method == "PUT" and "encode-" in path for method, path in bucket.requests())
+    build_in_pieces(source, tmp_path / "out")
+    assert remote_bytes(out) == stored_bytes(tmp_path / "out")
+
+
+def test_overwriting_in_a_bucket_removes_old_shards_and_nothing_else(tmp_path, bucket, source):
+    out, small = bucket.url / "out", write_jsonl(tmp_path / "small.jsonl", ["a"])
+    build_in_pieces(source, out)
+    (out / "notes.txt").write_bytes(b"mine")
+    build_in_pieces(small, out, job={"overwrite": True})
+    build_in_pieces(small, tmp_path / "out")
+    assert remote_bytes(out) == stored_bytes(tmp_path / "out") | {"notes.txt": b"mine"}
+
+
+def test_a_live_lease_keeps_a_second_build_out_and_a_stale_one_does_not(bucket, source):
+    out = bucket.url / "out"
+    with locks.locked(out), pytest.raises(PackprepError, match="Another build"):
+        build_in_pieces(source, out)
+    stale = {"token": "x", "host": "elsewhere", "pid": 1}
+    (out / ".packprep-work" / locks.LEASE).write_bytes(json.dumps(stale).encode())
+    assert build_in_pieces(source, out).stats["documents"]["read"] == 120
+
+
+def test_errors_that_the_client_does_not_retry_are_retried_and_then_explained(monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_WAITS", (0, 0))
+    url = storage.Url("memory://retries/file")
+    url.write_bytes(b"data")
+    failures, honest = [2], type(url._system).cat_file
+
+    def flaky(self, *arguments, **keywords):
+        failures[0] -= 1
+        if failures[0] >= 0:
+            raise ConnectionResetError("Authorization: hush")
+        return honest(self, *arguments, **keywords)
+
+    monkeypatch.setattr(type(url._system), "cat_file", flaky)
+    assert url.read_bytes() == b"data"
+    failures[0] = 3
+    with pytest.raises(PackprepError, match="keeps failing") as error:
+        url.read_bytes()
+    assert "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize("form", ["s3a://{}/run", "s3://{}/run[1]", "memory://{}/run"])
+def test_other_spellings_of_a_url_list_overwrite_and_tidy_up_alike(tmp_path, bucket, form):
+    root, neighbour = (
+        storage.Url(form.format(bucket.url.name)),
+        bucket.url / "run1/out/manifest.json",
+    )
+    neighbour.write_bytes(b"mine")
+    for name in ("0", "10", ".hidden"):
+        (root / f"in/{name}.jsonl").write_bytes(json.dumps({"text": name}).encode())
+    for seq_len in (64, 4, 64):
+        packprep.build(
+            str(root / "in"), str(root / "out"), tokenizer=TINY, seq_len=seq_len, overwrite=True
+        )
+    build(tmp_path, ["0", "10"])
+    stored, local = remote_bytes(root / "out"), stored_bytes(tmp_path / "out")
+    assert stored.keys() == local.keys() and neighbour.read_bytes() == b"mine"
+    assert stored["shard-00000000.arrow"] == local["shard-00000000.arrow"]

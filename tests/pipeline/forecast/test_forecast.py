@@ -1,0 +1,219 @@
+import gzip
+import json
+import tempfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import packprep
+from packprep.pipeline.forecast.forecast import Forecast
+from packprep.pipeline.inputs import examine, sampling
+from packprep.pipeline.options import Options
+from packprep.pipeline.readers import streams
+from packprep.pipeline.runtime.sizes import Sizes
+from packprep.pipeline.tokenizing.encoder import Encoder
+from tests.building import (
+    SMALL,
+    TINY,
+    build,
+    build_in_pieces,
+    chatml,
+    random_chats,
+    random_pairs,
+    random_texts,
+    write_jsonl,
+)
+
+RECORDS = {
+    "text": [*random_texts(120), ""],
+    "chats": random_chats(50),
+    "pairs": random_pairs(50),
+    "labelled": [chat | {"label": i % 2 == 0} for i, chat in enumerate(random_chats(30))],
+}
+CASES = [
+    ("text", {}),
+    ("text", {"align": 8, "max_docs_per_row": 2}),
+    ("text", {"max_doc_len": 30}),
+    ("text", {"overflow": "keep-end", "align": 4}),
+    ("chats", {"max_docs_per_row": 1}),
+    ("chats", {"overflow": "keep-turns", "align": 8}),
+    ("chats", {"overflow": "keep-start"}),
+    ("pairs", {"align": 16, "max_doc_len": 60}),
+    ("pairs", {"overflow": "keep-end", "max_docs_per_row": 2}),
+    ("labelled", {}),
+]
+
+
+def forecast(inputs, seq_lens, *, job=None, **options):
+    job = {"tokenizer": str(TINY), "workers": 1} | (job or {})
+    inputs = list(map(str, inputs if isinstance(inputs, list) else [inputs]))
+    options = Options(seq_len=seq_lens[0], **options)
+    return Forecast(inputs=inputs, options=options, seq_lens=seq_lens, **job).run()
+
+
+def assert_equal(plan, stats):
+    for key in ("seq_len", "rows", "fill", "documents", "drop_reasons"):
+        assert plan[key] == stats[key], (key, plan["strategy"])
+    names = ("input", "packed", "truncated", "dropped")
+    assert plan["tokens"] == {name: stats["tokens"][name] for name in names}
+
+
+def assert_builds_agree(result, source, out, **options):
+    assert result["sample"] is None
+    for plan in result["plans"]:
+        chosen = {"seq_len": plan["seq_len"], "strategy": plan["strategy"]}
+        assert_equal(plan, packprep.build(source, out, overwrite=True, **chosen, **options))
+
+
+def template_for(name, folder):
+    return {} if name == "text" else {"chat_template": chatml(folder)}
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_a_plan_equals_the_build(tmp_path, name, options):
+    path, template = write_jsonl(tmp_path / "a.jsonl", RECORDS[name]), template_for(name, tmp_path)
+    result = forecast(path, [100, 203], job=template, **options)
+    strategies = ["optimal", "bfd", "sequential", "concat"][: 4 if name == "text" else 3]
+    assert [plan["strategy"] for plan in result["plans"]] == 2 * strategies
+    assert_builds_agree(result, path, tmp_path / "out", tokenizer=TINY, **template, **options)
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_a_plan_of_a_dataset_with_losses_equals_its_repacking(tmp_path, caplog, name, options):
+    first = {"seq_len": 150 if name == "pairs" else 90, "overflow": "keep-start"}
+    built, before = build(tmp_path, RECORDS[name], **first, **template_for(name, tmp_path))
+    assert before["tokens"]["truncated"]
+    strategies = ["optimal", "concat" if name == "text" else "sequential"]
+    result = forecast(
+        built, [80, 256], job={"tokenizer": None, "strategies": strategies}, **options
+    )
+    assert "An earlier build lost" in caplog.text
+    assert_builds_agree(result, built, tmp_path / "again", **options)
+
+
+def test_datasets_and_text_together(tmp_path):
+    a, _ = build(tmp_path / "a", RECORDS["text"])
+    b, _ = build(tmp_path / "b", RECORDS["chats"], seq_len=200, chat_template=chatml(tmp_path))
+    packprep.build([a, b], tmp_path / "both", seq_len=512)
+    inputs = [tmp_path / "a/data.jsonl", tmp_path / "both", tmp_path / "a/data.jsonl"]
+    assert_builds_agree(forecast(inputs, [96]), inputs, tmp_path / "out", tokenizer=TINY)
+
+
+def test_a_corpus_that_is_packed_in_groups(tmp_path):
+    path, sizes = write_jsonl(tmp_path / "a.jsonl", random_texts(300)), {"group_segments": 70}
+    job = {"sizes": Sizes(**SMALL | sizes), "strategies": ["optimal", "concat"]}
+    for plan in forecast(path, [64], job=job)["plans"]:
+        out = tmp_path / plan["strategy"]
+        assert_equal(plan, build_in_pieces(path, out, sizes=sizes, strategy=out.name).stats)
+
+
+def test_text_is_tokenized_once(tmp_path, monkeypatch):
+    seen, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda s, t, **k: seen.extend(t) or encode(s, t, **k))
+    forecast(write_jsonl(tmp_path / "a.jsonl", RECORDS["text"]), [32, 64, 128])
+    assert seen == RECORDS["text"]
+
+
+def test_a_text_dataset_is_planned_without_its_tokens(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", random_texts(200))
+    build_in_pieces(tmp_path / "a.jsonl", tmp_path / "out")
+    expected = forecast(tmp_path / "a.jsonl", [48], overflow="keep-start")
+    _, *others = sorted((tmp_path / "out").glob("shard-*"))
+    assert others
+    for shard in others:
+        shard.unlink()
+    assert forecast(tmp_path / "out", [48], overflow="keep-start") == expected
+
+
+def test_a_length_that_nothing_fits_gives_no_rows(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", RECORDS["chats"])
+    plan = forecast(path, [4], job={"chat_template": chatml(tmp_path)})["plans"][0]
+    assert (plan["rows"], plan["fill"], plan["drop_reasons"]) == (0, 0, {"too long": 50})
+
+
+def test_working_files_go_after_success_and_failure(tmp_path, monkeypatch):
+    path, scratch = write_jsonl(tmp_path / "a.jsonl", ["a", "b c d e f g h i j"]), tmp_path / "tmp"
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    forecast(path, [64], overflow="error")
+    with pytest.raises(packprep.PackprepError, match=r"a\.jsonl, line 2: the document needs"):
+        forecast(path, [64, 4], overflow="error")
+    assert not list(scratch.iterdir())
+
+
+def write_sorted_corpus(folder, format, files):
+    """Short documents first, so that a sample of any one stretch would be far off."""
+    texts = sorted(random_texts(6000, mean=12), key=len)
+    folder.mkdir()
+    for index in range(files):
+        own = texts[index * len(texts) // files : (index + 1) * len(texts) // files]
+        path, lines = folder / f"{index:03}.{format}", (json.dumps({"text": t}) + "\n" for t in own)
+        if format == "parquet":
+            pq.write_table(pa.table({"text": own}), path, row_group_size=20)
+        else:
+            data = "".join(lines).encode()
+            path.write_bytes(gzip.compress(data) if format.endswith("gz") else data)
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("format", "files"),
+    [
+        ("jsonl", 3),
+        ("jsonl", 300),
+        ("jsonl.gz", 2),
+        ("jsonl.gz", 200),
+        ("parquet", 2),
+        ("built", 1),
+    ],
+)
+def test_a_sample_is_even_over_a_sorted_corpus(tmp_path, format, files):
+    source = tmp_path / "in"
+    size = write_sorted_corpus(source, format.replace("built", "jsonl"), files)
+    if format == "built":
+        source = tmp_path / "out"
+        size = 2 * packprep.build(tmp_path / "in", source, tokenizer=TINY, seq_len=64)["rows"] * 96
+    job = {"strategies": ["bfd"]}
+    (exact,) = forecast(source, [64], job=job)["plans"]
+    result = forecast(source, [64], job=job | {"sample_bytes": size / 5})
+    (estimate,) = result["plans"]
+    assert 500 < result["sample"]["documents"] < 2000
+    assert result["sample"]["documents"] / 6000 == pytest.approx(result["sample"]["share"], rel=0.1)
+    assert estimate["rows"] == pytest.approx(exact["rows"], rel=0.06)
+    assert estimate["documents"]["split"] == pytest.approx(exact["documents"]["split"], rel=0.15)
+
+
+def test_only_the_sample_is_read(tmp_path, monkeypatch):
+    path, read = write_jsonl(tmp_path / "a.jsonl", 100 * random_texts(1000)), []
+
+    class Counted:
+        def __init__(self, name, ahead=0):
+            self.file = path.open("rb")
+            self.seek, self.tell = self.file.seek, self.file.tell
+
+        def __getattr__(self, name):
+            return lambda *size: read.append(getattr(self.file, name)(*size)) or read[-1]
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            self.file.close()
+
+    for module in (streams, sampling, examine):
+        monkeypatch.setattr(module, "open_file", Counted)
+    size = path.stat().st_size
+    forecast(path, [64], job={"strategies": ["bfd"], "sample_bytes": size / 50})
+    assert size / 60 < sum(map(len, read)) < size / 5
+
+
+def test_a_sample_of_everything_is_exact(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", RECORDS["text"])
+    assert forecast(path, [64], job={"sample_bytes": 1e9}) == forecast(path, [64])
+
+
+def test_a_sample_too_small_for_any_record(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", RECORDS["text"])
+    with pytest.raises(packprep.PackprepError, match="larger --sample"):
+        forecast(path, [64], job={"sample_bytes": 0.01})

@@ -1,0 +1,204 @@
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+import packprep
+from packprep.formats.manifest import WORK
+from packprep.pipeline.runtime import pool, tasks
+from tests.building import (
+    TINY,
+    build_in_pieces,
+    chatml,
+    random_chats,
+    random_texts,
+    run_cli,
+    stalled_build,
+    stored_bytes,
+    write_jsonl,
+)
+
+distributed = pytest.importorskip("distributed")
+
+# Dask's status page listens on every interface unless told otherwise, even with no dashboard.
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+# Holds a worker inside its first encode task, with its files half written.
+STALL = """
+import itertools, pathlib, time
+from packprep.pipeline.stages.encode import Encode
+# Dask loads this file twice.
+calls, honest = itertools.count(), vars(Encode).get("honest", Encode.run)
+def run(self, *arguments):
+    receipt = honest(self, *arguments)
+    if next(calls) == 0:
+        pathlib.Path("stalled").touch()
+        time.sleep(600)
+    return receipt
+Encode.honest, Encode.run = honest, run
+"""
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "the cluster did not get there"
+        time.sleep(0.05)
+
+
+class Dask(ExitStack):
+    """A real scheduler and separate workers, in another directory than the driver's."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.processes = folder, []
+        file = folder / "scheduler.json"
+        self.start("scheduler", "--port", "0", "--scheduler-file", str(file))
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"))
+        self.address = json.loads(file.read_text())["address"]
+        self.client = self.enter_context(distributed.Client(self.address, set_as_default=False))
+
+    def start(self, *arguments):
+        command = [sys.executable, "-m", "dask", *arguments, *LOOPBACK]
+        process = subprocess.Popen(command, cwd=self.folder, stderr=subprocess.DEVNULL)
+        self.enter_context(process)
+        self.callback(process.kill)
+        self.processes.append(process)
+        return process
+
+    def add_worker(self, threads=1, preload=None):
+        before = len(self.client.nthreads())
+        options = ["--no-nanny", "--nthreads", str(threads)]
+        if preload:
+            (self.folder / "preload.py").write_text(preload)
+            options += ["--preload", str(self.folder / "preload.py")]
+        process = self.start("worker", self.address, *options)
+        wait_for(lambda: len(self.client.nthreads()) > before)
+        return process
+
+    def remove_worker(self, process):
+        before = len(self.client.nthreads())
+        process.kill()
+        wait_for(lambda: len(self.client.nthreads()) < before)
+
+
+@pytest.fixture(scope="module")
+def dask(tmp_path_factory, s3_server):
+    with Dask(tmp_path_factory.mktemp("dask")) as cluster:
+        cluster.add_worker()
+        cluster.add_worker(threads=2)
+        for process in cluster.processes:
+            assert {c.laddr.ip for c in psutil.Process(process.pid).net_connections()} == {
+                "127.0.0.1"
+            }
+        yield cluster
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_jsonl(tmp_path / "data.jsonl", random_texts(400))
+
+
+@pytest.fixture
+def clean(tmp_path, source):
+    build_in_pieces(source, tmp_path / "clean")
+    return stored_bytes(tmp_path / "clean")
+
+
+def test_a_client_builds_chats_to_the_same_bytes_and_no_token_reaches_it(
+    tmp_path, dask, monkeypatch
+):
+    source = write_jsonl(tmp_path / "data.jsonl", random_chats(150))
+    job, options = (
+        {"chat_template": chatml(tmp_path)},
+        {"sizes": {"group_segments": 50}, "seq_len": 256},
+    )
+    build_in_pieces(source, tmp_path / "local", job=job, **options)
+    monkeypatch.setattr(tasks, "_commit", lambda *_: pytest.fail("a task ran in the driver"))
+    build_in_pieces(source, tmp_path / "out", job=job | {"scheduler": dask.client}, **options)
+    assert stored_bytes(tmp_path / "out") == stored_bytes(tmp_path / "local")
+    assert dask.client.status == "running"
+
+
+def test_the_command_takes_an_address_and_relative_paths(tmp_path, dask, source):
+    (tmp_path / "t.json").write_text(TINY.read_text())
+    flags = ["--tokenizer", "t.json", "--seq-len", 64, "--scheduler", dask.address]
+    result = run_cli("build", "data.jsonl", "-o", "out", *flags)
+    assert result.returncode == 0, result.stderr
+    packprep.build("data.jsonl", "local", tokenizer="t.json", seq_len=64)
+    assert stored_bytes(tmp_path / "out") == stored_bytes(tmp_path / "local")
+
+
+def test_a_cluster_builds_into_a_bucket(dask, bucket, source, clean):
+    build_in_pieces(source, bucket.url / "out", job={"scheduler": dask.client})
+    assert {file.name: file.read_bytes() for file in (bucket.url / "out").files()} == clean
+
+
+def test_a_bad_record_is_named_from_a_worker(tmp_path, dask):
+    source = write_jsonl(tmp_path / "data.jsonl", [*random_texts(99), {"text": None}])
+    with pytest.raises(packprep.PackprepError, match=r"data\.jsonl, line 100: "):
+        build_in_pieces(source, tmp_path / "out", job={"scheduler": dask.client})
+
+
+def test_a_worker_killed_inside_a_task_costs_only_that_task(tmp_path, dask, source, clean):
+    doomed = dask.add_worker(preload=STALL)
+    with ThreadPoolExecutor(1) as thread:
+        job = {"scheduler": dask.client}
+        building = thread.submit(build_in_pieces, source, tmp_path / "out", job=job)
+        try:
+            wait_for(lambda: (dask.folder / "stalled").exists() or building.done())
+            assert not building.done()
+        finally:
+            dask.remove_worker(doomed)
+        building.result()
+    assert stored_bytes(tmp_path / "out") == clean
+
+
+def test_after_the_driver_is_killed_the_same_command_resumes(tmp_path, dask, source, clean, caplog):
+    with stalled_build(source, tmp_path / "out", "Tokenizing", 5, dask.address):
+        pass
+    assert (tmp_path / "out" / WORK).exists()
+    with caplog.at_level("INFO", "packprep"):
+        build_in_pieces(source, tmp_path / "out", job={"scheduler": dask.address})
+    assert "Resuming" in caplog.text and stored_bytes(tmp_path / "out") == clean
+
+
+def test_a_crash_inside_a_task_is_raised_and_not_waited_for(tmp_path, dask, source):
+    crash = (
+        "from packprep.pipeline.stages.encode import Encode\nEncode.run = lambda *a: Encode.run()"
+    )
+    faulty = dask.add_worker(preload=crash)
+    try:
+        with pytest.raises(RuntimeError, match="RecursionError"):
+            build_in_pieces(source, tmp_path / "out", job={"scheduler": dask.client})
+    finally:
+        dask.remove_worker(faulty)
+
+
+def test_a_worker_with_another_version_is_refused(tmp_path, dask, source):
+    stranger = dask.add_worker(preload="import packprep\npackprep.__version__ = '0.0.1'")
+    try:
+        with pytest.raises(packprep.PackprepError, match=r"has packprep 0\.0\.1"):
+            build_in_pieces(source, tmp_path / "out", job={"scheduler": dask.address})
+    finally:
+        dask.remove_worker(stranger)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_task_run_twice_at_once_does_no_harm(tmp_path, source, clean, monkeypatch):
+    def twice(task, work, advance):
+        with monkeypatch.context() as patch:
+            patch.setattr(tasks, "is_done", lambda *_: False)
+            receipt = tasks.perform(task, work, advance)
+            assert tasks.perform(task, work, advance) == receipt
+        return receipt
+
+    monkeypatch.setattr(pool, "perform", twice)
+    monkeypatch.setattr("packprep.pipeline.build.job.Pool", lambda *_, **__: pool.Pool(0))
+    build_in_pieces(source, tmp_path / "out")
+    assert stored_bytes(tmp_path / "out") == clean

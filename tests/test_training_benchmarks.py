@@ -1,0 +1,27 @@
+"""The benchmarks run and count correctly. No timing is judged."""
+
+import re
+from importlib.util import find_spec
+
+import pytest
+
+from tests.training import random_rows, run_script, stored, tiny_model
+
+
+def test_the_training_benchmark_counts_real_tokens_and_padding(tmp_path, capsys):
+    stored(tmp_path, [[[1] * 9, *[[2] * 3] * 3], [[3] * 3] * 4], 20, align=2)
+    tiny_model().config.save_pretrained(tmp_path / "model")
+    run_script("benchmarks/training.py", tmp_path, "--model", tmp_path / "model", "--layers", 1)
+    out = capsys.readouterr().out
+    assert "30 tokens; padding makes that 2.40 x" in out
+    assert re.findall(r"packed, (\d)", out) == ["2", "4"]
+
+
+def test_the_loader_benchmark_compares_with_trl(tmp_path, capsys):
+    pytest.importorskip("trl")
+    stored(tmp_path, random_rows(8, masked=True), 32)
+    run_script("benchmarks/loader.py", tmp_path, "--seconds", 0, "--rounds", 1)
+    out = capsys.readouterr().out
+    assert re.search(r"TRL.* \| [\d.]+ \| 1\.0 \|", out)
+    assert re.search(r"`PackedLoader` \| [\d.]+ \| [\d.]+ \|", out)
+    assert bool(re.search(r"LitData.*not installed", out)) == (find_spec("litdata") is None)

@@ -1,0 +1,198 @@
+import pickle
+import runpy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import packprep
+from packprep.errors import UsageError
+from tests.support import ROOT, segment
+from tests.training import (
+    VOCAB,
+    flat,
+    gradients,
+    labels_of,
+    printed_losses,
+    random_rows,
+    run_script,
+    stored,
+    tiny_model,
+    unpacked_loss,
+)
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument")
+ROWS = random_rows(8, masked=True, align=4)
+# One step of plain SGD at this rate subtracts the gradient itself.
+ONE_STEP = {
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 4,
+    "max_steps": 1,
+    "optim": "sgd",
+    "learning_rate": 1.0,
+    "max_grad_norm": 0,
+    "use_cpu": True,
+}
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return stored(tmp_path / "data", ROWS, 32, rows_per_shard=3, align=4)
+
+
+@pytest.fixture
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    core = Tokenizer(models.WordLevel({f"t{n}": n for n in range(VOCAB)}, "t0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="t0", eos_token="t63"
+    )
+
+
+@pytest.fixture
+def saved_model(tmp_path, tokenizer):
+    tiny_model().save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def weights(model):
+    return torch.cat([p.detach().flatten() for p in model.parameters()])
+
+
+def assert_takes_the_unpacked_step(trainer):
+    reference = tiny_model()
+    loss = unpacked_loss(reference, flat(ROWS))
+    assert trainer.train().training_loss == pytest.approx(loss.item(), abs=1e-5)
+    expected = weights(reference) - gradients(reference, loss)
+    assert_close(weights(trainer.model), expected, atol=1e-5, rtol=0)
+
+
+def make_trainer(dataset, folder, **arguments):
+    return transformers.Trainer(
+        tiny_model(),
+        transformers.TrainingArguments(folder, **arguments),
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        data_collator=packprep.collate_for_transformers,
+    )
+
+
+def test_trainer_accumulates_to_the_unpacked_step(dataset, tmp_path):
+    assert_takes_the_unpacked_step(make_trainer(dataset, tmp_path, **ONE_STEP))
+
+
+def test_trainer_evaluates_and_trains_a_mix_with_default_arguments(dataset, tmp_path):
+    trainer = make_trainer(packprep.mix([dataset], [1]), tmp_path)
+    before = trainer.evaluate()["eval_loss"]
+    assert before == pytest.approx(unpacked_loss(tiny_model(), flat(ROWS)).item(), abs=1e-4)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before
+
+
+def test_trainer_resumes_to_the_same_weights(dataset, tmp_path):
+    arguments = ONE_STEP | {"gradient_accumulation_steps": 2, "max_steps": 6, "save_steps": 3}
+    whole, resumed = (make_trainer(dataset, tmp_path / name, **arguments) for name in "ab")
+    whole.train()
+    resumed.train(str(tmp_path / "a" / "checkpoint-3"))
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+@pytest.mark.parametrize("padding_free", [True, False])
+@pytest.mark.parametrize("attention", ["sdpa", "packprep"])
+def test_sft_trainer_takes_the_unpacked_step(dataset, tokenizer, tmp_path, attention, padding_free):
+    trl = pytest.importorskip("trl")
+    packprep.register_attention()
+    config = trl.SFTConfig(
+        tmp_path,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        padding_free=padding_free,
+        max_length=None,
+        bf16=False,
+        **ONE_STEP,
+    )
+    view, model = dataset.to_hf_dataset(), tiny_model(attention=attention)
+    assert_takes_the_unpacked_step(
+        trl.SFTTrainer(model, config, train_dataset=view, processing_class=tokenizer)
+    )
+
+
+def test_the_view_for_trl_holds_no_tokens(tmp_path):
+    pytest.importorskip("datasets")
+    rows = [[segment([7] * 50_000, [0, 1] * 25_000), segment([8, 9])], [segment([3, 4])]]
+    view = stored(tmp_path, rows, 2**16).to_hf_dataset()
+    assert len(pickle.dumps(view)) < 10_000
+    assert view.select([1, 0])[1] == {
+        "input_ids": flat(piece["ids"] for piece in rows[0]),
+        "labels": flat(map(labels_of, rows[0])),
+        "seq_lengths": [50_000, 2],
+    }
+    with pytest.raises(UsageError, match="rejected answers"):
+        stored(tmp_path / "pairs", rows[:1], 2**16, kind="preference").to_hf_dataset()
+
+
+@pytest.mark.parametrize("name", ["transformers_trainer", "trl_sft"])
+def test_the_trainer_examples_lower_the_loss(name, dataset, saved_model, tmp_path):
+    if name == "trl_sft":
+        pytest.importorskip("trl")
+    run_script(f"examples/{name}.py", dataset.path, saved_model, tmp_path / "run")
+    trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run")
+    assert unpacked_loss(trained, flat(ROWS)) < unpacked_loss(tiny_model(), flat(ROWS)) - 0.01
+
+
+PAIRS = [([5, 6, 7], [8, 9], [10]), ([11], [12], [13, 14, 15]), ([16, 17], [18, 19, 20], [21, 22])]
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    def sides(doc):
+        prompt, *answers = PAIRS[doc]
+        masks = ([0] * len(prompt) + [1] * (len(answer) + 1) for answer in answers)
+        return [segment([*prompt, *a, 63], m, doc) for a, m in zip(answers, masks, strict=True)]
+
+    rows = [sides(0) + sides(1), sides(2)]
+    return stored(tmp_path / "pairs", rows, 32, kind="preference", align=4)
+
+
+def test_packed_dpo_loss_and_gradients_equal_trl_s(pairs, tokenizer, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    texts = [["".join(f" t{n}" for n in ids) + " " for ids in pair] for pair in PAIRS]
+    table = [dict(zip(("prompt", "chosen", "rejected"), text, strict=True)) for text in texts]
+    trainer = trl.DPOTrainer(
+        tiny_model(),
+        tiny_model(initializer_range=0.5),
+        trl.DPOConfig(tmp_path, bf16=False, use_cpu=True),
+        train_dataset=datasets.Dataset.from_list(table),
+        processing_class=tokenizer,
+    )
+    expected = trainer.compute_loss(
+        trainer.model, trainer.data_collator(list(trainer.train_dataset))
+    )
+
+    dpo_loss = runpy.run_path(str(ROOT / "examples/dpo.py"))["dpo_loss"]
+    policy, reference = tiny_model(), tiny_model(initializer_range=0.5)
+    batches = packprep.PackedLoader(pairs, 1, accumulation_steps=3, static_shapes=True)
+    loss = sum(dpo_loss(policy, reference, batch) for batch in batches)
+    assert abs(loss - 0.6931) > 0.01  # The value for any two equal models.
+    assert_close(loss, expected, atol=1e-5, rtol=0)
+    assert_close(gradients(policy, loss), gradients(trainer.model, expected), atol=1e-5, rtol=0)
+
+
+def test_the_dpo_example_learns(pairs, saved_model, capsys):
+    run_script("examples/dpo.py", pairs.path, saved_model, "--epochs", 5, "--rate", 0.01)
+    losses = printed_losses(capsys.readouterr().out)
+    assert losses[0] == pytest.approx(0.6931, abs=1e-3) and losses[-1] < 0.4
+
+
+def test_segment_logprobs_sums_each_segment_s_own_targets(tmp_path):
+    batch = stored(tmp_path, [[segment([0, 1, 2], [1, 0, 1]), [3], [2, 1]]], 8, align=2)[0]
+    logits = torch.randn(8, 4)
+    table = logits.log_softmax(-1)
+    expected = torch.tensor([table[1, 2], 0, 0, 0, table[6, 1]])
+    assert_close(packprep.segment_logprobs(logits, batch), expected)
+    assert packprep.segment_logprobs(logits[None].bfloat16(), batch).dtype == torch.float32
+    with pytest.raises(UsageError, match="unshifted"):
+        packprep.segment_logprobs(logits[:-1], batch)
