@@ -8,7 +8,7 @@ from packprep.pipeline.inputs import find_inputs, inspect_inputs
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS
-from packprep.pipeline.shapes.columns import getter
+from packprep.pipeline.shapes.fields import getter
 
 
 def read_texts(corpus, scratch, field=None):

@@ -59,9 +59,9 @@ def _attend(
     unbuilt = isinstance(attention_mask, UnbuiltPackprepMask)
     request = attention_mask.request if unbuilt else {}
     cu_seqlens, longest = options.get("cu_seq_lens_q"), options.get("max_length_q")
-    if passenger := options.get(KEYWORD):
-        passenger.arrive(getattr(module, "config", None))
-        cu_seqlens, longest = passenger.part.batch.cu_seqlens, passenger.part.batch.max_seqlen
+    if in_model := options.get(KEYWORD):
+        in_model.note_attention(getattr(module, "config", None))
+        cu_seqlens, longest = in_model.part.batch.cu_seqlens, in_model.part.batch.max_seqlen
 
     if cu_seqlens is not None and getattr(module, "_is_replica", False):
         raise UsageError(
@@ -92,8 +92,8 @@ def _attend(
         "softcap": options.get("softcap"),
         "dropout": dropout,
     }
-    if passenger:
-        output = context_parallel_attention(q, k, v, passenger.part, passenger.group, **how)
+    if in_model:
+        output = context_parallel_attention(q, k, v, in_model.part, in_model.group, **how)
     else:
         output = varlen_attention(q, k, v, cu_seqlens, longest, **how)
     return output.unflatten(0, (query.shape[0], -1)), None

@@ -13,8 +13,8 @@ KEYWORD = "packprep_part"
 _RECURRENT = ("linear_attention", "mamba", "conv", "recurrent", "hybrid")
 
 
-class Passenger:
-    """Rides the model's keywords to each attention layer, and then divides the summed loss.
+class PartInModel:
+    """A keyword that brings a part to each attention layer, and then divides the summed loss.
 
     Another backend ignores it and attends within the rank alone, which gives a plausible loss.
     The division is the one later moment at which that can be noticed.
@@ -25,7 +25,7 @@ class Passenger:
         # A tensor, or torch.compile would compile again for each count.
         self.count = part.shift_labels.new_full((), max(part.num_targets, 1))
 
-    def arrive(self, config: Any) -> None:
+    def note_attention(self, config: Any) -> None:
         if not self.attended:
             _refuse_recurrent_layers(config)
             if self.part.world_size > 1:
@@ -36,11 +36,11 @@ class Passenger:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Tensor:
-        """Stands for the count in `loss / passenger`. torch.compile cannot trace __rtruediv__."""
-        loss, passenger = args
-        if not passenger.attended:
+        """Stands for the count in `loss / in_model`. torch.compile cannot trace __rtruediv__."""
+        loss, in_model = args
+        if not in_model.attended:
             raise _unattended()
-        return function(loss, passenger.count.to(loss.device), **(kwargs or {}))
+        return function(loss, in_model.count.to(loss.device), **(kwargs or {}))
 
 
 class _LossRequest:
@@ -68,14 +68,14 @@ class _LossRequest:
 def part_inputs(part: PartTensors, config: Any, group: Any) -> dict[str, Any]:
     if config is not None and config.get_text_config()._attn_implementation != "packprep":
         raise _unattended()
-    passenger = Passenger(part, group)
+    in_model = PartInModel(part, group)
     return {
         "input_ids": part.input_ids[None],
         "position_ids": model_positions(part.position_ids[None], config),
         "labels": _LossRequest(),
         "shift_labels": part.shift_labels[None],
-        "num_items_in_batch": passenger,
-        KEYWORD: passenger,
+        "num_items_in_batch": in_model,
+        KEYWORD: in_model,
         "use_cache": False,
     }
 

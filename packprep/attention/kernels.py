@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packprep.attention.segment_sdpa import Options, repeat_heads
+from packprep.attention.segment_sdpa import AttentionOptions, repeat_heads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,11 @@ _loaded: dict[str, tuple[Callable[..., Any] | None, tuple[str, ...]]] = {}
 
 
 def obstacle(
-    name: str, device: torch.device, dtype: torch.dtype, dims: tuple[int, int], options: Options
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    dims: tuple[int, int],
+    options: AttentionOptions,
 ) -> str | None:
     """Why the kernel cannot serve this call, or None. `dims` are the key and value head sizes."""
     kernel, capability = KERNELS[name], _capability(device)
@@ -71,7 +75,13 @@ def obstacle(
 
 
 def run_kernel(
-    name: str, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, options: Options
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    longest: int,
+    options: AttentionOptions,
 ) -> Tensor:
     """Calls by keyword: the kernels order their arguments differently."""
     function, parameters = _loaded[name]

@@ -13,7 +13,7 @@ from packprep.errors import UsageError
 _QUERY_BLOCK = 256
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     causal: bool = True
     scale: float | None = None
     window: int | None = None
@@ -21,7 +21,9 @@ class Options(NamedTuple):
     dropout: float = 0.0
 
 
-def segment_sdpa(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, options: Options) -> Tensor:
+def segment_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, options: AttentionOptions
+) -> Tensor:
     if not torch.compiler.is_compiling():
         return _attend(q, k, v, cu_seqlens, options)
     if options.dropout:  # The opaque op's backward pass would draw another dropout mask.
@@ -36,7 +38,9 @@ def repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, options: Options) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, options: AttentionOptions
+) -> Tensor:
     bounds = cu_seqlens.tolist()
     lengths = [stop - start for start, stop in pairwise(bounds) if stop != start]
     if bounds[0] != 0 or bounds[-1] != len(q) or min(lengths) < 0:
@@ -56,7 +60,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, options: Option
 _attend_outside_graph = torch.compiler.disable(_attend)
 
 
-def _attend_segment(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+def _attend_segment(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
     length = q.shape[2]
     reach = min(options.window or length, length)
     if reach == length and options.softcap is None:
@@ -75,7 +79,7 @@ def _attend_segment(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor
     return torch.cat(outputs, dim=2)
 
 
-def _masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, options: Options) -> Tensor:
+def _masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, options: AttentionOptions) -> Tensor:
     if options.softcap is None:
         return functional.scaled_dot_product_attention(
             q, k, v, attn_mask=visible, scale=options.scale, dropout_p=options.dropout
@@ -99,7 +103,9 @@ def _opaque(
     window: int | None,
     softcap: float | None,
 ) -> Tensor:
-    return _attend(q, k, v, cu_seqlens, Options(causal, scale, window, softcap)).contiguous()
+    return _attend(
+        q, k, v, cu_seqlens, AttentionOptions(causal, scale, window, softcap)
+    ).contiguous()
 
 
 @torch.library.custom_op("packprep::segment_sdpa_backward", mutates_args=())
@@ -112,7 +118,7 @@ def _opaque_backward(
     softcap: float | None,
 ) -> list[Tensor]:
     *qkv, cu_seqlens = inputs
-    options = Options(causal, scale, window, softcap)
+    options = AttentionOptions(causal, scale, window, softcap)
     pull_back = torch.func.vjp(lambda q, k, v: _attend(q, k, v, cu_seqlens, options), *qkv)[1]
     return [gradient.contiguous() for gradient in pull_back(grad)]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packprep.attention.kernels import KERNELS, obstacle, run_kernel
 from packprep.attention.masks import check_window
-from packprep.attention.segment_sdpa import Options, segment_sdpa
+from packprep.attention.segment_sdpa import AttentionOptions, segment_sdpa
 from packprep.errors import UsageError
 
 
@@ -34,7 +34,7 @@ def varlen_attention(
     check_window(window)
     dtype = compute_dtype(q)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    options = Options(causal, scale, window, softcap or None, dropout)
+    options = AttentionOptions(causal, scale, window, softcap or None, dropout)
     dims = (k.shape[2], v.shape[2])
     name = _choose(backend, q.device, dtype, dims, window is not None, bool(softcap), dropout > 0)
     if name == "sdpa":
@@ -55,7 +55,7 @@ def attention_backend(
 def _choose(
     backend: str, device: torch.device, dtype: torch.dtype, dims: tuple[int, int], *wanted: Any
 ) -> str:
-    options = Options(True, None, *wanted)
+    options = AttentionOptions(True, None, *wanted)
     if backend == "auto":
         usable = (name for name in KERNELS if not obstacle(name, device, dtype, dims, options))
         return next(usable, "sdpa")

@@ -12,7 +12,7 @@ from packprep.binpack.best_fit import best_fit
 from packprep.binpack.bounds import lower_bound
 from packprep.binpack.histogram import group_by_length
 from packprep.binpack.in_order import fill_in_order
-from packprep.binpack.patterns import deal
+from packprep.binpack.patterns import fill_patterns
 from packprep.binpack.search import search
 from packprep.errors import UsageError
 from packprep.jit import MAX_INDEX, Ints, offsets_of
@@ -63,13 +63,13 @@ class Packing:
 def _optimal(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
     problem, items = group_by_length(lengths, capacity, max_items)
     patterns, bound = search(problem)
-    return Packing(*deal(patterns, problem.counts, items, seed), bound, lengths)
+    return Packing(*fill_patterns(patterns, problem.counts, items, seed), bound, lengths)
 
 
 def _bfd(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:
     problem, items = group_by_length(lengths, capacity, max_items)
     bound = lower_bound(problem.sizes, problem.counts, capacity, max_items)
-    return Packing(*deal(best_fit(problem), problem.counts, items, seed), bound, lengths)
+    return Packing(*fill_patterns(best_fit(problem), problem.counts, items, seed), bound, lengths)
 
 
 def _sequential(lengths: Ints, capacity: int, max_items: int, seed: int) -> Packing:

@@ -1,4 +1,4 @@
-"""A packing told in lengths alone, and how items are dealt into it."""
+"""A packing told in lengths alone, and how it is filled with items."""
 
 from dataclasses import dataclass
 
@@ -41,7 +41,7 @@ class Patterns:
         return counts
 
 
-def deal(patterns: Patterns, counts: Ints, items: Indices, seed: int) -> tuple[Ints, Ints]:
+def fill_patterns(patterns: Patterns, counts: Ints, items: Indices, seed: int) -> tuple[Ints, Ints]:
     """The order and row offsets, from `items` grouped by kind, which it shuffles in place."""
     first_of_kind = offsets_of(counts)
     shuffle_runs(items, first_of_kind, seed, "items")

@@ -9,7 +9,7 @@ from packprep.cli.progress import choose_observer
 from packprep.cli.report import summary
 from packprep.formats.manifest import read_manifest
 from packprep.pipeline.progress.observer import current_observer
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -32,5 +32,5 @@ def run(*, output: str, **flags: Any) -> int:
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to resume.", file=sys.stderr)
         raise
-    print(summary(output, read_manifest(locate(output))))
+    print(summary(output, read_manifest(as_location(output))))
     return 0

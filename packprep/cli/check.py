@@ -8,7 +8,7 @@ from packprep.cli.text import printable
 from packprep.errors import PackprepError
 from packprep.formats.manifest import read_manifest
 from packprep.pipeline.options import check_number
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(
     *, dataset: str, model: str, dtype: str, max_tokens: int, attention: str | None = None
 ) -> int:
     check_number("max_tokens", max_tokens, 32, 2**30)
-    read_manifest(locate(dataset))  # Before the slow imports.
+    read_manifest(as_location(dataset))  # Before the slow imports.
     if not (find_spec("torch") and find_spec("transformers")):
         raise PackprepError("check needs two more packages. Run: pip install torch transformers")
     from packprep.check.model import check_model

@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser
 
 from packprep.cli.flags import add_dataset
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -19,7 +19,9 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(*, dataset: str, row: int | None = None, doc: int = 0) -> int:
     from packprep.cli.viewer import Viewer
 
-    viewer = Viewer(locate(dataset), colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+    viewer = Viewer(
+        as_location(dataset), colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    )
     for block in viewer.document(doc) if row is None else viewer.row(row):
         print(block)
     return 0

@@ -10,7 +10,7 @@ from packprep.cli.report import report
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import MANIFEST, Manifest, read_manifest
-from packprep.storage.paths import Location, locate
+from packprep.storage.paths import Location, as_location
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -21,10 +21,10 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(*, dataset: str, as_json: bool = False, html: str | None = None) -> int:
-    folder = locate(dataset)
+    folder = as_location(dataset)
     manifest = read_manifest(folder)
     if html is not None:
-        _write_page(locate(html), folder, manifest)
+        _write_page(as_location(html), folder, manifest)
     print(json.dumps(manifest.stats, indent=2) if as_json else report(manifest))
     return 0
 

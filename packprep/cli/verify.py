@@ -7,7 +7,7 @@ from packprep.cli.flags import add_dataset
 from packprep.cli.progress import choose_observer
 from packprep.cli.text import printable
 from packprep.formats.manifest import read_manifest
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(*, dataset: str) -> int:
     from packprep.formats.verification import find_faults
 
-    folder = locate(dataset)
+    folder = as_location(dataset)
     manifest = read_manifest(folder)
     total = sum(file.bytes for file in (*manifest.shards, *manifest.files))
     with choose_observer().stage("Verifying", total, "bytes") as advance:

@@ -14,7 +14,7 @@ from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowSource
 from packprep.loader.stored import StoredRows
-from packprep.storage.paths import Url, locate
+from packprep.storage.paths import Url, as_location
 
 
 class PackedDataset(Dataset[PackedBatch]):
@@ -83,7 +83,7 @@ class PackedArrowDataset(PackedDataset):
         window = None if shuffle_window is None else operator.index(shuffle_window)
         if window is not None and window < 1:
             raise UsageError(f"shuffle_window is {window}. Give 1 or more shards, or None.")
-        location = locate(path)
+        location = as_location(path)
         location = location if isinstance(location, Url) else location.absolute()
         folder = Path(cache_dir).expanduser() if cache_dir else None
         self._path = str(location)

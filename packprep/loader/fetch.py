@@ -15,7 +15,7 @@ from packprep.loader.source import Row, RowLayout, RowSource
 _RUN = 8
 
 
-class Plan(NamedTuple):
+class RowsToFetch(NamedTuple):
     row_ids: list[int]
     step: Step
 
@@ -47,11 +47,11 @@ class Fetcher(Dataset[_Fetched]):
     prefetch_factor: int
     pin_memory: bool
 
-    def __getitem__(self, plan: Plan) -> _Fetched:
+    def __getitem__(self, plan: RowsToFetch) -> _Fetched:
         rows = [self.source.read_row(row_id) for row_id in plan.row_ids]
         return _Fetched(rows, self.source.layout, self.static_rows, plan.step)
 
-    def batches(self, plans: Iterator[Plan]) -> Iterator[PackedBatch]:
+    def batches(self, plans: Iterator[RowsToFetch]) -> Iterator[PackedBatch]:
         if not self.num_workers and not self.pin_memory:
             return self._batches_here(plans)
         loader = DataLoader(
@@ -65,7 +65,7 @@ class Fetcher(Dataset[_Fetched]):
         )
         return (item.batch() if isinstance(item, _Fetched) else item for item in loader)
 
-    def _batches_here(self, plans: Iterator[Plan]) -> Iterator[PackedBatch]:
+    def _batches_here(self, plans: Iterator[RowsToFetch]) -> Iterator[PackedBatch]:
         read, layout = self.source.read_row, self.source.layout
         # Each batch's tensors flush the processor's caches, so rows are found in runs between them.
         while run := [(list(map(read, ids)), step) for ids, step in islice(plans, _RUN)]:

@@ -10,8 +10,8 @@ import numpy as np
 from packprep.errors import PackprepError, UsageError
 from packprep.loader.assemble import Step
 from packprep.loader.dataset import PackedDataset, source_of
-from packprep.loader.fetch import Fetcher, Plan
-from packprep.loader.order import deal, deal_by_cost
+from packprep.loader.fetch import Fetcher, RowsToFetch
+from packprep.loader.order import split_by_cost, split_evenly
 from packprep.loader.ranks import find_ranks, require_no_new_ranks
 from packprep.parallel.groups import has_process_group
 
@@ -158,8 +158,8 @@ class PackedLoader:
         """The slowest rank's attention cost over the mean rank's, with and without `balance`."""
         plain = balanced = total = 0.0
         for _, costs, _ in islice(self._steps(self._epoch, 0), _at_least(1, "steps", steps)):
-            plain += max(int(costs[hand].sum()) for hand in deal(len(costs), self.world_size))
-            balanced += max(int(costs[h].sum()) for h in deal_by_cost(costs, self.world_size))
+            plain += max(int(costs[own].sum()) for own in split_evenly(len(costs), self.world_size))
+            balanced += max(int(costs[own].sum()) for own in split_by_cost(costs, self.world_size))
             total += int(costs.sum()) / self.world_size
         return {"unbalanced": plain / total, "balanced": balanced / total, "gain": plain / balanced}
 
@@ -204,19 +204,19 @@ class PackedLoader:
                 own = slice(at, at + step)
                 yield ids[own], costs[own], Step(targets, segments, self.world_size)
 
-    def _plans(self, epoch: int, start: int) -> Iterator[Plan]:
+    def _plans(self, epoch: int, start: int) -> Iterator[RowsToFetch]:
         size = self.rows_per_batch
         share = size * self.accumulation_steps
         for ids, costs, step in self._steps(epoch, start):
             self._source.prefetch(ids)
             if self._balance:
-                own = ids[deal_by_cost(costs, self.world_size)[self.rank]].tolist()
+                own = ids[split_by_cost(costs, self.world_size)[self.rank]].tolist()
             elif len(ids) < self._step_rows:
-                own = ids[deal(len(ids), self.world_size)[self.rank]].tolist()
-            else:  # What `deal` gives, sooner.
+                own = ids[split_evenly(len(ids), self.world_size)[self.rank]].tolist()
+            else:  # What `split_evenly` gives, sooner.
                 own = ids[self.rank * share : (self.rank + 1) * share].tolist()
             for at in range(0, share, size):
-                yield Plan(own[at : at + size], step)
+                yield RowsToFetch(own[at : at + size], step)
 
 
 def _at_least(least: int, name: str, value: int) -> int:

@@ -1,4 +1,4 @@
-"""Order as a pure function of a key and a position, and the dealing of a step's rows to ranks."""
+"""Order as a pure function of a key and a position, and a step's rows divided among ranks."""
 
 import hashlib
 import heapq
@@ -28,22 +28,22 @@ def shuffled(positions: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarr
     return _walk(values, size, lambda values, places: _feistel(values, keys[places], half))
 
 
-def deal(rows: int, ranks: int) -> list[np.ndarray]:
+def split_evenly(rows: int, ranks: int) -> list[np.ndarray]:
     """Each rank's places among a step's rows: consecutive, and as equal in number as can be."""
     return np.array_split(np.arange(rows), ranks)
 
 
-def deal_by_cost(costs: np.ndarray, ranks: int) -> list[np.ndarray]:
-    """As `deal`, but the dearest row left goes to the rank with room that has least so far."""
-    room = [len(hand) for hand in deal(len(costs), ranks)]
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+def split_by_cost(costs: np.ndarray, ranks: int) -> list[np.ndarray]:
+    """As `split_evenly`, but the costliest row left goes to the least loaded rank with room."""
+    room = [len(own) for own in split_evenly(len(costs), ranks)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks) if room[rank]]
     for place in np.argsort(-costs, kind="stable").tolist():
         load, rank = heapq.heappop(loads)
-        hands[rank].append(place)
-        if len(hands[rank]) < room[rank]:
+        shares[rank].append(place)
+        if len(shares[rank]) < room[rank]:
             heapq.heappush(loads, (load + int(costs[place]), rank))
-    return [np.array(hand, np.int64) for hand in hands]
+    return [np.array(own, np.int64) for own in shares]
 
 
 def _walk(

@@ -43,14 +43,14 @@ def context_parallel_attention(
         )
     group, order = process_group(part, group), part._order.to(q.device)
 
-    dealt = [x.to(compute_dtype(q)) for x in _deal_heads(q, k, v, ranks)]
+    by_rank = [x.to(compute_dtype(q)) for x in _heads_by_rank(q, k, v, ranks)]
     # One message for all three: fewer launches, and the backward pass has no order to get wrong.
-    received = _Exchange.apply(torch.cat([x.flatten(2) for x in dealt], 2), group).flatten(0, 1)
+    received = _Exchange.apply(torch.cat([x.flatten(2) for x in by_rank], 2), group).flatten(0, 1)
     if part.layout != "contiguous":
         received = torch.empty_like(received).index_copy(0, order, received)
     tokens = len(batch.input_ids)
-    columns = received[:tokens].split([x.shape[2] * x.shape[3] for x in dealt], 1)
-    q, k, v = (x.unflatten(1, like.shape[2:]) for x, like in zip(columns, dealt, strict=True))
+    columns = received[:tokens].split([x.shape[2] * x.shape[3] for x in by_rank], 1)
+    q, k, v = (x.unflatten(1, like.shape[2:]) for x, like in zip(columns, by_rank, strict=True))
 
     output = varlen_attention(q, k, v, batch.cu_seqlens, batch.max_seqlen, **options)
     if part.layout != "contiguous":
@@ -61,7 +61,7 @@ def context_parallel_attention(
     return output.transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
-def _deal_heads(q: Tensor, k: Tensor, v: Tensor, ranks: int) -> list[Tensor]:
+def _heads_by_rank(q: Tensor, k: Tensor, v: Tensor, ranks: int) -> list[Tensor]:
     """Each as [ranks, N, heads for one rank, dim]."""
     heads, sharing = q.shape[1], q.shape[1] // k.shape[1]
     each = -(-heads // ranks)

@@ -11,7 +11,7 @@ from packprep.pipeline.build.job import Job
 from packprep.pipeline.inputs.streamed import as_inputs
 from packprep.pipeline.options import DEFAULT_DATE, DEFAULT_STRATEGY, Options
 from packprep.pipeline.progress.observer import current_observer
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 
 StrPath = str | os.PathLike[str]
 
@@ -76,7 +76,7 @@ def build(
     )
     job = Job(
         inputs=as_inputs(inputs),
-        output=locate(_path("output", output)),
+        output=as_location(_path("output", output)),
         tokenizer=None if tokenizer is None else _path("tokenizer", tokenizer),
         options=options,
         eos_token=eos_token,

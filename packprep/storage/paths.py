@@ -97,7 +97,7 @@ class Url:
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         """For reading only."""
-        return io.BufferedReader(_Ranges(self), _READ_AHEAD)
+        return io.BufferedReader(_RangeReader(self), _READ_AHEAD)
 
     def upload(self, file: Path) -> None:
         self._retry(lambda filesystem: filesystem.put_file(str(file), self.text))
@@ -165,7 +165,7 @@ def is_url(text: object) -> bool:
     return isinstance(text, str) and _URL.match(text) is not None
 
 
-def locate(given: "str | os.PathLike[str] | Url") -> Location:
+def as_location(given: "str | os.PathLike[str] | Url") -> Location:
     if isinstance(given, Url):
         return given
     text = os.fspath(given)
@@ -230,7 +230,7 @@ def _filesystem(origin: str, pid: int) -> Any:
         ) from None
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     """Each read is its own request, so that a dropped connection costs only a retry."""
 
     def __init__(self, url: Url) -> None:

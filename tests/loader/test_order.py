@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from packprep.loader.order import deal_by_cost, shuffled
+from packprep.loader.order import shuffled, split_by_cost
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, *(2**n + d for n in (4, 6, 7, 12) for d in (-1, 0, 1))])
@@ -46,5 +46,5 @@ def test_the_order_that_saved_states_rely_on_does_not_change():
 
 
 def test_the_dearest_row_gets_the_cheapest_company():
-    hands = deal_by_cost(np.array([30, 100, 30, 1, 30, 1]), 2)
+    hands = split_by_cost(np.array([30, 100, 30, 1, 30, 1]), 2)
     assert [hand.tolist() for hand in hands] == [[1, 3, 5], [0, 2, 4]]

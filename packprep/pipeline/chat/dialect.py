@@ -13,7 +13,7 @@ from packprep.pipeline.chat.probes import (
     make_probe,
 )
 from packprep.pipeline.chat.template import Template, TemplateFailure, Tools, Trace
-from packprep.pipeline.shapes.sample import Message
+from packprep.pipeline.shapes.example import Message
 
 
 class Dialect:

@@ -10,8 +10,8 @@ import msgspec
 
 from packprep.errors import RecordError
 from packprep.pipeline.chat.dialect import Dialect
-from packprep.pipeline.chat.template import Span, TemplateFailure, Trace
-from packprep.pipeline.shapes.sample import Chat
+from packprep.pipeline.chat.template import TemplateFailure, TextRange, Trace
+from packprep.pipeline.shapes.example import Chat
 
 to_json = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -44,7 +44,7 @@ class ControlTokens:
         self._first_bytes = {token[0] for token in escaped}
         self.first_characters = {token[0] for token in tokens}
 
-    def find(self, text: str) -> list[Span]:
+    def find(self, text: str) -> list[TextRange]:
         for first in self.first_characters:
             if first in text:
                 return [match.span() for match in self._pattern.finditer(text)]
@@ -59,7 +59,7 @@ class ControlTokens:
 
     def separate(
         self, dialect: Dialect, chat: Chat, text: str, size: int
-    ) -> tuple[list[Span], Chat, Trace]:
+    ) -> tuple[list[TextRange], Chat, Trace]:
         """Where typed tokens are in `text`; and the chat with them spoiled, with its render.
 
         The two renders have equal lengths and differ at the typed tokens only.
@@ -83,7 +83,7 @@ class ControlTokens:
 
     def _compare(
         self, dialect: Dialect, chat: Chat, text: str, size: int, markup: set[str]
-    ) -> tuple[list[Span], Chat, Trace] | None:
+    ) -> tuple[list[TextRange], Chat, Trace] | None:
         messages = [self._spoiled(message, set()) for message in chat.messages]
         for message, original in zip(messages, chat.messages, strict=True):
             if markup and original["role"] == "assistant" and "content" in original:

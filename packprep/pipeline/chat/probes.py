@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from packprep.pipeline.chat.template import Tools
-from packprep.pipeline.shapes.sample import Message
+from packprep.pipeline.shapes.example import Message
 
 
 class Outline(NamedTuple):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from itertools import chain
 
-from packprep.pipeline.chat.locate import UnknownSpans, Verdict, merge
-from packprep.pipeline.chat.template import Span
-from packprep.pipeline.shapes.sample import Chat
+from packprep.pipeline.chat.template import TextRange
+from packprep.pipeline.chat.turn_finder import UnknownSpans, Verdict, merge
+from packprep.pipeline.shapes.example import Chat
 
 
 @dataclass(slots=True)
@@ -15,16 +15,18 @@ class Rendered:
     """In characters, and flat because a batch's are looked up together: the start and end of each
     trained range, in order; the end of the prompt; the end of each assistant turn."""
     span_count: int
-    literals: list[Span]
+    literals: list[TextRange]
     """Control tokens that came from the record, not from the template."""
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, text: str, spans: list[Span], prompt_end: int, turn_ends: list[int]) -> "Rendered":
+    def of(
+        cls, text: str, spans: list[TextRange], prompt_end: int, turn_ends: list[int]
+    ) -> "Rendered":
         return cls(text, [*chain.from_iterable(spans), prompt_end, *turn_ends], len(spans), [])
 
     @property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TextRange]:
         """Sorted and disjoint. Empty if the sample has nothing to train."""
         return [(self.places[2 * i], self.places[2 * i + 1]) for i in range(self.span_count)]
 
@@ -43,7 +45,7 @@ class Rendered:
 
 
 def choose_turns(
-    text: str, chat: Chat, turns: list[list[Span]], verdict: Verdict, train_on: str
+    text: str, chat: Chat, turns: list[list[TextRange]], verdict: Verdict, train_on: str
 ) -> Rendered:
     """`turns` holds the ranges of each assistant message, trainable or not."""
     flags = zip(chat.messages, chat.trainable, strict=True)

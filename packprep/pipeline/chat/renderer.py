@@ -1,4 +1,4 @@
-"""A sample to its text and trained character ranges."""
+"""An example to its text and trained character ranges."""
 
 import datetime
 from functools import cached_property
@@ -7,11 +7,11 @@ from typing import Any
 from packprep.errors import PackprepError, RecordError, UsageError
 from packprep.pipeline.chat.dialect import Dialect
 from packprep.pipeline.chat.literals import ControlTokens, to_json
-from packprep.pipeline.chat.locate import Locator, UnknownSpans
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
 from packprep.pipeline.chat.stencils import Stencils
-from packprep.pipeline.chat.template import Span, Template
-from packprep.pipeline.shapes.sample import Chat, Completion, Sample
+from packprep.pipeline.chat.template import Template, TextRange
+from packprep.pipeline.chat.turn_finder import TurnFinder, UnknownSpans
+from packprep.pipeline.shapes.example import Chat, Completion, Example
 
 TRAIN_ON = ("assistant", "last", "all")
 ALL_IGNORED = "--train-on all ignored: only the responses of preference data are trained"
@@ -19,7 +19,7 @@ _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
 class Renderer:
-    """Results depend on the sample alone. Not to be shared between threads."""
+    """Results depend on the example alone. Not to be shared between threads."""
 
     def __init__(
         self,
@@ -40,14 +40,14 @@ class Renderer:
         self._control = ControlTokens(control_tokens)
         self._date = date
         self._train_on = train_on
-        self._locators: dict[bool, Locator] = {}
+        self._finders: dict[bool, TurnFinder] = {}
 
-    def render(self, sample: Sample) -> list[Rendered]:
+    def render(self, example: Example) -> list[Rendered]:
         train_on = self._train_on
-        if train_on == "all" and (len(sample.sides) > 1 or sample.desirable is not None):
+        if train_on == "all" and (len(example.sides) > 1 or example.desirable is not None):
             train_on = "assistant"
         results = []
-        for side in sample.sides:
+        for side in example.sides:
             if not isinstance(side, Chat):
                 rendered = self._completion(side)
             elif side.tools is None:
@@ -69,20 +69,20 @@ class Renderer:
         return rendered
 
     def _chat(self, chat: Chat, train_on: str) -> Rendered:
-        locator = self._locator(chat.tools is not None)
+        finder = self._finder(chat.tools is not None)
         try:
             encoded = to_json((chat.messages, chat.tools))
         except (ValueError, TypeError, RecursionError) as error:
             raise RecordError(f"the chat is not valid text ({error}); correct the record") from None
         size = len(encoded)
-        trace = locator.dialect.render(chat.messages, chat.tools, size)
+        trace = finder.dialect.render(chat.messages, chat.tools, size)
         text = trace.text
-        literals: list[Span] = []
+        literals: list[TextRange] = []
         if self._control.occur_in(encoded):
             # Turns are found in the render where no typed token can pass for the template's.
-            literals, chat, trace = self._control.separate(locator.dialect, chat, text, size)
+            literals, chat, trace = self._control.separate(finder.dialect, chat, text, size)
         try:
-            turns, verdict = locator.locate(trace, chat.messages, chat.tools, size)
+            turns, verdict = finder.find_turns(trace, chat.messages, chat.tools, size)
         except UnknownSpans:
             if train_on != "all":
                 raise
@@ -94,11 +94,11 @@ class Renderer:
 
     @cached_property
     def _stencils(self) -> Stencils:
-        return Stencils(self._locator(with_tools=False), self._control)
+        return Stencils(self._finder(with_tools=False), self._control)
 
-    def _locator(self, with_tools: bool) -> Locator:
-        if with_tools in self._locators:
-            return self._locators[with_tools]
+    def _finder(self, with_tools: bool) -> TurnFinder:
+        if with_tools in self._finders:
+            return self._finders[with_tools]
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             others = (
@@ -111,5 +111,5 @@ class Renderer:
                 "made of strings can be joined as plain text with --kind completion"
             )
         template = Template(self._templates[name], self._variables, self._date)
-        self._locators[with_tools] = Locator(Dialect(template, with_tools))
-        return self._locators[with_tools]
+        self._finders[with_tools] = TurnFinder(Dialect(template, with_tools))
+        return self._finders[with_tools]

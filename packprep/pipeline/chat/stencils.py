@@ -19,10 +19,10 @@ from packprep.pipeline.chat.blanks import (
     Peek,
 )
 from packprep.pipeline.chat.literals import ControlTokens, to_json
-from packprep.pipeline.chat.locate import Locator
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
 from packprep.pipeline.chat.tracer import Tracer
-from packprep.pipeline.shapes.sample import Chat
+from packprep.pipeline.chat.turn_finder import TurnFinder
+from packprep.pipeline.shapes.example import Chat
 
 # Making a stencil takes as long as several renders, so rare orders of roles get none.
 RENDERS_FIRST = 8
@@ -62,9 +62,9 @@ class Stencil:
 class Stencils:
     """For chats without tools. Whether one is used never changes a result."""
 
-    def __init__(self, locator: Locator, control: ControlTokens) -> None:
-        self._locator, self._control = locator, control
-        template = locator.dialect.template
+    def __init__(self, finder: TurnFinder, control: ControlTokens) -> None:
+        self._finder, self._control = finder, control
+        template = finder.dialect.template
         self._tracer = Tracer(template.sandbox.date)
         self._template = template.copy_into(self._tracer)
         self._stencils: dict[tuple[Any, ...], Stencil | None] = {}
@@ -96,10 +96,12 @@ class Stencils:
         assumed = self._tracer.assumptions = Assumptions()
         messages = [{"role": role, "content": assumed.blank(i)} for i, role in enumerate(roles)]
         try:
-            trace = self._template.render(self._locator.dialect.adapt(messages), None, 0)
+            trace = self._template.render(self._finder.dialect.adapt(messages), None, 0)
             # The search for turns also reads the text, and adds its own assumptions.
             text: Any = Blanked(trace.text, assumed)
-            turns, verdict = self._locator.locate(replace(trace, text=text), messages, None, None)
+            turns, verdict = self._finder.find_turns(
+                replace(trace, text=text), messages, None, None
+            )
             blanked = choose_turns(trace.text, Chat(messages, trainable), turns, verdict, train_on)
         except (Peek, RecordError):
             return None

@@ -11,9 +11,9 @@ from jinja2.runtime import Context
 from packprep.errors import RecordError, UsageError
 from packprep.pipeline.chat.compiler import CLOSE, LOOP_END, instrument
 from packprep.pipeline.chat.sandbox import Sandbox
-from packprep.pipeline.shapes.sample import Message
+from packprep.pipeline.shapes.example import Message
 
-Span = tuple[int, int]
+TextRange = tuple[int, int]
 Tools = list[dict[str, Any]] | None
 
 
@@ -24,10 +24,10 @@ class TemplateFailure(RecordError):
 @dataclass(slots=True)
 class Trace:
     text: str
-    replies: list[Span]
+    replies: list[TextRange]
     """What the watched loop wrote in each pass over an assistant message."""
     loop_end: int | None
-    tagged: list[Span]
+    tagged: list[TextRange]
     """What the generation blocks wrote."""
 
 

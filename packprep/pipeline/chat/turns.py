@@ -22,8 +22,8 @@ from packprep.pipeline.chat.probes import (
     Structure,
     make_probe,
 )
-from packprep.pipeline.chat.template import Span, Trace
-from packprep.pipeline.shapes.sample import Message
+from packprep.pipeline.chat.template import TextRange, Trace
+from packprep.pipeline.shapes.example import Message
 
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 _TAGS = re.compile(_TAG)
@@ -70,7 +70,7 @@ class Turns:
             self._stops["tool"] = self._learn_stop((USER, CALL, RESULT), check_end=False)
         self._result_tags = self._learn_result_tags()
 
-    def spans(self, trace: Trace, messages: list[Message]) -> list[list[Span]]:
+    def spans(self, trace: Trace, messages: list[Message]) -> list[list[TextRange]]:
         """The trained ranges of each assistant message."""
         text, replies = trace.text, iter(trace.replies)
         turns = []
@@ -193,7 +193,7 @@ class Turns:
         return (openers[-1], closers[-1]) if word and openers and closers else None
 
 
-def _around_results(text: str, start: int, end: int, opener: str, closer: str) -> list[Span]:
+def _around_results(text: str, start: int, end: int, opener: str, closer: str) -> list[TextRange]:
     """The model stops by writing the first opener; what follows is the tools' until they close."""
     first, last = text.find(opener, start, end), text.rfind(closer, start, end)
     if last < 0:

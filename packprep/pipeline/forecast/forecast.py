@@ -26,7 +26,7 @@ from packprep.pipeline.stages.preparation import prepare
 from packprep.pipeline.stages.recording import RecordFault
 from packprep.pipeline.stages.tabulate import WriteDocuments
 from packprep.pipeline.tokenizing.engine import EngineMismatch
-from packprep.storage.paths import locate, write_whole
+from packprep.storage.paths import as_location, write_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +176,7 @@ class Forecast:
                             index, _, cause = fault.args
                             where = f"{task.parts[index].source.path}, a sampled record"
                             raise PackprepError(f"{where}: {cause}") from None
-                        raise measured[0].locate(task, fault) from None
+                        raise measured[0].error_at(task, fault) from None
                     for number, encoded in enumerate(measured):
                         encoded.add(task, own[number])
                         name = f"{task.name}/{number}"
@@ -236,7 +236,7 @@ def _kinds(source: Source) -> set[str]:
         return {kind_of(source.shape)} if source.shape else set()
     from packprep.formats.documents import iter_documents
 
-    groups: Iterator[Any] = iter_documents(locate(source.location), columns=["kind"])
+    groups: Iterator[Any] = iter_documents(as_location(source.location), columns=["kind"])
     return {kind for group in groups for kind in group["kind"].unique().to_pylist()}
 
 

@@ -6,12 +6,12 @@ from packprep.errors import PackprepError
 from packprep.formats.manifest import MANIFEST, read_manifest
 from packprep.pipeline.shapes.detect import Shape
 from packprep.storage.checksum import checksum_of, describe_file
-from packprep.storage.paths import Url, locate
+from packprep.storage.paths import Url, as_location
 
 
 def describe_dataset(path: str) -> tuple[int, Shape]:
     """Its size and shape."""
-    folder = locate(path)
+    folder = as_location(path)
     if isinstance(folder, Url):
         raise PackprepError(f"{path}: a built dataset is read in random order. Copy it to a disk.")
     manifest = read_manifest(folder)

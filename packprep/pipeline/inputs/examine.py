@@ -20,7 +20,7 @@ from packprep.pipeline.readers.megatron import index_path
 from packprep.pipeline.readers.sniff import Binary, sniff
 from packprep.pipeline.readers.streams import HEAD_BYTES, open_file
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.layouts import LAYOUTS, OTHER_TEXT_NAMES
+from packprep.pipeline.shapes.known import KNOWN_SHAPES, OTHER_TEXT_NAMES
 from packprep.pipeline.shapes.tokens import COLUMN_NAMES, detect_any
 from packprep.storage.checksum import checksum_of
 from packprep.storage.paths import Location, is_url
@@ -61,7 +61,7 @@ class Examiner:
         self.options, self.work = options, work
         # The first of each sort
         self.remarks: dict[str, str] = {}
-        names = {name for layout in LAYOUTS for names in layout.needs.values() for name in names}
+        names = {name for known in KNOWN_SHAPES for names in known.needs.values() for name in names}
         named = map(fold, options.fields.values())
         self.known = {*names, *OTHER_TEXT_NAMES, *COLUMN_NAMES, *named}
 

@@ -19,7 +19,7 @@ from packprep.pipeline.readers import dataset
 from packprep.pipeline.readers.compression import compression_of
 from packprep.pipeline.readers.endings import format_by_name
 from packprep.pipeline.readers.megatron import index_path
-from packprep.storage.paths import Location, Url, is_url, locate, read_range
+from packprep.storage.paths import Location, Url, as_location, is_url, read_range
 
 # Requests to a store that are under way at once
 _REQUESTS = 32
@@ -69,7 +69,7 @@ class _Finder:
             return [streamed.from_pipe(None)]
         if given.startswith("hf://") and hub.is_hub_name(given):
             return self._repository(given)
-        place = locate(given)
+        place = as_location(given)
         if isinstance(place, Url) and "*" in given:
             return self._matches(given, place)
         if not _exists(given, place):
@@ -83,7 +83,7 @@ class _Finder:
     def _missing(self, given: str, place: Location) -> list[Found]:
         if listing.is_pattern(given) and "\n" not in given and "\0" not in given:
             return self._matches(given, place)
-        if _exists(given, locate(f"{place}.idx")):  # Megatron names its files by their prefix.
+        if _exists(given, as_location(f"{place}.idx")):  # Megatron names its files by their prefix.
             return [self._file(f"{place}.idx")]
         if hub.is_hub_name(given):
             return self._repository(given)
@@ -95,7 +95,7 @@ class _Finder:
             raise UsageError(f"{path} is a part of the output. Leave it out of the input.")
         if path.endswith((".bin", ".idx")):
             tokens = path[:-4] + ".bin"
-            if path.endswith(".idx") or locate(index_path(tokens)).exists():
+            if path.endswith(".idx") or as_location(index_path(tokens)).exists():
                 return Found(path=tokens, format="megatron")
         return Found(path=path)
 
@@ -188,7 +188,7 @@ def _measure(item: Found) -> Found:
 def _expanded(item: Found) -> Found:
     if item.stream is not None or item.format == dataset.FORMAT:
         return item
-    head = read_range(locate(item.location), 0, min(item.bytes, 16))
+    head = read_range(as_location(item.location), 0, min(item.bytes, 16))
     packed = compression_of(head) or head.startswith((b"PAR1", b"ARROW1"))
     return replace(item, bytes=EXPANSION * item.bytes) if packed else item
 

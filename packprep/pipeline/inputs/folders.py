@@ -13,7 +13,7 @@ from packprep.pipeline.inputs.source import Found
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.endings import TEXT_FORMATS, format_by_name
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 
 # These are never a part of a project's source, so one of them makes a folder a corpus of records.
 _ONLY_DATA = {"jsonl", "parquet", "arrow", "megatron"}
@@ -84,13 +84,13 @@ class Chooser:
                 yield Found(path=file)
 
     def _whole_folder(self, folder: str, names: set[str]) -> list[Found] | None:
-        if any(map(is_built_name, names)) and is_dataset(locate(folder or ".")):
+        if any(map(is_built_name, names)) and is_dataset(as_location(folder or ".")):
             self.observer.warn(
                 f"{folder.rstrip('/')} is a built dataset, and was left out. Name it to repack it."
             )
             return []
         if hub.SAVED_SPLITS in names or hub.SAVED_STATE in names:
-            return hub.saved_files(locate(folder or "."), self.options, self.observer)
+            return hub.saved_files(as_location(folder or "."), self.options, self.observer)
         return None
 
     def _plan(
@@ -133,4 +133,4 @@ class Chooser:
 
 
 def _size(path: str) -> int:
-    return int(locate(path).stat().st_size)
+    return int(as_location(path).stat().st_size)

@@ -9,8 +9,8 @@ from packprep.pipeline.accounting.notices import TYPED_CONTROLS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.shapes.columns import getter
 from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.tokenizing.encoder import Encoder
 
 _TYPE_NAMES = {list: "a list", dict: "an object", bool: "true or false", bytes: "binary data"}

@@ -11,8 +11,8 @@ from packprep.errors import RecordError
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.shapes.columns import getter
 from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.shapes.tokens import ROLES
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
@@ -25,7 +25,7 @@ _PACKED = "shows that the record holds several documents. Give one document a re
 def encode_tokens(
     values: list[Any], shape: Shape, encoder: Encoder | None, recipe: Recipe
 ) -> Documents:
-    batch = _Batch(values, shape)
+    batch = _FlatRecords(values, shape)
     ids = batch.flat["input_ids"]
     real = batch.real_tokens()
     if recipe.tokenizer:
@@ -53,7 +53,7 @@ def encode_tokens(
     )
 
 
-class _Batch:
+class _FlatRecords:
     """Each column of the records as one flat array, so that they are checked together."""
 
     def __init__(self, values: list[Any], shape: Shape) -> None:

@@ -15,7 +15,7 @@ from packprep.pipeline.runtime.tasks import fingerprint, keep
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.parse import parse
 from packprep.pipeline.tokenizing.encoder import Encoder
-from packprep.pipeline.tokenizing.places import locate
+from packprep.pipeline.tokenizing.places import encode_with_places
 
 if TYPE_CHECKING:
     from packprep.pipeline.chat.rendered import Rendered
@@ -33,20 +33,22 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
         try:
             if isinstance(value, Unreadable):
                 raise RecordError(value.cause)
-            sample = parse(shape, value)
-            sides = renderer.render(sample)
+            example = parse(shape, value)
+            sides = renderer.render(example)
         except RecordError as error:
             unusable[index] = str(error)
             continue
         rendered += sides
         records.append(index)
-        desirable.append(sample.desirable)
+        desirable.append(example.desirable)
         if sides[0].notes or sides[0].literals or sides[-1].notes or sides[-1].literals:
             typed = [TYPED_CONTROLS for side in sides if side.literals]
             notes.update({*typed, *sides[0].notes, *sides[-1].notes})
 
     places = [r.places for r in rendered]
-    found = locate(encoder, [r.text for r in rendered], [r.literals for r in rendered], places)
+    found = encode_with_places(
+        encoder, [r.text for r in rendered], [r.literals for r in rendered], places
+    )
     plain = not shape.templated
     framed = (found.tokens.lengths > 0) & plain
     tokens = encoder.frame(found.tokens, framed)

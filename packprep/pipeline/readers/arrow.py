@@ -9,7 +9,7 @@ import numpy as np
 
 from packprep.pipeline.readers.base import END, Reader, Span
 from packprep.pipeline.readers.tables import is_list, open_table, read_table, wanted_names
-from packprep.storage.paths import is_url, locate
+from packprep.storage.paths import as_location, is_url
 
 FILE_MAGIC = b"ARROW1"
 STREAM_MAGIC = b"\xff\xff\xff\xff"
@@ -75,7 +75,7 @@ def _check(column: Any) -> None:
 def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
     """Passing over rows is free only in a mapped file whose buffers are not compressed."""
     span = Span(path=path, name=name, format="arrow", start=0, stop=END, bytes=0)
-    stored = locate(path).stat().st_size
+    stored = as_location(path).stat().st_size
     whole = iter([(0, END, stored)])
     if is_url(path) or stored <= chunk_bytes:
         return whole

@@ -14,7 +14,7 @@ from packprep.pipeline.readers.delimited import parse_cells, row_ends
 _ROWS = 50
 
 # A row's first line, and its cells
-Row = tuple[int, list[str]]
+_LineAndCells = tuple[int, list[str]]
 
 
 def find_header(span: Span, head: bytes, format: str, known: Collection[str]) -> Form:
@@ -32,7 +32,7 @@ def find_header(span: Span, head: bytes, format: str, known: Collection[str]) ->
     return _refine(span, head, best[1], known, delimiters[0]) if best[0] else span.form
 
 
-def _rows(head: bytes, form: Form) -> list[Row]:
+def _rows(head: bytes, form: Form) -> list[_LineAndCells]:
     rows, start, line = [], 0, 1
     for end in islice(row_ends(head, form), _ROWS):
         # A title or a column that is not used may be in any encoding.
@@ -52,7 +52,7 @@ def _knows(cells: list[str], known: Collection[str]) -> bool:
     return any(fold(cell) in known for cell in cells)
 
 
-def _header(rows: list[Row], known: Collection[str]) -> Row:
+def _header(rows: list[_LineAndCells], known: Collection[str]) -> _LineAndCells:
     """A title or a note has fewer cells than the table below it."""
     usual = Counter(_filled(cells) for _, cells in rows[len(rows) // 2 :]).most_common(1)[0][0]
     widest = 0

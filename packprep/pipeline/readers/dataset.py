@@ -9,7 +9,7 @@ import numpy as np
 from packprep.errors import PackprepError
 from packprep.formats.manifest import Manifest, read_manifest
 from packprep.pipeline.readers.base import Reader, Records, Span
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 
 FORMAT = "packprep"
 # What a document costs beside its tokens, in bytes of input.
@@ -29,7 +29,7 @@ def _split(path: str, chunk_bytes: int, *_: Any) -> Iterator[tuple[int, int, int
     from packprep.formats.documents import iter_documents
 
     start = stop = size = 0
-    for group in iter_documents(locate(path), columns=["packed_length"]):
+    for group in iter_documents(as_location(path), columns=["packed_length"]):
         ends = size + np.cumsum(_weight(np.asarray(group["packed_length"])))
         first, stop, passed = stop, stop + len(ends), 0
         while (index := int(np.searchsorted(ends, passed + chunk_bytes))) < len(ends):
@@ -47,7 +47,7 @@ def _weight(tokens: Any) -> Any:
 def _read(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Records]:
     from packprep.formats.documents import iter_documents
 
-    folder = locate(span.path)
+    folder = as_location(span.path)
     manifest = read_manifest(folder)
     pieces = _pieces(folder, manifest, span.start, span.stop)
     values: list[StoredDocument] = []

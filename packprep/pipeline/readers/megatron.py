@@ -9,7 +9,7 @@ import numpy as np
 from packprep.errors import PackprepError
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import Reader, Records, Span
-from packprep.storage.paths import locate, read_range
+from packprep.storage.paths import as_location, read_range
 
 # Magic, version, type code, sequences, entries in the list of documents' first sequences
 _HEADER = struct.Struct("<9sQBQQ")
@@ -27,7 +27,7 @@ class _Index:
     """Read by ranges, since it can be gigabytes and far away."""
 
     def __init__(self, path: str, name: str) -> None:
-        self.file, self.name = locate(index_path(path)), name or path
+        self.file, self.name = as_location(index_path(path)), name or path
         header = read_range(self.file, 0, _HEADER.size).ljust(_HEADER.size)
         magic, version, code, self.sequences, self.entries = _HEADER.unpack(header)
         self._require(magic == _MAGIC and version == 1, "the .idx file has an unknown header")
@@ -42,7 +42,7 @@ class _Index:
         self._require(first == 0 <= self.ended <= self.sequences, "documents are out of order")
         # A writer that never calls end_document means each sequence to be one.
         self.documents = self.entries - 1 + self.sequences - self.ended
-        self.stored = locate(path).stat().st_size
+        self.stored = as_location(path).stat().st_size
         edges = [self.bounds(d, d)[0] for d in (0, self.documents)]
         self._require(edges == [0, self.stored], "the .bin file is not as long as the .idx says")
 
@@ -103,7 +103,7 @@ def _read(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterat
         first, size = int(bounds[0]), int(bounds[-1] - bounds[0])
         values: list[object] = [limits.TOO_LARGE]
         if size <= limits.RECORD_BYTES:
-            ids = np.frombuffer(read_range(locate(span.path), first, first + size), index.type)
+            ids = np.frombuffer(read_range(as_location(span.path), first, first + size), index.type)
             edges = ((bounds - first) // index.type.itemsize).tolist()
             values = [{"input_ids": ids[a:b]} for a, b in pairwise(edges)]
         lines = range(count + 1, count + len(values) + 1)

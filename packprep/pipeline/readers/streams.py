@@ -8,7 +8,7 @@ from typing import IO
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import END, Cut, Form, Span, Unreadable
 from packprep.pipeline.readers.compression import Damaged, decompress
-from packprep.storage.paths import is_url, locate
+from packprep.storage.paths import as_location, is_url
 
 BOM = codecs.BOM_UTF8
 # Stands in for a line that was too long to keep. It is not UTF-8, so no real record equals it.
@@ -27,7 +27,7 @@ class Unbounded(Exception):
 def open_file(path: str, ahead: int = HEAD_BYTES) -> IO[bytes]:
     """`ahead` is the least that one request to a store fetches."""
     if is_url(path):
-        return io.BufferedReader(locate(path).open("rb").detach(), ahead)  # type: ignore[attr-defined]
+        return io.BufferedReader(as_location(path).open("rb").detach(), ahead)  # type: ignore[attr-defined]
     return open(path, "rb")  # noqa: PTH123
 
 

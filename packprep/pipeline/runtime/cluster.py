@@ -64,9 +64,9 @@ class Cluster:
 
     def map(self, tasks: Sequence[Task], work: Location, advance: Advance) -> Iterator[Receipt]:
         def submit(number: int, task: Task) -> Any:
-            job = _Job(task, work, __version__)
+            remote = _RemoteTask(task, work, __version__)
             return self._client.submit(
-                job, key=f"{task.stage}-{secrets.token_hex(8)}", priority=-number
+                remote, key=f"{task.stage}-{secrets.token_hex(8)}", priority=-number
             )
 
         def report(task: Task, future: Any) -> Receipt:
@@ -107,7 +107,7 @@ class Cluster:
             self._client.close()
 
 
-class _Job:
+class _RemoteTask:
     """One object, because Dask would take a dataclass argument apart."""
 
     def __init__(self, task: Task, work: Location, version: str) -> None:

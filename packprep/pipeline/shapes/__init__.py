@@ -1,1 +1,1 @@
-"""Records to samples: which columns a file has, and what they mean."""
+"""Records to examples: which columns a file has, and what they mean."""

@@ -4,8 +4,8 @@ from typing import Any
 
 from packprep.errors import RecordError
 from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.example import Chat, Message
 from packprep.pipeline.shapes.messages import read_messages
-from packprep.pipeline.shapes.sample import Chat, Message
 from packprep.pipeline.shapes.tools import read_tools
 from packprep.pipeline.shapes.values import read_history, read_instruction, read_string
 

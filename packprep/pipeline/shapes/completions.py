@@ -6,7 +6,7 @@ from typing import Any
 
 from packprep.errors import RecordError
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.sample import Completion
+from packprep.pipeline.shapes.example import Completion
 from packprep.pipeline.shapes.tools import read_tools
 from packprep.pipeline.shapes.values import read_history, read_instruction, read_string
 

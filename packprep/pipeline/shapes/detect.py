@@ -5,12 +5,12 @@ from typing import Any
 
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.options import fold
-from packprep.pipeline.shapes.columns import WHOLE_RECORD, getter
-from packprep.pipeline.shapes.layouts import ID_NAMES, LAYOUTS, OTHER_TEXT_NAMES, Layout
+from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter
+from packprep.pipeline.shapes.known import ID_NAMES, KNOWN_SHAPES, OTHER_TEXT_NAMES, KnownShape
 from packprep.pipeline.shapes.roles import BODY_ROLES, KINDS, ROLES
 from packprep.pipeline.shapes.survey import Survey
 
-Match = tuple[Layout, dict[str, str]]
+Match = tuple[KnownShape, dict[str, str]]
 UNUSED = "none"
 """As the column of an optional role, switches it off: --field label=none."""
 _FLAGS = {
@@ -48,29 +48,29 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     survey = Survey(records)
     named = _named_columns(survey, fields)
     user_id = named.pop("id", None) or next(filter(survey.has, ID_NAMES), None)
-    layout, columns = _choose(survey, kind, named)
+    known, columns = _choose(survey, kind, named)
     labelled = "label" in columns and ("label" in named or bool(survey.values(columns["label"])))
 
     forms = {role: survey.form(columns[role]) for role in BODY_ROLES if role in columns}
     structured = "messages" in columns or bool({"messages", "json"} & set(forms.values()))
-    wanted = kind if kind in ("chat", "completion") else layout.kind
+    wanted = kind if kind in ("chat", "completion") else known.kind
     # System prompts and tools have no place in plain text.
     has_context = any(any(survey.values(columns[r])) for r in ("system", "tools") if r in columns)
     templated = structured or wanted == "chat" or (has_context and kind != "completion")
-    name = f"labelled {layout.name}" if labelled else layout.name
-    if layout.kind != "text" and not structured:
+    name = f"labelled {known.name}" if labelled else known.name
+    if known.kind != "text" and not structured:
         name += " (through the chat template)" if templated else " (as plain text)"
     if user_id is not None:
         columns["id"] = survey.spelling(user_id)
     return Shape(
         name=name,
-        kind="preference" if layout.paired else "chat" if templated else wanted,
+        kind="preference" if known.paired else "chat" if templated else wanted,
         columns=columns,
         labelled=labelled,
         templated=templated,
-        instruction=layout.kind == "chat",
+        instruction=known.kind == "chat",
         encoded=tuple(role for role, form in forms.items() if form == "json"),
-        prompt_repeated=layout.paired and _repeats_prompt(records, columns),
+        prompt_repeated=known.paired and _repeats_prompt(records, columns),
         columnar=columnar,
     )
 
@@ -97,12 +97,14 @@ def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
     if survey.bare and not named:
         form = survey.form(WHOLE_RECORD)
         if form == "messages" and kind in ("auto", "chat"):
-            return Layout("lists of messages", "chat", {}), {"messages": WHOLE_RECORD}
+            return KnownShape("lists of messages", "chat", {}), {"messages": WHOLE_RECORD}
         if form == "string" and kind in ("auto", "text"):
-            return Layout("text", "text", {}), {"text": WHOLE_RECORD}
+            return KnownShape("text", "text", {}), {"text": WHOLE_RECORD}
 
-    fitting = [(layout, _columns(layout, survey, named)) for layout in LAYOUTS]
-    matches = [(lay, cols) for lay, cols in fitting if cols and _allowed(kind, lay, cols, survey)]
+    fitting = [(known, _columns(known, survey, named)) for known in KNOWN_SHAPES]
+    matches = [
+        (known, cols) for known, cols in fitting if cols and _allowed(kind, known, cols, survey)
+    ]
     pairs = [match for match in matches if match[0].paired]
     singles = _distinct([match for match in matches if not match[0].paired])
     if pairs:
@@ -115,7 +117,7 @@ def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
     if len(singles) == 1:
         return singles[0]
     if singles:
-        options = "; ".join(f"{_flags(lay, cols)} for {lay.name}" for lay, cols in singles)
+        options = "; ".join(f"{_flags(known, cols)} for {known.name}" for known, cols in singles)
         raise PackprepError(
             f"the records fit more than one shape ({survey.listing()}). Choose with {options}"
         )
@@ -129,19 +131,19 @@ def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
     raise PackprepError(f"{what}{under} ({survey.listing()}). Name the columns: {flags}")
 
 
-def _columns(layout: Layout, survey: Survey, named: dict[str, str]) -> dict[str, str] | None:
-    """The layout's columns in this file, if it has them all and has a use for each named one."""
-    extras = {"input", "history"} if "prompt" in layout.needs else set()
-    if not named.keys() <= {*layout.needs, *layout.may_have, *extras}:
+def _columns(known: KnownShape, survey: Survey, named: dict[str, str]) -> dict[str, str] | None:
+    """The shape's columns in this file, if it has them all and has a use for each named one."""
+    extras = {"input", "history"} if "prompt" in known.needs else set()
+    if not named.keys() <= {*known.needs, *known.may_have, *extras}:
         return None
     columns = dict(named)
-    for role, names in (layout.needs | layout.may_have).items():
-        if role in named or (role in survey.ignored and role not in layout.needs):
+    for role, names in (known.needs | known.may_have).items():
+        if role in named or (role in survey.ignored and role not in known.needs):
             continue
         taken = set(map(fold, columns.values()))
         free = [name for name in names if name not in taken]
         found = next((name for name in free if survey.fits(role, name)), None)
-        if found is None and role in layout.needs:
+        if found is None and role in known.needs:
             return None
         if found is None:
             # Only some records have a system prompt or tools, perhaps none of the first.
@@ -151,21 +153,21 @@ def _columns(layout: Layout, survey: Survey, named: dict[str, str]) -> dict[str,
     return columns
 
 
-def _allowed(kind: str, layout: Layout, columns: dict[str, str], survey: Survey) -> bool:
-    if kind == "auto" or "text" in (kind, layout.kind):
-        return kind in ("auto", layout.kind)
+def _allowed(kind: str, known: KnownShape, columns: dict[str, str], survey: Survey) -> bool:
+    if kind == "auto" or "text" in (kind, known.kind):
+        return kind in ("auto", known.kind)
     if kind == "preference":
-        return layout.paired or ("label" in columns and bool(survey.values(columns["label"])))
+        return known.paired or ("label" in columns and bool(survey.values(columns["label"])))
     return kind == "chat" or "messages" not in columns
 
 
 def _distinct(matches: list[Match]) -> list[Match]:
     """Drops a match that only reads columns which an earlier one reads too."""
     kept: list[Match] = []
-    for layout, columns in matches:
-        needed = {columns[role] for role in layout.needs}
+    for known, columns in matches:
+        needed = {columns[role] for role in known.needs}
         if not any(needed <= set(earlier.values()) for _, earlier in kept):
-            kept.append((layout, columns))
+            kept.append((known, columns))
     return kept
 
 
@@ -180,15 +182,15 @@ def _by_content(survey: Survey, kind: str) -> list[Match]:
         guesses = [{"text": name} for name in common or (strings if lone else [])]
     found = []
     for guess in guesses:
-        layout = next(lay for lay in LAYOUTS if lay.needs.keys() == guess.keys())
-        columns = _columns(layout, survey, guess)
-        if columns and _allowed(kind, layout, columns, survey):
-            found.append((layout, columns))
+        known = next(known for known in KNOWN_SHAPES if known.needs.keys() == guess.keys())
+        columns = _columns(known, survey, guess)
+        if columns and _allowed(kind, known, columns, survey):
+            found.append((known, columns))
     return found
 
 
-def _flags(layout: Layout, columns: dict[str, str]) -> str:
-    return " ".join(f"--field {role}={columns[role]}" for role in layout.needs)
+def _flags(known: KnownShape, columns: dict[str, str]) -> str:
+    return " ".join(f"--field {role}={columns[role]}" for role in known.needs)
 
 
 def _repeats_prompt(records: list[Any], columns: dict[str, str]) -> bool:

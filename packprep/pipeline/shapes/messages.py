@@ -5,8 +5,8 @@ from typing import Any
 
 from packprep.errors import RecordError
 from packprep.pipeline.options import fold
-from packprep.pipeline.shapes.columns import describe
-from packprep.pipeline.shapes.sample import Chat, Message
+from packprep.pipeline.shapes.example import Chat, Message
+from packprep.pipeline.shapes.fields import describe
 from packprep.pipeline.shapes.tools import read_calls
 
 _SPEAKERS = {

@@ -1,4 +1,4 @@
-"""A record of a known shape to a sample."""
+"""A record of a known shape to an example."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -7,12 +7,12 @@ from typing import Any
 from packprep.errors import RecordError
 from packprep.pipeline.options import fold
 from packprep.pipeline.shapes.chats import make_chats
-from packprep.pipeline.shapes.columns import WHOLE_RECORD, getter, might_hold
 from packprep.pipeline.shapes.completions import make_completions
 from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.example import Chat, Completion, Example
+from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter, might_hold
 from packprep.pipeline.shapes.messages import MEDIA, refuse_media
 from packprep.pipeline.shapes.roles import BODY_ROLES, ROLES
-from packprep.pipeline.shapes.sample import Chat, Completion, Sample
 from packprep.pipeline.shapes.survey import as_label
 from packprep.pipeline.shapes.tools import decode_json
 from packprep.pipeline.shapes.values import read_string
@@ -20,7 +20,7 @@ from packprep.pipeline.shapes.values import read_string
 _MEDIA_COLUMNS = MEDIA | {name.title() for name in MEDIA} | {name.upper() for name in MEDIA}
 
 
-def parse(shape: Shape, record: Any) -> Sample:
+def parse(shape: Shape, record: Any) -> Example:
     """Raises RecordError for a record that does not have the shape, or that holds media."""
     keys = tuple(record) if isinstance(record, dict) else None
     getters, media = _where_to_look(tuple(shape.columns.items()), keys)
@@ -53,13 +53,13 @@ def parse(shape: Shape, record: Any) -> Sample:
                 "this record has a label, but the first records of the file have none; "
                 "label them all, or ignore labels with --field label=none"
             )
-        return Sample(sides)
+        return Example(sides)
     desirable = as_label(values.get("label"))
     if desirable is None:
         raise RecordError(
             f"the label in {shape.columns['label']!r} is {values.get('label')!r}; use true or false"
         )
-    return Sample(sides, desirable)
+    return Example(sides, desirable)
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from packprep.pipeline.options import fold
-from packprep.pipeline.shapes.columns import WHOLE_RECORD, getter
+from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter
 
 _CHAT = {"messages", "json"}
 _ACCEPTS = {

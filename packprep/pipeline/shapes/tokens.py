@@ -4,9 +4,9 @@ from typing import Any
 
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.options import Options, fold
-from packprep.pipeline.shapes.columns import WHOLE_RECORD
 from packprep.pipeline.shapes.detect import Shape, detect
-from packprep.pipeline.shapes.layouts import ID_NAMES
+from packprep.pipeline.shapes.fields import WHOLE_RECORD
+from packprep.pipeline.shapes.known import ID_NAMES
 from packprep.pipeline.shapes.survey import Survey
 
 COLUMN_NAMES = ("input_ids", "token_ids", "tokens", "ids")

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from packprep.errors import RecordError
-from packprep.pipeline.shapes.columns import describe
+from packprep.pipeline.shapes.fields import describe
 
 
 def decode_json(text: str, what: str) -> Any:

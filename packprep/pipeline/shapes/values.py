@@ -3,9 +3,9 @@
 from typing import Any
 
 from packprep.errors import RecordError
-from packprep.pipeline.shapes.columns import describe
+from packprep.pipeline.shapes.example import Chat
+from packprep.pipeline.shapes.fields import describe
 from packprep.pipeline.shapes.messages import read_messages
-from packprep.pipeline.shapes.sample import Chat
 from packprep.pipeline.shapes.tools import decode_json
 
 

@@ -43,7 +43,7 @@ class Encoded:
         self.top_id = max(self.top_id, receipt["top_id"])
         self.ledger.merge(receipt["ledger"])
 
-    def locate(self, task: Encode, fault: RecordFault) -> PackprepError:
+    def error_at(self, task: Encode, fault: RecordFault) -> PackprepError:
         index, line, cause = fault.args
         source = task.parts[index].source
         line += self.lines[source.number]
@@ -77,7 +77,7 @@ def encode_all(
                 try:
                     encoded.add(task, next(receipts))
                 except RecordFault as fault:
-                    raise encoded.locate(task, fault) from None
+                    raise encoded.error_at(task, fault) from None
     except EngineMismatch as error:
         observer.warn(
             f"The fast engine cannot be used: {error}. All of the input is being encoded "

@@ -19,7 +19,7 @@ from packprep.pipeline.stages.encode import Encode, make_documents, needs_tokeni
 from packprep.pipeline.stages.recording import Batch, Recorder
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
-from packprep.storage.paths import Location, locate
+from packprep.storage.paths import Location, as_location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +109,7 @@ def _runs_of_one_kind(path: str, start: int, stop: int) -> Iterator[tuple[str, A
     from packprep.formats.documents import iter_documents
 
     columns = ["kind", "length", "packed_length", "reason"]
-    for group in iter_documents(locate(path), start, stop, columns):
+    for group in iter_documents(as_location(path), start, stop, columns):
         at = 0
         for kind, run in groupby(group["kind"].to_pylist()):
             count = len(list(run))

@@ -14,7 +14,7 @@ from packprep.pipeline.readers import dataset
 from packprep.pipeline.stages.encode import may_be_masked, needs_tokenizer
 from packprep.pipeline.tokenizing.spec import load_spec, read_template
 from packprep.storage.checksum import checksum_of
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,9 @@ def prepare(
     chat_template: Path | None,
     engine: str,
 ) -> Prepared:
-    built = [(s.path, read_manifest(locate(s.path))) for s in sources if s.format == dataset.FORMAT]
+    built = [
+        (s.path, read_manifest(as_location(s.path))) for s in sources if s.format == dataset.FORMAT
+    ]
     raw = list(filter(needs_tokenizer, sources))
     if tokenizer is None and raw:
         raise UsageError(
@@ -86,7 +88,7 @@ def _inherit(built: list[tuple[str, Manifest]], options: Options) -> Prepared:
     path, info = next(((p, m.tokenizer) for p, m in built if m.tokenizer), ("", None))
     return Prepared(
         recipe=Recipe(options=options, tokenizer=info),
-        tokenizer_json=(locate(path) / TOKENIZER).read_bytes() if info else None,
+        tokenizer_json=(as_location(path) / TOKENIZER).read_bytes() if info else None,
         template=_shared_template(built),
         earlier=[manifest for _, manifest in built],
     )

@@ -13,7 +13,7 @@ from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.documents.overflow import Fitted, aligned, fit
 from packprep.pipeline.inputs import SKIP_HINT, Source
 from packprep.pipeline.options import Options
-from packprep.pipeline.shapes.columns import getter
+from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.stages import chunk
 
 

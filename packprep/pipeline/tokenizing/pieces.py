@@ -18,7 +18,7 @@ from packprep.pipeline.tokenizing.tokens import Tokens
 from packprep.pipeline.tokenizing.unigram import Unigram
 from packprep.pipeline.tokenizing.windows import WINDOW
 
-Encode = Callable[[list[str]], Tokens]
+_Encoding = Callable[[list[str]], Tokens]
 _JOINED = 32
 _ASCII_RUN = re.compile("[0-9A-Za-z]+")
 
@@ -35,16 +35,16 @@ class PieceEngine:
         if self._prefix:
             bare = msgspec.json.encode(spec | {"added_tokens": []}).decode()
             self._unprefixed = Reference(reference.name, bare)
-        self._modes: dict[bool, Encode] = {}
+        self._modes: dict[bool, _Encoding] = {}
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         if parse not in self._modes:
             self._modes[parse] = self._start(parse)
         return self._modes[parse](texts)
 
-    def _start(self, parse: bool) -> Encode:
+    def _start(self, parse: bool) -> _Encoding:
         active = self._reference.active(parse)
-        slow: Encode = partial(self._slow.encode, parse=parse)
+        slow: _Encoding = partial(self._slow.encode, parse=parse)
         # These match more than their own spelling, so a cut could fall inside one.
         if any(t.lstrip or t.rstrip or (t.normalized and self._normalizes) for t in active):
             return slow
@@ -69,7 +69,7 @@ class PieceEngine:
             slow = partial(_shortened, slow, self._longest_word + 1, has_added)
         return PieceTable(self._cuts, slow).encode
 
-    def _joining(self, encode: Encode) -> Encode:
+    def _joining(self, encode: _Encoding) -> _Encoding:
         """Each text costs the reference as much as a word does, so pieces go to it in strings."""
         allowed, glue = self._cuts.allowed, encode(["\0"]).ids
         if not (allowed[0].all() and allowed[:, 0].all() and len(glue) == 1):
@@ -87,7 +87,7 @@ class PieceEngine:
 
 
 def _except(
-    encode: Encode, unfit: Callable[[str], bool], other: Encode, texts: list[str]
+    encode: _Encoding, unfit: Callable[[str], bool], other: _Encoding, texts: list[str]
 ) -> Tokens:
     """The texts that are unfit for `encode` go to `other`."""
     chosen = [index for index, text in enumerate(texts) if unfit(text)]
@@ -100,7 +100,7 @@ def _except(
 
 
 def _shortened(
-    encode: Encode, too_long: int, has_added: Callable[[str], bool], texts: list[str]
+    encode: _Encoding, too_long: int, has_added: Callable[[str], bool], texts: list[str]
 ) -> Tokens:
     """A word that is too long is one unknown token, and the reference cannot take it in windows."""
 

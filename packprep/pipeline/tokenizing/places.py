@@ -15,7 +15,7 @@ _BLOCK = 1 << 14
 
 
 @dataclass(frozen=True)
-class Located:
+class TokenPlaces:
     tokens: Tokens
     # For each place asked about, in order: how many of its text's tokens end by it,
     # and how many start before it. They differ where a token lies across the place.
@@ -23,33 +23,33 @@ class Located:
     started: np.ndarray
 
 
-def locate(
+def encode_with_places(
     encoder: Encoder, texts: list[str], literals: Sequence[Ranges], places: Sequence[Sequence[int]]
-) -> Located:
+) -> TokenPlaces:
     """Encodes with control tokens parsed outside `literals`, and finds character places."""
     counts = np.fromiter(map(len, places), np.int64, len(places))
     if encoder.token_bytes is None:
-        found = Located(Tokens.join([[]] * len(texts)), *np.zeros((2, counts.sum()), np.int64))
+        found = TokenPlaces(Tokens.join([[]] * len(texts)), *np.zeros((2, counts.sum()), np.int64))
         exact = np.zeros(len(texts), bool)
     else:
-        found, exact = _locate_by_bytes(encoder, texts, places, counts, encoder.token_bytes)
+        found, exact = _places_by_bytes(encoder, texts, places, counts, encoder.token_bytes)
     firsts = np.cumsum(counts) - counts
     redone = {}
     for i in np.flatnonzero(~exact | np.fromiter(map(bool, literals), bool)).tolist():
         own = slice(firsts[i], firsts[i] + counts[i])
-        redone[i], found.ended[own], found.started[own] = encoder.reference.locate(
+        redone[i], found.ended[own], found.started[own] = encoder.reference.encode_with_places(
             texts[i], literals[i], places[i]
         )
-    return Located(found.tokens.replace(redone), found.ended, found.started)
+    return TokenPlaces(found.tokens.replace(redone), found.ended, found.started)
 
 
-def _locate_by_bytes(
+def _places_by_bytes(
     encoder: Encoder,
     texts: list[str],
     places: Sequence[Sequence[int]],
     counts: np.ndarray,
     sizes: np.ndarray,
-) -> tuple[Located, np.ndarray]:
+) -> tuple[TokenPlaces, np.ndarray]:
     """fastokens gives no offsets, but token sizes add up to them if the text is unchanged."""
     tokens = encoder.encode(texts, parse=True)
     edges = _token_edges(tokens.ids, sizes)
@@ -62,7 +62,7 @@ def _locate_by_bytes(
     ended = last_edge - before
     started = ended + (edges[last_edge] < at)
     normal = np.array([unicodedata.is_normalized("NFC", text) for text in texts], bool)
-    return Located(tokens, ended, started), normal & (np.diff(text_edges) == text_bytes)
+    return TokenPlaces(tokens, ended, started), normal & (np.diff(text_edges) == text_bytes)
 
 
 def _token_edges(ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -77,7 +77,7 @@ class Reference:
             ) from error
         return Tokens.from_lists([encoding.ids for encoding in encoded]).replace(huge)
 
-    def locate(
+    def encode_with_places(
         self, text: str, literals: Ranges, places: Sequence[int]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ids, and for each character place the tokens that end by it and start before it.

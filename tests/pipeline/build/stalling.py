@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from packprep import PackprepError
 from packprep.pipeline.build.output import Output
 from packprep.pipeline.progress.observer import Observer
-from packprep.storage.paths import locate
+from packprep.storage.paths import as_location
 from tests.building import build_in_pieces
 
 source, out, point, count, *scheduler = sys.argv[1:]
@@ -41,6 +41,6 @@ def move(self, *arguments, original=Output._move):
 Output._move = move
 job = {"observer": Stalling(), "overwrite": True, "scheduler": next(iter(scheduler), None)}
 try:
-    build_in_pieces(source, locate(out), workers=2, job=job)
+    build_in_pieces(source, as_location(out), workers=2, job=job)
 except PackprepError as error:
     sys.exit(f"error: {error}")

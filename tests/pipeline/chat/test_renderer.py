@@ -5,8 +5,8 @@ import random
 import pytest
 
 from packprep.errors import PackprepError, RecordError, UsageError
-from packprep.pipeline.chat.locate import NO_END, TAGS_IGNORED
 from packprep.pipeline.chat.renderer import ALL_IGNORED, Renderer
+from packprep.pipeline.chat.turn_finder import NO_END, TAGS_IGNORED
 from tests.pipeline.chat import reference as ref
 from tests.pipeline.chat.reference import assistant, pieces, user
 

@@ -18,7 +18,7 @@ from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.shapes.columns import getter
+from packprep.pipeline.shapes.fields import getter
 
 COMPRESSORS = {
     "gzip": gzip.compress,

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from packprep.errors import PackprepError, UsageError
-from packprep.pipeline.shapes.columns import getter
 from packprep.pipeline.shapes.detect import detect
+from packprep.pipeline.shapes.fields import getter
 
 CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 SHAREGPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]

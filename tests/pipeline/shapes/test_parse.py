@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from packprep.errors import PackprepError, RecordError
 from packprep.pipeline.shapes.detect import detect
+from packprep.pipeline.shapes.example import Chat, Completion
 from packprep.pipeline.shapes.parse import parse
-from packprep.pipeline.shapes.sample import Chat, Completion
 
 S, U, A, U2, A2, B = (
     {"role": role, "content": content}

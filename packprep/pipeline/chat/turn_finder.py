@@ -18,16 +18,16 @@ from packprep.pipeline.chat.probes import (
     make_probe,
     structure_of,
 )
-from packprep.pipeline.chat.template import Span, TemplateFailure, Tools, Trace
+from packprep.pipeline.chat.template import TemplateFailure, TextRange, Tools, Trace
 from packprep.pipeline.chat.turns import Turns, Unsure
-from packprep.pipeline.shapes.sample import Message
+from packprep.pipeline.shapes.example import Message
 
 NO_END = "no end-of-turn token after the last answer"
 TAGS_IGNORED = "generation tags ignored: they do not mark just the assistant's text"
 _WORDS = re.compile(WORD_PATTERN)
 _ENDS_IN_WORD = re.compile(rf"{WORD_PATTERN}\s*$")
 
-Method = Callable[[Trace, list[Message], Tools, int | None], list[list[Span]]]
+Method = Callable[[Trace, list[Message], Tools, int | None], list[list[TextRange]]]
 
 
 class UnknownSpans(RecordError):
@@ -44,7 +44,7 @@ class Verdict:
     """The assistant turns with reasoning that the generation prompt rules out."""
 
 
-class Locator:
+class TurnFinder:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self._turns = Turns(dialect)
@@ -52,9 +52,9 @@ class Locator:
         self._verdict = lru_cache(maxsize=4096)(self._judge)
         self._methods: tuple[Method, ...] = (self._by_tags, self._by_loop, self._by_prefixes)
 
-    def locate(
+    def find_turns(
         self, trace: Trace, messages: list[Message], tools: Tools, size: int | None
-    ) -> tuple[list[list[Span]], Verdict]:
+    ) -> tuple[list[list[TextRange]], Verdict]:
         """The trained ranges of each assistant message. With no `size`, it renders nothing more."""
         structure = structure_of(messages)
         doubts = []
@@ -75,12 +75,12 @@ class Locator:
             "--chat-template FILE, or use --train-on all"
         )
 
-    def _by_tags(self, trace: Trace, messages: list[Message], *_: object) -> list[list[Span]]:
+    def _by_tags(self, trace: Trace, messages: list[Message], *_: object) -> list[list[TextRange]]:
         count = sum(message["role"] == "assistant" for message in messages)
         spans = merge(trace.tagged)
         if len(trace.replies) == count:
             starts = [start for start, _ in trace.replies]
-            turns: list[list[Span]] = [[] for _ in starts]
+            turns: list[list[TextRange]] = [[] for _ in starts]
             for span in trace.tagged:
                 number = bisect_right(starts, span[0]) - 1
                 if number < 0:
@@ -91,12 +91,12 @@ class Locator:
             raise Unsure("its generation tags do not match the assistant's messages one to one")
         return [[span] for span in spans]
 
-    def _by_loop(self, trace: Trace, messages: list[Message], *_: object) -> list[list[Span]]:
+    def _by_loop(self, trace: Trace, messages: list[Message], *_: object) -> list[list[TextRange]]:
         return self._turns.spans(trace, messages)
 
     def _by_prefixes(
         self, trace: Trace, messages: list[Message], tools: Tools, size: int | None
-    ) -> list[list[Span]]:
+    ) -> list[list[TextRange]]:
         """Renders the chat up to each turn: slow, and sure where each is a prefix of the whole."""
         if size is None:
             raise Unsure("the chat would have to be rendered again")
@@ -141,7 +141,7 @@ class Locator:
         return Verdict(None, tuple(notes), tuple(shut))
 
     def _check_headers(
-        self, probe: Probe, text: str, turns: list[list[Span]], needs_cue: bool
+        self, probe: Probe, text: str, turns: list[list[TextRange]], needs_cue: bool
     ) -> None:
         leads = [_WORDS.split(text[slice(*spans[0])], 1)[0] for spans in turns if spans]
         unsafe = any("assistant" in lead.lower() for lead in leads)
@@ -154,7 +154,7 @@ class Locator:
 
 
 def _check_words(
-    probe: Probe, text: str, turns: list[list[Span]], tagged: bool
+    probe: Probe, text: str, turns: list[list[TextRange]], tagged: bool
 ) -> tuple[list[str], set[int]]:
     """Notes on what was left out, and the turns whose reasoning was written."""
     written = set(_WORDS.findall(text))
@@ -184,9 +184,9 @@ def _check_words(
     return list(dict.fromkeys(notes)), reasoned
 
 
-def merge(spans: list[Span]) -> list[Span]:
+def merge(spans: list[TextRange]) -> list[TextRange]:
     """Joins sorted ranges that touch, and drops empty ones."""
-    merged: list[Span] = []
+    merged: list[TextRange] = []
     for start, end in spans:
         if merged and start <= merged[-1][1]:
             merged[-1] = (merged[-1][0], max(end, merged[-1][1]))

@@ -6,7 +6,7 @@ Names = dict[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class KnownShape:
     """Column names by role. Of several names for a role, the first one found is used."""
 
     name: str
@@ -35,44 +35,46 @@ _OPENAI: Names = {
     "rejected": ("non_preferred_output",),
 }
 
-# The first pair layout that fits is taken. Among the others, two that fit are an ambiguity.
-LAYOUTS = (
-    Layout("OpenAI preference pairs", "chat", _OPENAI, {"tools": ("input.tools", "tools")}),
-    Layout("preference pairs", "completion", {"prompt": ("prompt",), **_SIDES}, _CONTEXT),
-    Layout(
+# The first shape of pairs that fits is taken. Among the others, two that fit are an ambiguity.
+KNOWN_SHAPES = (
+    KnownShape("OpenAI preference pairs", "chat", _OPENAI, {"tools": ("input.tools", "tools")}),
+    KnownShape("preference pairs", "completion", {"prompt": ("prompt",), **_SIDES}, _CONTEXT),
+    KnownShape(
         "ShareGPT preference pairs",
         "chat",
         {"messages": (*_SHAREGPT, "messages"), **_SIDES},
         _CONTEXT,
     ),
-    Layout(
+    KnownShape(
         "Alpaca preference pairs",
         "chat",
         {"prompt": ("instruction", "question", "query", "input"), **_SIDES},
         _CONTEXT | _ALPACA,
     ),
-    Layout("preference pairs with the prompt in both sides", "completion", _SIDES, _CONTEXT),
-    Layout("chats", "chat", {"messages": ("messages", "chat", "dialog", "dialogue")}, _LABELLED),
-    Layout("ShareGPT chats", "chat", {"messages": _SHAREGPT}, _LABELLED),
-    Layout(
+    KnownShape("preference pairs with the prompt in both sides", "completion", _SIDES, _CONTEXT),
+    KnownShape(
+        "chats", "chat", {"messages": ("messages", "chat", "dialog", "dialogue")}, _LABELLED
+    ),
+    KnownShape("ShareGPT chats", "chat", {"messages": _SHAREGPT}, _LABELLED),
+    KnownShape(
         "prompts and completions",
         "completion",
         {"prompt": ("prompt",), "completion": ("completion", "response", "answer", "output")},
         _LABELLED,
     ),
-    Layout(
+    KnownShape(
         "Alpaca instructions",
         "chat",
         {"prompt": ("instruction",), "completion": _REPLY},
         _LABELLED | _ALPACA,
     ),
-    Layout(
+    KnownShape(
         "questions and answers",
         "chat",
         {"prompt": ("question", "query", "problem", "input"), "completion": (*_REPLY, "solution")},
         _LABELLED | _ALPACA,
     ),
-    Layout("text", "text", {"text": ("text",)}),
+    KnownShape("text", "text", {"text": ("text",)}),
 )
 
 OTHER_TEXT_NAMES = (

@@ -23,7 +23,7 @@ class Completion:
 
 
 @dataclass(slots=True)
-class Sample:
+class Example:
     sides: tuple[Chat | Completion, ...]
     """One, or chosen and rejected."""
     desirable: bool | None = None
