@@ -10,6 +10,12 @@ import pytest
 from packprep.storage import paths as storage
 from tests.support import ROOT
 
+# Read on import, here and in every child. TRL would report each trainer that a test makes.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+# torch takes its number of threads from this. Tiny tensors gain nothing from more, and lose much
+# when the cores are busy.
+os.environ["MKL_NUM_THREADS"] = "1"
+
 _buckets = itertools.count()
 
 
@@ -71,8 +77,6 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_single_threaded():
-    # Tiny tensors gain nothing from threads, and lose much when the cores are busy.
+def _seeded():
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
         torch.manual_seed(0)
