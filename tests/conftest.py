@@ -80,3 +80,13 @@ def pytest_runtest_setup(item):
 def _seeded():
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_forks():
+    def refuse():
+        pytest.fail("pytest has threads, so a fork may deadlock. Use processes.in_new_process.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fork", refuse)
+        yield

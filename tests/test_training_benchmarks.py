@@ -3,8 +3,7 @@
 import re
 from importlib.util import find_spec
 
-import pytest
-
+from tests.parallel.processes import in_new_process
 from tests.training import random_rows, run_script, stored, tiny_model
 
 
@@ -17,11 +16,10 @@ def test_the_training_benchmark_counts_real_tokens_and_padding(tmp_path, capsys)
     assert re.findall(r"packed, (\d)", out) == ["2", "4"]
 
 
-def test_the_loader_benchmark_compares_with_trl(tmp_path, capsys):
-    pytest.importorskip("trl")
+def test_the_loader_benchmark_compares_with_trl(tmp_path, capfd):
     stored(tmp_path, random_rows(8, masked=True), 32)
-    run_script("benchmarks/loader.py", tmp_path, "--seconds", 0, "--rounds", 1)
-    out = capsys.readouterr().out
+    in_new_process(run_script, "benchmarks/loader.py", tmp_path, "--seconds", 0, "--rounds", 1)
+    out = capfd.readouterr().out
     assert re.search(r"TRL.* \| [\d.]+ \| 1\.0 \|", out)
     assert re.search(r"`PackedLoader` \| [\d.]+ \| [\d.]+ \|", out)
     assert bool(re.search(r"LitData.*not installed", out)) == (find_spec("litdata") is None)

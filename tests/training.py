@@ -29,7 +29,6 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def stored(folder, rows, seq_len, **options):

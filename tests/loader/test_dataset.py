@@ -11,6 +11,7 @@ from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import read_manifest
 from packprep.formats.shard import read_shard, write_shard
 from packprep.loader import stored as stored_module
+from tests.parallel.processes import in_new_process
 from tests.support import segment, write_dataset
 from tests.training import flat, labels_of, random_rows, real_segments, stored
 
@@ -135,14 +136,19 @@ def test_a_used_dataset_pickles_without_its_tokens(tmp_path):
     assert len(pickle.dumps(dataset)) < 5_000
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_workers_deliver_the_stored_rows(tmp_path, method):
-    rows = random_rows(9)
-    dataset = stored(tmp_path, rows, 32, rows_per_shard=2)
+def through_a_worker(dataset, method):
+    dataset[0]  # A fork inherits what is mapped.
     loader = DataLoader(
         dataset, 2, collate_fn=packprep.collate, num_workers=1, multiprocessing_context=method
     )
-    assert flat(map(real_segments, loader)) == [p["ids"] for p in flat(rows)]
+    return flat(map(real_segments, loader))
+
+
+def test_workers_deliver_the_stored_rows(tmp_path):
+    rows = random_rows(9)
+    dataset, expected = stored(tmp_path, rows, 32, rows_per_shard=2), [p["ids"] for p in flat(rows)]
+    assert through_a_worker(dataset, "spawn") == expected
+    assert in_new_process(through_a_worker, dataset, "fork") == expected
 
 
 @pytest.mark.gpu

@@ -1,10 +1,7 @@
-"""Real gloo processes. They meet through a file, as a TCP store would listen on every interface."""
+"""Data-parallel training on real gloo processes, against one process."""
 
-import os
-import subprocess
 import sys
 from contextlib import nullcontext
-from datetime import timedelta
 
 import pytest
 import torch
@@ -12,9 +9,9 @@ from torch import distributed
 from torch.testing import assert_close
 
 import packprep
+from tests.parallel.processes import in_new_process, on_ranks, run
 from tests.support import ROOT
 from tests.training import (
-    LOOPBACK,
     docs_of,
     flat,
     gradients,
@@ -42,16 +39,11 @@ def make_model(attention, lora):
     return model.train()
 
 
-def one_rank(rank, folder):
-    os.environ.update(LOOPBACK)
-    torch.set_num_threads(1)
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store", timedelta(minutes=3), world_size=2, rank=rank
-    )
+def one_rank(path):
     results = {}
     for case in CASES:
         model = torch.nn.parallel.DistributedDataParallel(make_model(*case))
-        dataset = packprep.PackedArrowDataset(folder / "data")
+        dataset = packprep.PackedArrowDataset(path)
         batches = iter(packprep.PackedLoader(dataset, 2, accumulation_steps=2, balance=True))
         results[case] = []
         for step in zip(batches, batches, strict=True):
@@ -66,16 +58,18 @@ def one_rank(rank, folder):
             grads = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
             results[case].append((total, torch.cat(grads)))
             model.zero_grad()
-    torch.save(results, folder / f"{rank}.pt")
-    distributed.destroy_process_group()
+    return results
+
+
+def two_ranks(path):
+    make_model(*CASES[-1])  # For the ranks to inherit the imports.
+    return on_ranks(2, one_rank, path)
 
 
 def test_two_ranks_give_the_single_process_loss_and_gradients(tmp_path):
     dataset = stored(tmp_path / "data", ROWS, 32)
-    make_model(*CASES[-1])  # Forked ranks inherit the imports, which take longer than the cases.
-    method = "fork" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
-    torch.multiprocessing.start_processes(one_rank, (tmp_path,), 2, start_method=method)
-    results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    results = in_new_process(two_ranks, dataset.path, CUDA_VISIBLE_DEVICES="")
+    assert len(results) == 2
     for attention, lora in CASES:
         model, expected = make_model("sdpa", lora), []
         for batch in packprep.PackedLoader(dataset, 8):
@@ -86,7 +80,7 @@ def test_two_ranks_give_the_single_process_loss_and_gradients(tmp_path):
             assert_close(result[attention, lora], expected, atol=1e-5, rtol=0)
 
 
-def test_the_torchrun_example_resumes_a_single_process_run(tmp_path):
+def test_the_torchrun_example_resumes_a_single_process_run(tmp_path, capfd):
     dataset = stored(tmp_path / "data", ROWS, 32)
     model = tiny_model()
     model.save_pretrained(tmp_path / "model")
@@ -102,17 +96,10 @@ def test_the_torchrun_example_resumes_a_single_process_run(tmp_path):
             parts = {"model": model, "optimizer": optimizer, "loader": loader}
             torch.save({name: part.state_dict() for name, part in parts.items()}, tmp_path / "run")
 
+    # They meet through files, as a TCP store would listen on every interface.
     launch = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 --rdzv-id test "
     launch += "--rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint rendezvous"
     arguments = ["data", "model", "run", "--epochs", "2", "--init-method", f"file://{tmp_path}/s"]
-    environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        [sys.executable, *launch.split(), ROOT / "examples/torchrun_loop.py", *arguments],
-        cwd=tmp_path,
-        env=os.environ | LOOPBACK | environment | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == 0, result.stderr
-    assert printed_losses(result.stdout) == pytest.approx(losses[2:], abs=1e-5)
+    command = [sys.executable, *launch.split(), ROOT / "examples/torchrun_loop.py", *arguments]
+    run(command, tmp_path, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", CUDA_VISIBLE_DEVICES="")
+    assert printed_losses(capfd.readouterr().out) == pytest.approx(losses[2:], abs=1e-5)

@@ -9,6 +9,7 @@ import packprep
 from packprep import PackedLoader
 from packprep.errors import PackprepError, UsageError
 from packprep.loader import loader as loader_module
+from tests.parallel.processes import in_new_process
 from tests.support import segment
 from tests.training import (
     docs_of,
@@ -134,13 +135,18 @@ def test_resuming_after_any_batch_continues_exactly(tmp_path, drop_last, mixed):
         assert rest == taken[done:]
 
 
-def test_workers_change_nothing_and_prefetched_batches_do_not_count(tmp_path):
-    dataset = numbered(tmp_path, 12)
-    expected = docs_of(PackedLoader(dataset, 1))
+def interrupted_with_workers(dataset):
+    """The documents of an epoch that a new loader finishes, and that the first one does."""
     loader, resumed = (PackedLoader(dataset, 1, num_workers=workers) for workers in (2, 1))
     head = docs_of(islice(loader, 3))
     resumed.load_state_dict(loader.state_dict())
-    assert head + docs_of(resumed) == head + docs_of(loader) == expected
+    return head + docs_of(resumed), head + docs_of(loader)
+
+
+def test_workers_change_nothing_and_prefetched_batches_do_not_count(tmp_path):
+    dataset = numbered(tmp_path, 12)
+    expected = docs_of(PackedLoader(dataset, 1))
+    assert in_new_process(interrupted_with_workers, dataset) == (expected, expected)
 
 
 def test_resuming_reads_no_earlier_row(tmp_path):
@@ -237,8 +243,12 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
         PackedLoader(dataset)
 
 
+def pinned(dataset, workers):
+    loader = PackedLoader(dataset, 2, pin_memory=True, num_workers=workers)
+    return [batch.labels.is_pinned() for batch in loader]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2])
 def test_batches_arrive_pinned(tmp_path, workers):
-    batches = list(PackedLoader(numbered(tmp_path, 9), 2, pin_memory=True, num_workers=workers))
-    assert len(batches) == 5 and all(batch.labels.is_pinned() for batch in batches)
+    assert in_new_process(pinned, numbered(tmp_path, 9), workers) == [True] * 5

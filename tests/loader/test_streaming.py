@@ -3,6 +3,7 @@ import pickle
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from packprep import PackedArrowDataset, PackedLoader, PackprepError, mix
 from packprep.storage.paths import Url
+from tests.parallel.processes import in_new_process
 from tests.support import write_dataset
 
 SHARDS, ROWS = 18, 18 * 20
@@ -21,18 +23,18 @@ def local(tmp_path):
     return write_dataset(tmp_path / "local", rows, 8, rows_per_shard=ROWS // SHARDS)
 
 
+def open_with_cache(url, folder, shard_bytes, cached_shards, **options):
+    room = cached_shards * shard_bytes
+    return PackedArrowDataset(url, cache_dir=folder, cache_bytes=room, **options)
+
+
 @pytest.fixture
 def remote(tmp_path, local, bucket):
     for file in local.iterdir():
         (bucket.url / file.name).upload(file)
     bucket.requests()
     size = (local / "shard-00000000.arrow").stat().st_size
-
-    def open_with(cached_shards, **options):
-        cache = {"cache_dir": tmp_path / "cache", "cache_bytes": cached_shards * size}
-        return PackedArrowDataset(str(bucket.url), **cache, **options)
-
-    return open_with
+    return partial(open_with_cache, str(bucket.url), tmp_path / "cache", size)
 
 
 def rows_of(batches):
@@ -86,15 +88,22 @@ def test_opening_downloads_no_shard_and_streaming_each_once(tmp_path, bucket, re
     assert list(downloads(bucket).values()) == [1] * SHARDS and len(cached(tmp_path)) <= 3
 
 
-def test_ranks_and_workers_share_a_small_cache(tmp_path, bucket, local, remote):
-    def ranks(open_dataset, **options):
-        return [PackedLoader(open_dataset(), 2, rank=r, world_size=2, **options) for r in (0, 1)]
+def two_ranks(tmp_path, open_dataset, workers):
+    """Each step's rows, and the most files that the cache held."""
+    options = {"world_size": 2, "num_workers": workers}
+    loaders = [PackedLoader(open_dataset(), 2, rank=rank, **options) for rank in (0, 1)]
+    steps, most = [], 0
+    for step in zip(*loaders, strict=True):
+        steps.append(rows_of(step))
+        most = max(most, len(cached(tmp_path)))
+    return steps, most
 
-    expected = ranks(lambda: PackedArrowDataset(local, shuffle_window=2))
-    streamed = ranks(lambda: remote(6, shuffle_window=2), num_workers=2)
-    for step in zip(*expected, *streamed, strict=True):
-        assert rows_of(step[:2]) == rows_of(step[2:])
-        assert len(cached(tmp_path)) <= 6
+
+def test_ranks_and_workers_share_a_small_cache(tmp_path, bucket, local, remote):
+    (tmp_path / "cache").mkdir()
+    expected, _ = two_ranks(tmp_path, partial(PackedArrowDataset, local, shuffle_window=2), 0)
+    streamed, most = in_new_process(two_ranks, tmp_path, partial(remote, 6, shuffle_window=2), 2)
+    assert streamed == expected and 0 < most <= 6
     assert list(downloads(bucket).values()) == [1] * SHARDS
 
 

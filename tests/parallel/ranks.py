@@ -1,15 +1,8 @@
-"""What each rank of test_context_parallel.py runs. It saves results, and judges none of them.
+"""What each rank of test_context_parallel.py runs. It returns results, and judges none."""
 
-Usage: python -m tests.parallel.ranks FOLDER cpu|cuda WORLD_SIZE...
-"""
-
-import os
-import sys
-from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
 
 import torch
 from torch import distributed
@@ -23,7 +16,8 @@ from transformers import AttentionInterface
 import packprep
 from tests.parallel import rings
 from tests.parallel.cases import ATTENTION, LAYOUTS, ROWS, alignment, whole_tensors
-from tests.training import LOOPBACK, docs_of, gradients, tiny_model
+from tests.parallel.processes import on_ranks
+from tests.training import docs_of, gradients, tiny_model
 
 
 def summed(loss, model):
@@ -203,13 +197,9 @@ def ring_flash_attn_cases(results):
         results["llama3"].append((repr(tuple(ours[name] for name in names)), repr(theirs)))
 
 
-def one_rank(rank, folder, device, size):
+def one_rank(folder, device, size):
     global FOLDER, DEVICE, SIZE
     FOLDER, DEVICE, SIZE = folder, device, size
-    torch.set_num_threads(1)
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store-{size}", timedelta(minutes=3), world_size=size, rank=rank
-    )
     packprep.register_attention()
     cases, results = [attention_cases, model_cases], {}
     if device == "cpu":
@@ -220,17 +210,10 @@ def one_rank(rank, folder, device, size):
         cases += [ring_flash_attn_cases] if find_spec("ring_flash_attn") else []
     for case in cases:
         case(results)
-    torch.save(results, folder / f"{size}-{rank}.pt")
-    distributed.barrier()
-    distributed.destroy_process_group()
+    return results
 
 
-if __name__ == "__main__":
-    folder, device, *sizes = sys.argv[1:]
-    os.environ.update(LOOPBACK, OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
-    torch.set_num_threads(1)
-    tiny_model()  # Forked ranks inherit the imports, which take longer than all the cases.
-    method = "fork" if device == "cpu" and sys.platform == "linux" else "spawn"
-    for size in map(int, sizes):
-        arguments = (Path(folder), device, size)
-        torch.multiprocessing.start_processes(one_rank, arguments, size, start_method=method)
+def launch(folder, device):
+    """Each rank's results, by the number of ranks."""
+    tiny_model()  # For the ranks to inherit the imports.
+    return {size: on_ranks(size, one_rank, folder, device, size) for size in (2, 4)}

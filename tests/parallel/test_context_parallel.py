@@ -1,8 +1,5 @@
 """Real gloo processes on 2 and 4 ranks, against each document run alone in this one."""
 
-import os
-import subprocess
-import sys
 from functools import cache
 from importlib.util import find_spec
 
@@ -11,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import packprep
+from tests.parallel import ranks
 from tests.parallel.cases import (
     ATTENTION,
     EPOCH,
@@ -20,7 +18,7 @@ from tests.parallel.cases import (
     alignment,
     whole_tensors,
 )
-from tests.support import ROOT
+from tests.parallel.processes import in_new_process
 from tests.training import (
     dense_attention,
     docs_of,
@@ -46,16 +44,8 @@ class Launch:
             for align in (1, 2, 4, 8)
         }
         self.epoch = stored(folder / "epoch", EPOCH, 64, align=8)
-        command = [sys.executable, "-m", "tests.parallel.ranks", folder, device, "2", "4"]
-        hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-        result = subprocess.run(
-            command, cwd=ROOT, env=os.environ | hidden, capture_output=True, text=True, timeout=280
-        )
-        assert result.returncode == 0, result.stderr
-        self.results = {
-            size: [torch.load(folder / f"{size}-{rank}.pt") for rank in range(size)]
-            for size in (2, 4)
-        }
+        variables = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"} if device == "cpu" else {}
+        self.results = in_new_process(ranks.launch, folder, device, **variables)
 
     def every_rank(self, size, *key):
         return [results[key if len(key) > 1 else key[0]] for results in self.results[size]]
