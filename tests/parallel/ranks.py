@@ -1,7 +1,7 @@
 """What each rank of test_context_parallel.py runs. It returns results, and judges none."""
 
 from functools import partial
-from importlib.util import find_spec
+from importlib import import_module
 from itertools import product
 
 import torch
@@ -206,8 +206,7 @@ def one_rank(folder, device, size):
         cases += [windowed_cases, ring_cases, loader_cases]
         cases += [compiled_and_sharded_cases] if size == 2 else []
         # Last, as each changes modules that the others use.
-        cases += [ulysses_cases] if find_spec("deepspeed") else []
-        cases += [ring_flash_attn_cases] if find_spec("ring_flash_attn") else []
+        cases += [ulysses_cases, ring_flash_attn_cases]
     for case in cases:
         case(results)
     return results
@@ -215,5 +214,8 @@ def one_rank(folder, device, size):
 
 def launch(folder, device):
     """Each rank's results, by the number of ranks."""
-    tiny_model()  # For the ranks to inherit the imports.
+    # For the ranks to inherit the imports.
+    tiny_model()
+    if device == "cpu":
+        import_module("deepspeed.runtime.sequence_parallel.ulysses_sp")
     return {size: on_ranks(size, one_rank, folder, device, size) for size in (2, 4)}

@@ -1,7 +1,6 @@
 """Real gloo processes on 2 and 4 ranks, against each document run alone in this one."""
 
 from functools import cache
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -30,7 +29,6 @@ from tests.training import (
     unpacked_loss,
 )
 
-pytest.importorskip("transformers")
 EXACT = {"atol": 1e-5, "rtol": 0}
 BFLOAT16 = {"atol": 0.06, "rtol": 0.03}
 each_size = pytest.mark.parametrize("size", [2, 4])
@@ -144,7 +142,6 @@ def test_unclear_meshes_and_wrong_groups_are_refused(launch):
             assert fix in message
 
 
-@pytest.mark.skipif(not find_spec("ring_flash_attn"), reason="ring-flash-attn is not installed")
 @each_size
 class TestRingFlashAttn:
     @each_layout
@@ -159,11 +156,11 @@ class TestRingFlashAttn:
                 assert ours == theirs
 
 
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="deepspeed is not installed")
 @each_size
 def test_deepspeed_ulysses_has_the_one_rank_loss_and_gradients(launch, size):
     expected = [alone(row) for row in list(ROWS)[:size]]
-    assert_close(launch.every_rank(size, "ulysses")[0], expected, **EXACT)
+    for found in launch.every_rank(size, "ulysses"):
+        assert_close(found, expected, **EXACT)
 
 
 @pytest.mark.gpu
