@@ -3,12 +3,13 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from packprep.storage import paths as storage
-from tests.support import ROOT
+from tests.support import ROOT, SHARED
 
 # Read on import, here and in every child. TRL would report each trainer that a test makes.
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
@@ -38,8 +39,6 @@ class Bucket:
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
-    pytest.importorskip("moto")
-    pytest.importorskip("s3fs")
     folder = tmp_path_factory.mktemp("s3")
     command = [sys.executable, "-m", "tests.s3_server", str(folder)]
     with pytest.MonkeyPatch.context() as patch:
@@ -72,8 +71,36 @@ def bucket(s3_server):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+    if item.get_closest_marker("gpu") and not import_module("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--strict-skips",
+        action="store_true",
+        help="fail a test that skips for anything but a GPU, its libraries or ../shared",
+    )
+
+
+def _fail_if_stray_skip(node, report):
+    """A skip for a package of the dev group, for the Hub or for a mistyped file hides a fault."""
+    if report.skipped and node.config.getoption("strict_skips"):
+        reason = str(report.longrepr)
+        excuses = ["flash-attn", "xformers has no build", *["../shared"] * (not SHARED.exists())]
+        if not node.get_closest_marker("gpu") and not any(each in reason for each in excuses):
+            report.outcome, report.longrepr = "failed", f"--strict-skips does not allow {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_stray_skip(collector, (yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_stray_skip(item, (yield))
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,6 @@ from itertools import pairwise
 from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 from torch.nn import functional
 
@@ -64,7 +63,8 @@ def real_segments(batch, field="input_ids"):
 
 
 def tiny_model(model_type="llama", attention="sdpa", **overrides):
-    transformers = pytest.importorskip("transformers")
+    import transformers  # It takes seconds, and most tests need no model.
+
     config = transformers.AutoConfig.for_model(model_type, **SIZES | overrides)
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from importlib import import_module
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -21,8 +22,7 @@ TENSORS = ("tokens", "labels", "loss_mask", "position_ids")
 
 
 def megatron(name):
-    pytest.importorskip("megatron.core")
-    return pytest.importorskip(f"megatron.core.{name}")
+    return import_module(f"megatron.core.{name}")
 
 
 def group_of(rank, size):

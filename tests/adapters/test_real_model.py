@@ -6,14 +6,12 @@ from itertools import islice
 import pyarrow as pa
 import pytest
 import torch
+import transformers
 
 import packprep
+from tests.building import hub_file
 from tests.support import shared
 from tests.training import docs_of
-
-transformers = pytest.importorskip("transformers")
-pytest.importorskip("msgspec")
-from tests.building import hub_file  # noqa: E402
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,7 +6,6 @@ import packprep
 from packprep.errors import UsageError
 from tests.training import flat, gradients, random_rows, stored, tiny_model, unpacked_loss
 
-pytest.importorskip("transformers")
 packprep.register_attention()
 ROWS = random_rows(3, masked=True)
 

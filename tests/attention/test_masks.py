@@ -1,3 +1,6 @@
+import platform
+import sys
+
 import pytest
 import torch
 from torch.nn import functional
@@ -51,9 +54,11 @@ def test_flex_block_mask_in_the_compiled_kernel(batch, options):
     agrees(lambda *qkv: kernel(*qkv, block_mask=mask), batch, options, "cuda", torch.float16, 5e-3)
 
 
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="xformers has no build here"
+)
 @pytest.mark.parametrize("options", OPTIONS[:-1], ids=str)
 def test_xformers_bias(batch, options):
-    pytest.importorskip("xformers.ops.fmha.attn_bias")
     bias = batch.for_xformers(**options).materialize((900, 900))
     agrees(lambda *qkv: functional.scaled_dot_product_attention(*qkv, bias), batch, options)
 

@@ -2,14 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 import packprep
 from packprep.formats.manifest import vocab_hash
+from tests.check import architectures
 from tests.support import segment
 from tests.training import random_rows, stored, tiny_model
-
-transformers = pytest.importorskip("transformers")
-from tests.check import architectures  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +36,7 @@ def test_leaking_models_fail_with_their_cause(dataset, model_type, cause, dtype)
 @pytest.mark.parametrize("model_type", architectures.ARCHITECTURES)
 def test_the_table_in_the_docs_is_current(dataset, model_type):
     page = architectures.PAGE.read_text()
-    if f"transformers {transformers.__version__}," not in page:
-        pytest.skip("the table is for another version of transformers")
+    assert f"transformers {transformers.__version__}," in page, architectures.__doc__
     assert architectures.table_row(model_type, dataset) in page
 
 

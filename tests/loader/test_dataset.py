@@ -2,6 +2,7 @@ import pickle
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -121,7 +122,7 @@ def test_damaged_boundaries_never_reach_a_kernel(tmp_path, field, values):
 
 
 def test_mappings_and_descriptors_are_bounded(tmp_path, monkeypatch):
-    process = pytest.importorskip("psutil").Process()
+    process = psutil.Process()
     monkeypatch.setattr(stored_module, "MAX_MAPPED_SHARDS", 4)
     dataset = stored(tmp_path, random_rows(40), 32, rows_per_shard=1)
     descriptors = process.num_fds()

@@ -3,6 +3,7 @@
 import sys
 from contextlib import nullcontext
 
+import peft
 import pytest
 import torch
 from torch import distributed
@@ -22,7 +23,6 @@ from tests.training import (
     unpacked_loss,
 )
 
-peft = pytest.importorskip("peft")
 ROWS = random_rows(9, masked=True)  # The second step has one row, and padding for the other rank.
 CASES = [("sdpa", False), ("sdpa", True), ("packprep", True)]
 

@@ -38,7 +38,6 @@ def test_a_dataset_that_is_rebuilt_while_open_is_not_read_on(tmp_path):
     ],
 )
 def test_supervised_trainers_do_not_get_rejected_answers(tmp_path, row, kind):
-    pytest.importorskip("datasets")
     dataset = stored(tmp_path, [row], 8, kind=kind)
     with pytest.raises(PackprepError, match="segment_logprobs"):
         dataset.to_hf_dataset()

@@ -1,8 +1,11 @@
 import pickle
 import runpy
 
+import datasets
 import pytest
 import torch
+import transformers
+import trl
 from torch.testing import assert_close
 
 import packprep
@@ -21,7 +24,6 @@ from tests.training import (
     unpacked_loss,
 )
 
-transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument")
 ROWS = random_rows(8, masked=True, align=4)
 # One step of plain SGD at this rate subtracts the gradient itself.
@@ -104,7 +106,6 @@ def test_trainer_resumes_to_the_same_weights(dataset, tmp_path):
 @pytest.mark.parametrize("padding_free", [True, False])
 @pytest.mark.parametrize("attention", ["sdpa", "packprep"])
 def test_sft_trainer_takes_the_unpacked_step(dataset, tokenizer, tmp_path, attention, padding_free):
-    trl = pytest.importorskip("trl")
     packprep.register_attention()
     config = trl.SFTConfig(
         tmp_path,
@@ -121,7 +122,6 @@ def test_sft_trainer_takes_the_unpacked_step(dataset, tokenizer, tmp_path, atten
 
 
 def test_the_view_for_trl_holds_no_tokens(tmp_path):
-    pytest.importorskip("datasets")
     rows = [[segment([7] * 50_000, [0, 1] * 25_000), segment([8, 9])], [segment([3, 4])]]
     view = stored(tmp_path, rows, 2**16).to_hf_dataset()
     assert len(pickle.dumps(view)) < 10_000
@@ -136,8 +136,6 @@ def test_the_view_for_trl_holds_no_tokens(tmp_path):
 
 @pytest.mark.parametrize("name", ["transformers_trainer", "trl_sft"])
 def test_the_trainer_examples_lower_the_loss(name, dataset, saved_model, tmp_path):
-    if name == "trl_sft":
-        pytest.importorskip("trl")
     run_script(f"examples/{name}.py", dataset.path, saved_model, tmp_path / "run")
     trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run")
     assert unpacked_loss(trained, flat(ROWS)) < unpacked_loss(tiny_model(), flat(ROWS)) - 0.01
@@ -158,7 +156,6 @@ def pairs(tmp_path):
 
 
 def test_packed_dpo_loss_and_gradients_equal_trl_s(pairs, tokenizer, tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     texts = [["".join(f" t{n}" for n in ids) + " " for ids in pair] for pair in PAIRS]
     table = [dict(zip(("prompt", "chosen", "rejected"), text, strict=True)) for text in texts]
     trainer = trl.DPOTrainer(

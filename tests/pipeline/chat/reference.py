@@ -11,8 +11,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import pytest
-
 from packprep.errors import RecordError
 from packprep.pipeline.chat.renderer import Renderer
 from packprep.pipeline.shapes.detect import detect
@@ -102,10 +100,7 @@ def random_chat(rng):
 
 
 def folder():
-    spec = find_spec("trl")
-    if spec is None:
-        pytest.skip("trl is not installed", allow_module_level=True)
-    return Path(spec.origin).parent / "chat_templates"
+    return Path(find_spec("trl").origin).parent / "chat_templates"
 
 
 def template_names():

@@ -33,7 +33,6 @@ def run(source, messages=MESSAGES, size=100):
     ],
 )
 def test_output_equals_transformers(source):
-    pytest.importorskip("transformers")
     assert run(source) == ref.by_transformers(source, MESSAGES)[0]
 
 

@@ -11,7 +11,6 @@ from packprep.pipeline.shapes.parse import parse
 from tests.pipeline.chat import reference as ref
 from tests.support import shared
 
-pytest.importorskip("transformers")
 NAMES = ref.template_names()
 
 
