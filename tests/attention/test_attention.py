@@ -1,3 +1,5 @@
+from importlib.metadata import distributions
+
 import numpy as np
 import pytest
 import torch
@@ -113,19 +115,42 @@ def test_mistakes_are_named():
         attend(qkv, [0, 8], backend="flash2")
 
 
+# What each fused kernel needs, apart from packprep's own table, whose refusals are on trial:
+# its distribution and the major compute capabilities.
+NEEDS = {
+    "flash2": ("flash-attn", range(8, 100)),
+    "flash3": ("flash-attn-3", [9]),
+    "flash4": ("flash-attn-4", [9, 10, 11]),
+    "torch": ("torch", range(8, 100)),
+}
+
+
+def skip_unless_this_machine_has(backend):
+    package, capabilities = NEEDS[backend]
+    if not any(distributions(name=package)):
+        pytest.skip(f"{package} is not installed")
+    if torch.cuda.get_device_capability()[0] not in capabilities:
+        pytest.skip(f"{backend} does not run on this GPU")
+    if backend == "torch" and torch.__version__ < "2.11":
+        pytest.skip("torch's kernel takes windows from 2.11 on")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("backend", ["auto", "flash2", "flash3", "flash4", "torch", "sdpa"])
+@pytest.mark.parametrize("backend", ["auto", *NEEDS, "sdpa"])
 def test_each_gpu_kernel_matches_the_cpu(backend, options):
+    if backend in NEEDS:
+        skip_unless_this_machine_has(backend)
     for dtype, kv_heads, bounds in [
         (torch.bfloat16, 2, [0, 1, 130, 137, 700]),
         (torch.float16, 4, [0, 300, 512, 512, 512]),
     ]:
         qkv = random_qkv(bounds[-1], 4, kv_heads, 64, device="cuda", dtype=dtype)
-        try:
-            actual = with_gradients(attend(qkv, bounds, backend=backend, **options), qkv)
-        except UsageError as error:
-            pytest.skip(str(error))
+        if backend == "torch" and "softcap" in options:
+            with pytest.raises(UsageError, match="no softcap"):
+                attend(qkv, bounds, backend=backend, **options)
+            continue
+        actual = with_gradients(attend(qkv, bounds, backend=backend, **options), qkv)
         exact = [x.detach().cpu().float().requires_grad_() for x in qkv]
         expected = with_gradients(attend(exact, bounds, **options), exact)
         for got, wanted in zip(actual, expected, strict=True):
