@@ -30,6 +30,10 @@ def test_options_are_honoured_as_eager_attention_honours_them(inputs, model_type
     loss, expected = model(**inputs).loss, unpacked_loss(reference, flat(ROWS))
     assert_close(loss, expected, atol=1e-5, rtol=0)
     assert_close(gradients(model, loss), gradients(reference, expected), atol=1e-5, rtol=0)
+    for option in config.keys() - {"head_dim"}:
+        rest = {name: value for name, value in config.items() if name != option}
+        without = unpacked_loss(tiny_model(model_type, "eager", **rest).eval(), flat(ROWS))
+        assert abs(without - expected) > 1e-4, f"{option} changes nothing here"
 
 
 def test_a_cache_or_a_mask_of_ones_makes_sdpa_leak_but_not_this(inputs):

@@ -96,7 +96,8 @@ def test_one_long_masked_document_is_enough_to_find_a_leak(tmp_path):
     dataset = stored(tmp_path, [[piece]], 512, align=8)
     report = packprep.check_model(tiny_model(), dataset, max_tokens=100)
     assert report and (report.figures["segments"], report.figures["tokens"]) == (4, 100)
-    assert not packprep.check_model(tiny_model("bloom", "eager"), dataset, max_tokens=100)
+    leaking = packprep.check_model(tiny_model("bloom", "eager"), dataset, max_tokens=100)
+    assert not leaking and "segments see each other" in str(leaking)
 
 
 def test_ids_and_lengths_beyond_the_model_are_found(dataset):

@@ -128,6 +128,7 @@ def test_resuming_after_any_batch_continues_exactly(tmp_path, drop_last, mixed):
         for batch in loader:
             taken.append(batch.doc_ids.tolist())
             states.append(loader.state_dict())
+    assert len(taken) == 3 * (6 if drop_last else 8)
     for done, state in enumerate(states):
         resumed = PackedLoader(dataset, 1, drop_last=drop_last, **options)
         resumed.load_state_dict(through_json(state))

@@ -72,6 +72,7 @@ def test_it_resumes_exactly_and_refuses_another_window(local):
         return PackedLoader(PackedArrowDataset(local, shuffle_window=window), 4)
 
     whole = rows_of(loader())
+    assert len(whole) == ROWS
     for stop in (1, 20, 33, 89):
         first, second = loader(), loader()
         head = rows_of(islice(first, stop))

@@ -130,6 +130,7 @@ def test_static_parts_compile_once(launch):
 
 def test_tensor_parallel_ranks_get_the_same_part(launch):
     docs = [docs_of([batch]) for batch in packprep.PackedLoader(launch.epoch)]
+    assert len(docs) == 2
     for rank, found in enumerate(launch.every_rank(4, "tp")):
         assert found == [(rank // 2, step) for step in docs]
 

@@ -93,7 +93,9 @@ def test_random_batches_are_cut_as_the_table_says(tmp_path, layout, ranks, coars
     align = alignment(layout, ranks) * coarser
     rows = random_rows(12, 64, seed=ranks, masked=True, align=align)
     dataset = stored(tmp_path, rows, 64, align=align)
-    for batch in packprep.PackedLoader(dataset, 3):
+    batches = list(packprep.PackedLoader(dataset, 3))
+    assert len(batches) == 4
+    for batch in batches:
         tokens = []
         for piece in (flat(rows)[doc] for doc in docs_of([batch])):
             ids, following = piece["ids"], [*labels_of(piece)[1:], -100]

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from jinja2 import TemplateError
+
 from packprep.errors import RecordError
 from packprep.pipeline.chat.renderer import Renderer
 from packprep.pipeline.shapes.detect import detect
@@ -145,7 +147,7 @@ def by_transformers(template, messages, tools=None, cue=False, **variables):
                 return_assistant_tokens_mask=bool(re.search(r"{%-?\s*generation", template)),
                 **SPECIAL | variables,
             )
-    except Exception:
+    except (TemplateError, TypeError):  # The second, where it adds a string to arguments.
         return None
     return texts[0], positions(spans[0]) if spans else None
 

@@ -50,6 +50,7 @@ def compare(monkeypatch, template, samples, **options):
     with monkeypatch.context() as patch:
         patch.setattr(Stencils, "render", lambda *_: None)
         expected = list(map(outcome, samples))
+    assert not all(isinstance(each, str) for each in expected), expected[:1]
     with monkeypatch.context() as patch:
         patch.setattr(stencils, "RENDERS_FIRST", 0)
         patch.setattr(Stencil, "fill", counted)

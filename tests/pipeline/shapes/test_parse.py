@@ -3,7 +3,7 @@ import json
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from packprep.errors import PackprepError, RecordError
@@ -229,18 +229,8 @@ def places(value):
         yield from places(value[key])
 
 
-@settings(max_examples=600, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(SEEDS), st.integers(0, 1000), JUNK, st.booleans())
-def test_a_mutated_record_is_a_sample_or_a_clear_error(seed, where, junk, seen):
-    record = json.loads(json.dumps(seed))
-    spots = list(places(record))
-    owner, key = spots[where % len(spots)]
-    owner[key] = copy.deepcopy(junk)
-    try:
-        shape = detect([record if seen else seed], "auto", {})
-        sample = parse(shape, record)
-    except PackprepError:
-        return
+def assert_well_formed(sample):
+    assert sample.sides
     for side in sample.sides:
         if isinstance(side, Completion):
             assert isinstance(side.prompt + side.completion, str)
@@ -248,3 +238,27 @@ def test_a_mutated_record_is_a_sample_or_a_clear_error(seed, where, junk, seen):
         for message, trainable in zip(side.messages, side.trainable, strict=True):
             assert isinstance(message.get("content", ""), str)
             assert message["role"] == "assistant" or not trainable
+
+
+@pytest.mark.parametrize("seed", SEEDS, ids=range(len(SEEDS)))
+def test_a_mutated_record_is_a_sample_or_a_clear_error(seed):
+    accepted = []
+
+    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @given(st.sampled_from(range(len(list(places(seed))))), WORDS | JUNK, st.booleans())
+    @example(-1, "a d", True)  # Few changes leave a pair of strings a common start.
+    def mutate(where, junk, seen):
+        record = json.loads(json.dumps(seed))
+        owner, key = list(places(record))[where]
+        owner[key] = copy.deepcopy(junk)
+        try:
+            sample = parse(detect([record if seen else seed], "auto", {}), record)
+        except PackprepError:
+            accepted.append(False)
+        else:
+            accepted.append(True)
+            assert_well_formed(sample)
+
+    assert_well_formed(read(seed))
+    mutate()
+    assert any(accepted) and not all(accepted)

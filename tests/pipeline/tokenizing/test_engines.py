@@ -75,6 +75,14 @@ def test_every_allowed_structure_gives_the_references_ids(name, normalizers):
         assert [tokens[i].tolist() for i in range(len(tokens))] == expected
 
 
+@pytest.mark.parametrize("name", allowlist.PRE_TOKENIZERS)
+def test_control_ordinary_text_is_not_left_to_the_reference(name, monkeypatch):
+    engine = engine_for(pair_tokenizer(allowlist.PRE_TOKENIZERS[name]))
+    monkeypatch.setattr(Reference, "encode", lambda *_: pytest.fail("the reference was asked"))
+    ordinary = [text for text in hard_texts() if "ſ" not in text]
+    assert len(engine.encode(ordinary, parse=False)) == len(ordinary) > 3000
+
+
 def test_control_the_long_s_does_diverge_unguarded():
     spec = json.dumps(pair_tokenizer(allowlist.PRE_TOKENIZERS["llama3"]))
     bare, reference = fastokens.Tokenizer.from_json_str(spec), Tokenizer.from_str(spec)

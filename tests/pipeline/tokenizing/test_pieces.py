@@ -1,6 +1,6 @@
 import json
 import random
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -130,6 +130,30 @@ def test_control_a_cut_in_the_wrong_place_shows(monkeypatch):
     monkeypatch.setattr(pieces, "find_cuts", careless)
     spec = pair_tokenizer(allowlist.PRE_TOKENIZERS["smollm2"])
     assert differing(spec, "digits", parse=False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(partial(sentencepiece, *form) for form in allowlist.SENTENCEPIECE_FORMS),
+        *(partial(unigram, [], splitters) for splitters in allowlist.UNIGRAM_PRE_TOKENIZERS),
+        lambda: pair_tokenizer(allowlist.PRE_TOKENIZERS["smollm2"]),
+        lambda: json.loads(real("google-bert/bert-base-uncased")),
+    ],
+)
+def test_control_each_family_does_cut_its_text(make, monkeypatch):
+    """An engine that passed every text on whole would agree with the reference too."""
+    learned = []
+
+    def watched(rule, encode):
+        return piece_table.PieceTable(rule, lambda new: learned.extend(new) or encode(new))
+
+    monkeypatch.setattr(pieces, "PieceTable", watched)
+    spec, text = make(), "ab .1 中 " * 100
+    reference = Reference("test", json.dumps(spec))
+    engine = pieces.PieceEngine(allowlist.family_of(spec), json.dumps(spec), reference, reference)
+    assert engine.encode([text], False).ids.tolist() == reference.encode([text], False).ids.tolist()
+    assert 0 < len("".join(learned)) < len(text) / 10
 
 
 def test_a_full_table_starts_again_or_grows(monkeypatch):

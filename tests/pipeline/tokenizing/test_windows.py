@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -39,14 +40,22 @@ def test_windows_give_the_ids_and_offsets_of_the_whole(monkeypatch, make):
     runs = [
         piece * rng.randint(900, 6000) for piece in ("a", " ", "\n", "1", "雨", "🙂", "ab", "=")
     ]
+    sizes = []
+
+    def encode(text, **options):
+        sizes.append(len(text))
+        return tokenizer.encode(text, **options)
+
+    watched = SimpleNamespace(model=tokenizer.model, encode=encode)
     for _ in range(4):
         pieces = [*random_texts(200, rng.random()), *HARD_TEXTS, *runs]
         text = "".join(rng.sample(pieces, len(pieces)))
         whole = tokenizer.encode(text, add_special_tokens=False)
         tokenizer.post_processor = None
-        ids, offsets = windows.encode_in_windows(tokenizer, text)
+        ids, offsets = windows.encode_in_windows(watched, text)
         assert ids.tolist() == whole.ids
         assert list(map(tuple, offsets.tolist())) == tokenizer.encode(text).offsets
+        assert max(sizes) < len(text)
 
 
 @pytest.mark.parametrize("engine", ["auto", "hf"])
