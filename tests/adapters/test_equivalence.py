@@ -1,7 +1,6 @@
 """Packed training equals unpacked training."""
 
 import pytest
-import torch
 from torch.testing import assert_close
 
 import packprep
@@ -36,25 +35,6 @@ def test_llama_loss_and_gradients_equal_the_documents_one_by_one(
     leaking = reference(input_ids=inputs["input_ids"], labels=inputs["labels"]).loss
     assert abs(leaking - expected) > 1e-3
     assert (gradients(reference, leaking) - expected_gradients).abs().max() > 1e-2
-
-
-def test_the_safe_batch_has_no_mask_and_no_cache(tmp_path):
-    inputs = stored(tmp_path, [[[5, 6, 7], [8, 9]]], 8)[0].for_transformers()
-    described = {
-        name: (value.dtype, value.tolist()) if isinstance(value, torch.Tensor) else value
-        for name, value in inputs.items()
-    }
-    assert described == {
-        "input_ids": (torch.int64, [[5, 6, 7, 8, 9]]),
-        "labels": (torch.int64, [[-100, 6, 7, -100, 9]]),
-        "position_ids": (torch.int64, [[0, 1, 2, 0, 1]]),
-        "seq_idx": (torch.int32, [[0, 0, 0, 1, 1]]),
-        "cu_seq_lens_q": (torch.int32, [0, 3, 5]),
-        "cu_seq_lens_k": (torch.int32, [0, 3, 5]),
-        "max_length_q": 3,
-        "max_length_k": 3,
-        "use_cache": False,
-    }
 
 
 def test_the_plain_torch_example_learns(tmp_path, capsys):

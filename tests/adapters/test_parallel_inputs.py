@@ -1,4 +1,4 @@
-"""The inputs for Megatron and Ulysses. Those that need ranks are in test_context_parallel.py."""
+"""The inputs for Megatron and Ulysses. Those that need ranks are in tests/parallel."""
 
 import inspect
 import sys

@@ -74,6 +74,21 @@ def test_what_cannot_be_honoured_is_refused(inputs):
         tiny_model("gpt_oss", "packprep", head_dim=8, num_local_experts=4)(**inputs)
 
 
+def test_data_parallel_replicas_are_refused(tmp_path):
+    model = tiny_model(attention="packprep")
+    for module in model.modules():
+        module._is_replica = True
+    with pytest.raises(packprep.PackprepError, match="torchrun"):
+        model(**stored(tmp_path, random_rows(1), 32)[0].for_transformers())
+
+
+def test_positions_alone_keep_segments_apart_where_attention_is_not_given_them():
+    model = tiny_model("gpt_bigcode", "packprep").eval()
+    ids, positions = torch.arange(1, 13)[None], torch.arange(6).repeat(2)[None]
+    packed = model(input_ids=ids, position_ids=positions, use_cache=False).logits
+    assert_close(packed[:, 6:], model(input_ids=ids[:, 6:]).logits)
+
+
 def compilations(tmp_path, static_shapes, device="cpu", limit=50):
     """Graphs compiled over an epoch whose last batch is padding alone."""
     from torch._dynamo.testing import CompileCounterWithBackend

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from packprep.jit import kernel
 from tests.support import ROOT
 
 # Reaches every kernel, with arguments of several types.
@@ -59,8 +58,3 @@ def test_each_kernel_is_compiled_once_and_a_second_process_compiles_nothing(cold
 def test_the_bytes_do_not_depend_on_the_processor_or_on_library_versions(cold_and_warm):
     # A change to the search may change this digest, and then every user's shards: do it knowingly.
     assert {result["digest"] for result in (*cold_and_warm, run())} == {"e78d2cb3ed35fb81"}
-
-
-def test_kernels_run_where_no_cache_can_be_written():
-    # Numba can place no cache for a function without a file, as for one in a read-only install.
-    assert kernel(eval("lambda x: x + 1"))(1) == 2

@@ -100,6 +100,14 @@ def test_one_long_masked_document_is_enough_to_find_a_leak(tmp_path):
     assert not leaking and "segments see each other" in str(leaking)
 
 
+def test_check_reaches_the_longest_segment_and_the_rarest_id(tmp_path):
+    rows = [[[1, 2, 3]] * 4 for _ in range(200)]
+    long = stored(tmp_path / "long", [*rows, [[4, 5] * 20]], 64)
+    assert packprep.check_model(tiny_model(), long).figures["tokens"] == 12 + 40
+    rare = stored(tmp_path / "rare", [*rows, [[1, 50_000]]], 64)
+    assert "token id 50,000" in str(packprep.check_model(tiny_model(), rare))
+
+
 def test_ids_and_lengths_beyond_the_model_are_found(dataset):
     assert "has 10 embeddings" in str(packprep.check_model(tiny_model(vocab_size=10), dataset))
     learned = packprep.check_model(tiny_model("gpt2", max_position_embeddings=8), dataset)

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -119,6 +120,16 @@ def test_damaged_boundaries_never_reach_a_kernel(tmp_path, field, values):
     write_shard(tmp_path / "b" / info.name, damaged)
     with pytest.raises(PackprepError, match=r"shard-0+\.arrow.*damaged"):
         packprep.PackedArrowDataset(tmp_path / "b")[0]
+
+
+def test_a_dataset_that_is_rebuilt_while_open_is_not_read_on(tmp_path):
+    dataset = stored(tmp_path / "a", random_rows(8), 32, rows_per_shard=4)
+    dataset[0]
+    shutil.copy(shutil.copy(tmp_path / "a/manifest.json", tmp_path), tmp_path / "a")
+    assert len(list(packprep.PackedLoader(dataset, 1))) == 8
+    write_dataset(tmp_path / "a", random_rows(8)[::-1], 32, rows_per_shard=4)
+    with pytest.raises(PackprepError, match="rebuilt"):
+        list(packprep.PackedLoader(dataset, 1))
 
 
 def test_mappings_and_descriptors_are_bounded(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from torch import distributed
 
 import packprep
 from packprep import PackedLoader
@@ -96,6 +97,17 @@ def test_one_and_nine_targets_are_each_divided_by_ten(tmp_path):
     assert sorted(batch.num_targets for batch in accumulated) == [1, 9]
     assert [batch.loss_scale for batch in accumulated] == [1 / 10, 1 / 10]
     assert [batch.loss_scale for batch in steps(ranks(dataset, 2, 1))[0]] == [2 / 10, 2 / 10]
+
+
+def test_steps_stay_whole_after_a_peek(tmp_path):
+    loader = PackedLoader(stored(tmp_path, random_rows(9), 32), 1, accumulation_steps=2)
+    targets, steps = next(iter(loader)).num_targets, 0
+    for batch in loader:
+        targets += batch.num_targets
+        if loader.step_ended:
+            assert targets == batch.step_targets
+            targets, steps = 0, steps + 1
+    assert steps == 5
 
 
 def test_drop_last_drops_other_rows_each_epoch(tmp_path):
@@ -242,6 +254,17 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     with pytest.raises(UsageError, match="init_process_group"):
         PackedLoader(dataset)
+
+
+@pytest.mark.parametrize("options", [{}, {"context_parallel": 1}])
+def test_a_loader_made_before_the_process_group_is_refused(tmp_path, monkeypatch, options):
+    dataset = stored(tmp_path, random_rows(8), 32)
+    early, chosen = PackedLoader(dataset, **options), PackedLoader(dataset, rank=0, world_size=1)
+    monkeypatch.setattr(distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
+    with pytest.raises(PackprepError, match="init_process_group"):
+        next(iter(early))
+    assert len(list(chosen)) == 2
 
 
 def pinned(dataset, workers):

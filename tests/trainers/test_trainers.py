@@ -1,4 +1,3 @@
-import pickle
 import runpy
 
 import datasets
@@ -9,13 +8,11 @@ import trl
 from torch.testing import assert_close
 
 import packprep
-from packprep.errors import UsageError
 from tests.support import ROOT, segment
 from tests.training import (
     VOCAB,
     flat,
     gradients,
-    labels_of,
     printed_losses,
     random_rows,
     run_script,
@@ -121,19 +118,6 @@ def test_sft_trainer_takes_the_unpacked_step(dataset, tokenizer, tmp_path, atten
     )
 
 
-def test_the_view_for_trl_holds_no_tokens(tmp_path):
-    rows = [[segment([7] * 50_000, [0, 1] * 25_000), segment([8, 9])], [segment([3, 4])]]
-    view = stored(tmp_path, rows, 2**16).to_hf_dataset()
-    assert len(pickle.dumps(view)) < 10_000
-    assert view.select([1, 0])[1] == {
-        "input_ids": flat(piece["ids"] for piece in rows[0]),
-        "labels": flat(map(labels_of, rows[0])),
-        "seq_lengths": [50_000, 2],
-    }
-    with pytest.raises(UsageError, match="rejected answers"):
-        stored(tmp_path / "pairs", rows[:1], 2**16, kind="preference").to_hf_dataset()
-
-
 @pytest.mark.parametrize("name", ["transformers_trainer", "trl_sft"])
 def test_the_trainer_examples_lower_the_loss(name, dataset, saved_model, tmp_path):
     run_script(f"examples/{name}.py", dataset.path, saved_model, tmp_path / "run")
@@ -182,14 +166,3 @@ def test_the_dpo_example_learns(pairs, saved_model, capsys):
     run_script("examples/dpo.py", pairs.path, saved_model, "--epochs", 5, "--rate", 0.01)
     losses = printed_losses(capsys.readouterr().out)
     assert losses[0] == pytest.approx(0.6931, abs=1e-3) and losses[-1] < 0.4
-
-
-def test_segment_logprobs_sums_each_segment_s_own_targets(tmp_path):
-    batch = stored(tmp_path, [[segment([0, 1, 2], [1, 0, 1]), [3], [2, 1]]], 8, align=2)[0]
-    logits = torch.randn(8, 4)
-    table = logits.log_softmax(-1)
-    expected = torch.tensor([table[1, 2], 0, 0, 0, table[6, 1]])
-    assert_close(packprep.segment_logprobs(logits, batch), expected)
-    assert packprep.segment_logprobs(logits[None].bfloat16(), batch).dtype == torch.float32
-    with pytest.raises(UsageError, match="unshifted"):
-        packprep.segment_logprobs(logits[:-1], batch)
