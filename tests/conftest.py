@@ -1,5 +1,7 @@
+import gc
 import itertools
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -73,6 +75,17 @@ def bucket(s3_server):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not import_module("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_configure():
+    # Imports leave millions of objects, and each full collection walks them all.
+    gc.set_threshold(100_000)
+    # A shell's background jobs ignore Ctrl-C, and so would the builds that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_addoption(parser):

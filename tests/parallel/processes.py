@@ -4,6 +4,7 @@ A fork copies every lock that another thread holds, and pytest's process gathers
 the tests before. So whatever forks, such as ranks or a loader's workers, starts in a new one.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -75,6 +76,7 @@ def _one_rank(rank, size, folder, finished, function, args):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # As in conftest.py.
     file = Path(sys.argv[1])
     function, args = pickle.loads(file.read_bytes())
     file.write_bytes(pickle.dumps(function(*args)))
