@@ -17,7 +17,8 @@ from tokenizers import Tokenizer
 
 import packprep
 from packprep.pipeline.build.job import Job
-from packprep.pipeline.options import Options
+from packprep.pipeline.options import read_keywords
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.runtime.sizes import Sizes
 from tests.support import ROOT
 
@@ -65,17 +66,11 @@ def build(folder, records, **options):
     return folder / "out", packprep.build(path, folder / "out", **options)
 
 
-def build_in_pieces(inputs, out, *, workers=1, sizes=None, tokenizer=TINY, job=None, **options):
+def build_in_pieces(inputs, out, *, sizes=None, observer=None, **keywords):
     """A build whose work is divided as a large corpus's would be."""
-    return Job(
-        inputs=[str(inputs)],
-        output=out,
-        tokenizer=str(tokenizer),
-        options=Options(**{"seq_len": 64} | options),
-        workers=workers,
-        sizes=Sizes(**SMALL | (sizes or {})),
-        **job or {},
-    ).run()
+    options, settings = read_keywords(**{"seq_len": 64, "workers": 1, "tokenizer": TINY} | keywords)
+    sizes = Sizes(**SMALL | (sizes or {}))
+    return Job([str(inputs)], out, options, settings, sizes, observer or Observer()).run()
 
 
 def run_cli(*arguments, **options):

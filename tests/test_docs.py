@@ -18,9 +18,9 @@ import pytest
 
 import packprep
 from packprep.cli.main import COMMANDS, command_parser, run
-from packprep.pipeline.options import CHOICES
 from tests.building import CHATML, TINY, tiny
 from tests.cli.calling import flags_of
+from tests.flag_table import table_of_flags
 from tests.pages import PAGES, anchors, blocks, prose, section
 from tests.support import ROOT
 
@@ -162,10 +162,11 @@ def test_the_reference_has_every_flag_and_no_other(command):
     assert listed - shared == flags_of(command) - shared
 
 
-def test_the_reference_has_every_choice_and_extra():
-    assert {value for values in CHOICES.values() for value in values} <= quoted(
-        section(REFERENCE, "build")
-    )
+def test_the_table_of_flags_is_current():
+    assert table_of_flags() in REFERENCE.read_text(), "Run: python -m tests.flag_table"
+
+
+def test_the_reference_has_every_extra():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert project["optional-dependencies"].keys() <= quoted(section(REFERENCE, "Installing"))
 

@@ -149,7 +149,10 @@ def test_the_names():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_signatures(name):
-    assert parameters(getattr(packprep, name)) == FUNCTIONS[name]
+    # The order of those after the star means nothing.
+    found, wanted = (x.split("*, ") for x in (parameters(getattr(packprep, name)), FUNCTIONS[name]))
+    assert found[0] == wanted[0]
+    assert sorted(found[-1].split(", ")) == sorted(wanted[-1].split(", "))
 
 
 @pytest.mark.parametrize("name", MEMBERS)

@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
-from packprep.cli.flags import add_build_flags, add_choice
+from packprep.cli.flags import add_options
 from packprep.cli.progress import choose_observer
 from packprep.cli.report import summary
 from packprep.formats.manifest import read_manifest
@@ -14,13 +14,8 @@ from packprep.storage.paths import as_location
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s INPUT... -o OUT --tokenizer NAME_OR_PATH --seq-len N [flags]"
-    add = parser.add_argument
+    add = add_options(parser)["main options"].add_argument
     add("-o", "--output", required=True, metavar="OUT", help="the dataset's folder or URL")
-    add("--seq-len", required=True, type=int, metavar="N", help="tokens in a row")
-    add_build_flags(parser)
-    add("--scheduler", metavar="ADDRESS", help="run on a Dask cluster")
-    add("--overwrite", action="store_true", help="replace the dataset in OUT")
-    add_choice(parser, "strategy", "how rows are filled")
 
 
 def run(*, output: str, **flags: Any) -> int:

@@ -4,26 +4,24 @@ import json
 import math
 import signal
 from argparse import ArgumentParser
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from packprep.cli.flags import add_build_flags
+from packprep.cli.flags import add_options
 from packprep.cli.progress import choose_observer
 from packprep.cli.report import comparison
 from packprep.errors import UsageError
-from packprep.pipeline.options import Options, check_number
+from packprep.pipeline.options import check_number, read_keywords
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s INPUT... --tokenizer NAME_OR_PATH --seq-len N,N,... [flags]"
-    add = parser.add_argument
+    groups = add_options(parser, without=("seq_len", "strategy", "scheduler", "overwrite"))
+    add = groups["main options"].add_argument
     add("--seq-len", required=True, metavar="N,N,...", help="the row lengths to compare")
     add("--strategy", metavar="NAME,...", help="those to compare (default: all that suit)")
     add("--batch-size", type=int, metavar="N", help="rows in a step, over all devices")
     add("--sample", type=float, metavar="MB", help="estimate from this much of the input")
     add("--json", dest="as_json", action="store_true", help="print JSON")
-    add_build_flags(parser)
 
 
 def run(
@@ -34,13 +32,8 @@ def run(
     batch_size: int | None = None,
     sample: float | None = None,
     as_json: bool = False,
-    tokenizer: str | None = None,
-    field: Sequence[str] = (),
-    template_var: Sequence[str] = (),
-    chat_template: str | None = None,
     **flags: Any,
 ) -> int:
-    from packprep.pipeline.api import parse_fields, parse_template_vars
     from packprep.pipeline.forecast.forecast import Forecast
 
     if batch_size is not None:
@@ -48,25 +41,17 @@ def run(
     if sample is not None and not 0 < sample < math.inf:
         raise UsageError(f"--sample is {sample:g}. Give a number of megabytes above 0.")
     lengths = _lengths(seq_len)
-    others = {name: flags.pop(name) for name in ("eos_token", "engine", "workers") if name in flags}
-    options = Options(
-        seq_len=lengths[0],
-        fields=parse_fields(field),
-        template_vars=parse_template_vars(template_var),
-        **flags,
-    )
+    options, settings = read_keywords(seq_len=lengths[0], **flags)
     # Unwinding removes the working files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     result = Forecast(
         inputs=inputs,
-        tokenizer=tokenizer,
         options=options,
+        settings=settings,
         seq_lens=lengths,
         strategies=() if strategy is None else [name.strip() for name in strategy.split(",")],
         sample_bytes=sample and sample * 1e6,
-        chat_template=None if chat_template is None else Path(chat_template),
         observer=choose_observer(),
-        **others,
     ).run()
     for entry in result["plans"]:
         entry["steps"] = batch_size and -(-entry["rows"] // batch_size)

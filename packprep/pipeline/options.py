@@ -1,78 +1,223 @@
-"""The options of a build that decide its bytes, checked once."""
+"""Every option of a build, declared once with its default, its help and its check.
+
+The command's flags, the keywords of `packprep.build` and the reference's table follow from the two
+classes here. `max_doc_len` is `--max-doc-len` on the command line, and `max_doc_len=` in Python.
+"""
+
+# ruff: noqa: RUF009 (these calls return dataclass fields)
 
 import codecs
 import datetime
 import json
 import operator
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 from packprep.errors import UsageError
 
-CHOICES = {
-    "kind": ("auto", "text", "completion", "chat", "preference", "tokens"),
-    "format": ("auto", "jsonl", "json", "csv", "tsv", "raw-tsv", "lines", "paragraphs", "files"),
-    "overflow": ("split", "drop", "keep-start", "keep-end", "keep-turns", "error"),
-    "train_on": ("assistant", "last", "all"),
-    "special_tokens": ("text", "parse"),
-    "strategy": ("optimal", "bfd", "sequential", "concat"),
-    "on_bad_record": ("error", "skip"),
-    "engine": ("auto", "hf"),
-}
-DEFAULT_STRATEGY = "optimal"
-# Not today's: the same input must give the same bytes tomorrow.
-DEFAULT_DATE = "2026-01-01"
 # Offsets within a shard are 32-bit.
 MAX_SEQ_LEN = 2**30
 
 
+@dataclass(frozen=True)
+class Option:
+    group: str
+    # How its value is written. A switch has none, and N is a whole number.
+    metavar: str | None
+    help: str
+    # (keyword, value, the options checked so far) -> the value to use
+    check: Callable[[str, Any, Any], Any] | None
+    # MISSING if the option is required, and () if it can be repeated.
+    default: Any = None
+    # Declared only where it differs from the attribute's name.
+    keyword: str = ""
+
+    @property
+    def choices(self) -> list[str]:
+        return (self.metavar or "").split("|")
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Declares the options that `--help` lists under one title."""
+
+    title: str
+
+    def option(self, metavar: str | None, help: str, check: Any = None, **rest: Any) -> Any:
+        option = Option(self.title, metavar, help, check, **rest)
+        return field(default=option.default, metadata={"option": option})
+
+    def choice(self, choices: str, help: str, **rest: Any) -> Any:
+        """The first is the default, unless another is given."""
+
+        def check(keyword: str, value: object, _: Any) -> object:
+            if value not in choices.split("|"):
+                listed = choices.replace("|", ", ")
+                raise UsageError(f"{flag(keyword)} is {value!r}. Choose from: {listed}.")
+            return value
+
+        return self.option(choices, help, check, **{"default": choices.split("|")[0]} | rest)
+
+    def number(self, low: int, high: int | None, help: str, **rest: Any) -> Any:
+        """Without `high`, the limit is the row's length."""
+
+        def check(keyword: str, value: Any, options: Any) -> int:
+            return check_number(keyword, value, low, high or options.seq_len)
+
+        return self.option("N", help, check, **rest)
+
+
+GROUPS = ("main options", "reading", "tokenizing", "chats", "packing", "running")
+_MAIN, _READING, _TOKENIZING, _CHATS, _PACKING, _RUNNING = map(_Group, GROUPS)
+
+
+def flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def check_number(keyword: str, value: Any, low: int, high: int) -> int:
+    try:
+        if low <= operator.index(value) <= high:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise UsageError(f"{flag(keyword)} is {value!r}. Give a whole number from {low:,} to {high:,}.")
+
+
+def check_path(keyword: str, value: object, _: Any = None) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{keyword} is a {type(value).__name__}. Give a name or a path.")
+    text = str(os.fspath(value))
+    if not text or any("\ud800" <= character <= "\udfff" for character in text):
+        raise UsageError(f"{keyword} is {text!r}. Give a name that is UTF-8 and not empty.")
+    return text
+
+
+def _check_encoding(keyword: str, name: str, _: Any) -> str:
+    try:
+        "a".encode(name)  # Unlike a look-up, this refuses codecs such as base64.
+        usual = codecs.lookup(name).name
+        codecs.decode(b"\xff", usual, "ignore")
+    except (LookupError, TypeError, ValueError):
+        raise UsageError(f"--encoding is {name!r}. Give one such as cp1252 or shift_jis.") from None
+    # A byte order mark overrides this.
+    return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(usual, usual)
+
+
+def _check_date(keyword: str, date: str, _: Any) -> str:
+    try:
+        datetime.date.fromisoformat(date)
+    except (TypeError, ValueError):
+        raise UsageError(f"{flag(keyword)} is {date!r}. Write it as YYYY-MM-DD.") from None
+    return date
+
+
+def _check_pairs(keyword: str, given: Any, _: Any) -> dict[str, Any]:
+    """["a=b"] -> {"a": "b"}. A dict stays as it is."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    pairs: dict[str, str] = {}
+    for item in [given] if given and isinstance(given, str) else given or ():
+        name, equals, value = item.partition("=")
+        if not (name and equals):
+            form = OPTIONS[keyword].metavar
+            raise UsageError(f"{flag(keyword)} is {item!r}. Write it as {form}.")
+        if pairs.setdefault(name, value) != value:
+            raise UsageError(f"{flag(keyword)} sets {name} twice. Give it once.")
+    return pairs
+
+
+def _check_variables(keyword: str, given: Any, options: Any) -> dict[str, Any]:
+    variables = _check_pairs(keyword, given, options)
+    if not isinstance(given, Mapping):
+        variables = {name: _json_or_text(text) for name, text in variables.items()}
+    try:
+        json.dumps(variables)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Template variables must be JSON values: {error}.") from None
+    return variables
+
+
+def _json_or_text(text: str) -> Any:
+    # As a string, "False" would be true in a template.
+    python = {"True": True, "False": False, "None": None}
+    try:
+        return python[text] if text in python else json.loads(text)
+    except ValueError:
+        return text
+
+
+class _Checked:
+    def __post_init__(self: Any) -> None:
+        for name, option in _declared(type(self)).items():
+            value = getattr(self, name)
+            if option.check and (value is not None or option.default is not None):
+                object.__setattr__(self, name, option.check(option.keyword, value, self))
+
+
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    seq_len: int
-    kind: str = "auto"
-    fields: dict[str, str] = field(default_factory=dict)
-    format: str = "auto"
-    encoding: str | None = None
-    config: str | None = None
-    split: str | None = None
-    overflow: str | None = None
-    max_doc_len: int | None = None
-    train_on: str = "assistant"
-    template_vars: dict[str, Any] = field(default_factory=dict)
-    template_date: str = DEFAULT_DATE
-    special_tokens: str = "text"
-    strategy: str = DEFAULT_STRATEGY
-    max_docs_per_row: int | None = None
-    align: int = 1
-    on_bad_record: str = "error"
-    seed: int = 0
+class Options(_Checked):
+    """Those that the manifest records. With the inputs and tokenizer, they decide every byte."""
 
-    def __post_init__(self) -> None:
-        for name in CHOICES:
-            if hasattr(self, name) and (name, getattr(self, name)) != ("overflow", None):
-                check_choice(name, getattr(self, name))
-        self._number("seq_len", 2, MAX_SEQ_LEN)
-        self._number("align", 1, self.seq_len)
-        self._number("seed", 0, 2**63 - 1)
-        if self.max_doc_len is not None:
-            self._number("max_doc_len", 2, self.seq_len)
-        if self.max_docs_per_row is not None:
-            self._number("max_docs_per_row", 1, MAX_SEQ_LEN)
-        if self.encoding is not None:
-            object.__setattr__(self, "encoding", _check_encoding(self.encoding))
-        try:
-            datetime.date.fromisoformat(self.template_date)
-        except (TypeError, ValueError):
-            raise UsageError(
-                f"--template-date is {self.template_date!r}. Write it as YYYY-MM-DD."
-            ) from None
-        try:
-            json.dumps(self.template_vars)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"Template variables must be JSON values: {error}.") from None
+    seq_len: int = _MAIN.number(2, MAX_SEQ_LEN, "tokens in a row", default=MISSING)
 
-    def _number(self, name: str, low: int, high: int) -> None:
-        object.__setattr__(self, name, check_number(name, getattr(self, name), low, high))
+    kind: str = _READING.choice(
+        "auto|text|completion|chat|preference|tokens", "what the records are"
+    )
+    fields: dict[str, str] = _READING.option(
+        "ROLE=COLUMN",
+        "names a column, as in text=content",
+        _check_pairs,
+        default=(),
+        keyword="field",
+    )
+    format: str = _READING.choice(
+        "auto|jsonl|json|csv|tsv|raw-tsv|lines|paragraphs|files", "how files hold records"
+    )
+    encoding: str | None = _READING.option(
+        "NAME", "if not UTF-8 or UTF-16, such as cp1252", _check_encoding
+    )
+    config: str | None = _READING.option("NAME", "a Hugging Face dataset's config")
+    split: str | None = _READING.option("NAME", "its split (default: the only one, or train)")
+    on_bad_record: str = _READING.choice("error|skip", "stop, or count it and go on")
+
+    special_tokens: str = _TOKENIZING.choice("text|parse", "control tokens typed inside content")
+
+    train_on: str = _CHATS.choice("assistant|last|all", "which turns are trained")
+    template_vars: dict[str, Any] = _CHATS.option(
+        "NAME=VALUE",
+        "a variable for the template: JSON or text",
+        _check_variables,
+        default=(),
+        keyword="template_var",
+    )
+    # Not today's: the same input must give the same bytes tomorrow.
+    template_date: str = _CHATS.option(
+        "YYYY-MM-DD", "the date that templates see", _check_date, default="2026-01-01"
+    )
+
+    strategy: str = _PACKING.choice("optimal|bfd|sequential|concat", "how rows are filled")
+    overflow: str | None = _PACKING.choice(
+        "split|drop|keep-start|keep-end|keep-turns|error",
+        "for long documents (default: split text, drop the rest)",
+        default=None,
+    )
+    max_doc_len: int | None = _PACKING.number(2, None, "the longest segment (default: --seq-len)")
+    max_docs_per_row: int | None = _PACKING.number(
+        1, MAX_SEQ_LEN, "the most documents in a row; a pair counts as one"
+    )
+    align: int = _PACKING.number(
+        1, None, "leave room to pad segments to a multiple of N", default=1
+    )
+    seed: int = _PACKING.number(
+        0, 2**63 - 1, "orders rows, and documents of equal length", default=0
+    )
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(asdict(self), sort_keys=True)))
 
     @property
     def row_capacity(self) -> int:
@@ -105,33 +250,44 @@ class Options:
             )
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+@dataclass(frozen=True, kw_only=True)
+class Settings(_Checked):
+    """The other options: where the tokenizer and template are found, and how the work is run."""
+
+    tokenizer: str | None = _MAIN.option(
+        "NAME_OR_PATH", "a Hub name, folder or tokenizer.json; not needed for token ids", check_path
+    )
+    workers: int | None = _RUNNING.number(
+        1, 4096, "local processes (default: one a core, at most one a GiB)"
+    )
+    eos_token: str | None = _TOKENIZING.option("TEXT", "the EOS, in place of the tokenizer's")
+    engine: str = _TOKENIZING.choice("auto|hf", "hf uses only the tokenizers library")
+    chat_template: Path | None = _CHATS.option(
+        "FILE", "a template in place of the tokenizer's", lambda _, path, __: Path(path)
+    )
+    scheduler: Any = _RUNNING.option("ADDRESS", "run on a Dask cluster")
+    overwrite: bool = _RUNNING.option(None, "replace the dataset in OUT", default=False)
 
 
-def check_choice(name: str, value: object) -> None:
-    if value not in CHOICES[name]:
-        raise UsageError(f"{flag(name)} is {value!r}. Choose from: {', '.join(CHOICES[name])}.")
+def _declared(holder: type) -> dict[str, Option]:
+    options = {entry.name: entry.metadata["option"] for entry in fields(holder)}
+    return {name: replace(own, keyword=own.keyword or name) for name, own in options.items()}
 
 
-def _check_encoding(name: str) -> str:
-    try:
-        "a".encode(name)  # Unlike a look-up, this refuses codecs such as base64.
-        usual = codecs.lookup(name).name
-        codecs.decode(b"\xff", usual, "ignore")
-    except (LookupError, TypeError, ValueError):
-        raise UsageError(f"--encoding is {name!r}. Give one such as cp1252 or shift_jis.") from None
-    # A byte order mark overrides this.
-    return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(usual, usual)
+# By keyword
+OPTIONS = {own.keyword: own for own in (_declared(Options) | _declared(Settings)).values()}
 
 
-def check_number(name: str, value: Any, low: int, high: int) -> int:
-    try:
-        if low <= operator.index(value) <= high:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise UsageError(f"{flag(name)} is {value!r}. Give a whole number from {low:,} to {high:,}.")
+def read_keywords(**keywords: Any) -> tuple[Options, Settings]:
+    """Checks the keywords of a call, or the flags of a command."""
+    if unknown := sorted(keywords.keys() - OPTIONS):
+        raise TypeError(f"build() got an unexpected keyword argument {unknown[0]!r}")
+
+    def make(holder: type) -> Any:
+        own = _declared(holder).items()
+        return holder(**{name: keywords[o.keyword] for name, o in own if o.keyword in keywords})
+
+    return make(Options), make(Settings)
 
 
 def fold(name: object) -> str:

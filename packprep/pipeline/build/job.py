@@ -1,9 +1,7 @@
 """One build from start to finish: check the request, run the stages, publish."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from packprep.errors import PackprepError
@@ -19,7 +17,7 @@ from packprep.pipeline.inputs import (
     inspect_inputs,
     make_chunks,
 )
-from packprep.pipeline.options import Options, check_choice, check_number
+from packprep.pipeline.options import Options, Settings
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.runtime.cluster import Cluster
 from packprep.pipeline.runtime.pool import Pool, default_workers
@@ -36,25 +34,16 @@ from packprep.version import __version__
 _WORTH_RESUMING = 1 << 30
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Job:
     inputs: Sequence[Any]
     output: Location
-    tokenizer: str | None
     options: Options
-    eos_token: str | None = None
-    chat_template: Path | None = None
-    engine: str = "auto"
-    workers: int | None = None
-    scheduler: Any = None
-    overwrite: bool = False
+    settings: Settings
     sizes: Sizes = field(default_factory=Sizes)
     observer: Observer = field(default_factory=Observer)
 
     def run(self) -> Manifest:
-        check_choice("engine", self.engine)
-        if self.workers is not None:
-            check_number("workers", self.workers, 1, 4096)
         try:
             found = find_inputs(self.inputs, self.output, self.options, self.observer)
             with claim_output(self.output) as output:
@@ -69,15 +58,15 @@ class Job:
         return manifest
 
     def _executor(self, input_bytes: int) -> Pool | Cluster:
-        if self.scheduler is not None:
-            return Cluster(self.scheduler, self.observer)
+        if self.settings.scheduler is not None:
+            return Cluster(self.settings.scheduler, self.observer)
         chunks = -(-input_bytes // self.sizes.chunk_bytes(input_bytes))
         # One chunk is not worth a worker.
-        workers = min(self.workers or default_workers(), chunks) if chunks > 1 else 0
+        workers = min(self.settings.workers or default_workers(), chunks) if chunks > 1 else 0
         return Pool(workers, preload=[Encode.__module__])
 
     def _build(self, found: list[Found], output: Output) -> Manifest:
-        old = output.existing(self.overwrite)
+        old = output.existing(self.settings.overwrite)
         # The workers start up while the inputs are inspected and the tokenizer is fetched.
         with self._executor(sum(item.bytes for item in found)) as executor:
             sources = inspect_inputs(found, self.options, output.work, self.observer)
@@ -85,13 +74,10 @@ class Job:
             prepared = prepare(
                 sources,
                 self.options,
-                tokenizer=self.tokenizer,
-                eos_token=self.eos_token,
-                chat_template=self.chat_template,
-                engine=self.engine,
+                self.settings,
             )
             request = self._request(kind, sources, prepared)
-            if old and not self.overwrite:
+            if old and not self.settings.overwrite:
                 self._require_same(old, request)
                 return old
             try:
@@ -155,7 +141,7 @@ class Job:
             "packprep_version": __version__,
             "kind": kind,
             "labelled": any(source.shape and source.shape.labelled for source in sources),
-            "options": json.loads(json.dumps(asdict(self.options), sort_keys=True)),
+            "options": self.options.to_json(),
             "tokenizer": prepared.recipe.tokenizer,
             "template": prepared.template,
             "inputs": [

@@ -12,7 +12,7 @@ from packprep.errors import PackprepError
 from packprep.pipeline.inputs import Found, Source, dataset_kind, find_inputs, make_chunks
 from packprep.pipeline.inputs.examine import Examiner
 from packprep.pipeline.inputs.sampling import Pick, Sample, draw
-from packprep.pipeline.options import CHOICES, Options, check_choice, check_number
+from packprep.pipeline.options import OPTIONS, Options, Settings
 from packprep.pipeline.progress.observer import Advance, Observer
 from packprep.pipeline.readers import dataset
 from packprep.pipeline.runtime.pool import Pool, default_workers
@@ -32,24 +32,17 @@ from packprep.storage.paths import as_location, write_whole
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
     inputs: Sequence[Any]
-    tokenizer: str | None
+    settings: Settings
     # Its length and strategy give way to the next two.
     options: Options
     seq_lens: Sequence[int]
     # If empty, all that suit the records.
     strategies: Sequence[str] = ()
     sample_bytes: float | None = None
-    eos_token: str | None = None
-    chat_template: Path | None = None
-    engine: str = "auto"
-    workers: int | None = None
     sizes: Sizes = field(default_factory=Sizes)
     observer: Observer = field(default_factory=Observer)
 
     def run(self) -> dict[str, Any]:
-        check_choice("engine", self.engine)
-        if self.workers is not None:
-            check_number("workers", self.workers, 1, 4096)
         self._candidates(self.strategies or [self.options.strategy])  # Before any slow work.
         try:
             with tempfile.TemporaryDirectory(prefix="packprep-plan-") as folder:
@@ -73,7 +66,7 @@ class Forecast:
         sides = 2 if dataset_kind(sources) == "preference" and not labelled else 1
         kinds = {source.number: _kinds(source) for source in sources}
         text = all(own <= {"text"} for own in kinds.values())
-        usable = [name for name in CHOICES["strategy"] if text or name != "concat"]
+        usable = [name for name in OPTIONS["strategy"].choices if text or name != "concat"]
         candidates = self._candidates(self.strategies or usable)
         variants = {_variant(options): options for options in candidates}
         for source in sources:
@@ -84,10 +77,7 @@ class Forecast:
         prepared = prepare(
             sources,
             next(iter(variants.values())),
-            tokenizer=self.tokenizer,
-            eos_token=self.eos_token,
-            chat_template=self.chat_template,
-            engine=self.engine,
+            self.settings,
         )
         if prepared.remark:
             self.observer.note(prepared.remark)
@@ -161,7 +151,7 @@ class Forecast:
     def _measure(self, tasks: list[Measure], work: Path, sample: Sample | None) -> list[Encoded]:
         """What each variant's encode stage would hand on."""
         measured = [Encoded() for _ in tasks[0].variants]
-        workers = min(self.workers or default_workers(), len(tasks))
+        workers = min(self.settings.workers or default_workers(), len(tasks))
         try:
             with (
                 Pool(workers if len(tasks) > 1 else 0) as pool,

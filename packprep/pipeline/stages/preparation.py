@@ -2,14 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import TOKENIZER, Manifest, read_manifest
 from packprep.pipeline.inputs import Source
 from packprep.pipeline.kinds.recipe import Recipe
-from packprep.pipeline.options import Options
+from packprep.pipeline.options import Options, Settings
 from packprep.pipeline.readers import dataset
 from packprep.pipeline.stages.encode import may_be_masked, needs_tokenizer
 from packprep.pipeline.tokenizing.spec import load_spec, read_template
@@ -28,30 +27,20 @@ class Prepared:
     remark: str | None = None
 
 
-def prepare(
-    sources: list[Source],
-    options: Options,
-    *,
-    tokenizer: str | None,
-    eos_token: str | None,
-    chat_template: Path | None,
-    engine: str,
-) -> Prepared:
+def prepare(sources: list[Source], options: Options, settings: Settings) -> Prepared:
     built = [
         (s.path, read_manifest(as_location(s.path))) for s in sources if s.format == dataset.FORMAT
     ]
     raw = list(filter(needs_tokenizer, sources))
-    if tokenizer is None and raw:
+    if settings.tokenizer is None and raw:
         raise UsageError(
             f"{raw[0].path} is not tokenized. Give --tokenizer: a Hub name such as "
             "openai-community/gpt2, a model folder, or a tokenizer.json."
         )
-    # Beside --tokenizer, --eos-token also says which token that tokenizer's EOS is.
-    _refuse_unused(sources, options, bool(raw), None if tokenizer else eos_token, chat_template)
-    if tokenizer is None:
-        prepared = _inherit(built, options)
-    else:
-        prepared = _load(tokenizer, raw, built, options, eos_token, chat_template, engine)
+    _refuse_unused(sources, options, settings, bool(raw))
+    prepared = (
+        _load(raw, built, options, settings) if settings.tokenizer else _inherit(built, options)
+    )
     info = prepared.recipe.tokenizer
     for path, manifest in built:
         if info and manifest.tokenizer and manifest.tokenizer.vocab_hash != info.vocab_hash:
@@ -62,16 +51,15 @@ def prepare(
     return prepared
 
 
-def _refuse_unused(
-    sources: list[Source], options: Options, raw: bool, eos: str | None, template: Path | None
-) -> None:
+def _refuse_unused(sources: list[Source], options: Options, settings: Settings, raw: bool) -> None:
     """The manifest would otherwise claim that they were applied."""
     fixed = any(may_be_masked(source) and not needs_tokenizer(source) for source in sources)
     only_built = all(source.format == dataset.FORMAT for source in sources)
     unused = {
         "--train-on": fixed and options.train_on != "assistant",
-        "--eos-token": not raw and eos is not None,
-        "--chat-template": not raw and template is not None,
+        # Beside --tokenizer, it also says which token that tokenizer's EOS is.
+        "--eos-token": not settings.tokenizer and settings.eos_token is not None,
+        "--chat-template": not raw and settings.chat_template is not None,
         "--template-var": not raw and options.template_vars,
         "--special-tokens": not raw and options.special_tokens != "text",
         "--field": only_built and options.fields,
@@ -100,16 +88,11 @@ def _shared_template(built: list[tuple[str, Manifest]]) -> dict[str, Any] | None
 
 
 def _load(
-    name: str,
-    raw: list[Source],
-    built: list[tuple[str, Manifest]],
-    options: Options,
-    eos_token: str | None,
-    chat_template: Path | None,
-    engine: str,
+    raw: list[Source], built: list[tuple[str, Manifest]], options: Options, settings: Settings
 ) -> Prepared:
+    name, chat_template, engine = str(settings.tokenizer), settings.chat_template, settings.engine
     chats = [source for source in raw if source.shape and source.shape.templated]
-    spec = load_spec(name, eos_token, templates=bool(chats))
+    spec = load_spec(name, settings.eos_token, templates=bool(chats))
     templates = {"default": read_template(chat_template)} if chat_template else spec.templates
     if chats and not templates:
         raise UsageError(

@@ -39,8 +39,8 @@ def move(self, *arguments, original=Output._move):
 
 
 Output._move = move
-job = {"observer": Stalling(), "overwrite": True, "scheduler": next(iter(scheduler), None)}
+keywords = {"observer": Stalling(), "overwrite": True, "scheduler": next(iter(scheduler), None)}
 try:
-    build_in_pieces(source, as_location(out), workers=2, job=job)
+    build_in_pieces(source, as_location(out), workers=2, **keywords)
 except PackprepError as error:
     sys.exit(f"error: {error}")

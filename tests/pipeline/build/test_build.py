@@ -11,7 +11,7 @@ import pytest
 import packprep
 from packprep.pipeline.accounting.histogram import Histogram
 from packprep.pipeline.accounting.statistics import padded_slots
-from packprep.pipeline.options import CHOICES
+from packprep.pipeline.options import OPTIONS
 from tests.building import (
     EOS,
     TINY,
@@ -28,7 +28,7 @@ from tests.building import (
     write_jsonl,
 )
 
-STRATEGIES = CHOICES["strategy"]
+STRATEGIES = OPTIONS["strategy"].choices
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -95,7 +95,7 @@ def test_rows_are_not_stored_by_length_and_follow_the_seed(tmp_path):
 def test_bytes_depend_on_neither_workers_nor_engine(tmp_path):
     path = write_jsonl(tmp_path / "data.jsonl", random_texts(200))
     manifest = build_in_pieces(path, tmp_path / "one")
-    build_in_pieces(path, tmp_path / "three", workers=3, job={"engine": "hf"})
+    build_in_pieces(path, tmp_path / "three", workers=3, engine="hf")
     assert len(manifest.shards) > 3
     assert stored_bytes(tmp_path / "one") == stored_bytes(tmp_path / "three")
 
@@ -222,3 +222,8 @@ def test_every_shard_mixes_a_corpus_that_is_sorted_by_source(tmp_path, strategy)
     for shard in manifest.shards:
         docs = [doc for _ in range(shard.rows) for doc in next(rows)["doc_ids"]]
         assert {doc // 1000 for doc in docs} == {0, 1, 2, 3} or shard.rows < 10
+
+
+def test_a_misspelt_keyword_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'sead'"):
+        build(tmp_path, ["a"], sead=1)

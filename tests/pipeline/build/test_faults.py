@@ -133,13 +133,13 @@ def test_a_full_disk_at_any_write_loses_neither_dataset(tmp_path, monkeypatch):
     for failing_write in range(1, 99):
         seed, budget[0] = failing_write % 2, failing_write
         try:
-            build_in_pieces(source, out, seed=seed, job={"overwrite": True})
+            build_in_pieces(source, out, seed=seed, overwrite=True)
             break
         except PackprepError as error:
             assert "No space left" in str(error)
         visible = {name: data for name, data in stored_bytes(out).items() if WORK not in name}
         assert visible == versions[1 - seed]
-        build_in_pieces(source, out, seed=seed, job={"overwrite": True})
+        build_in_pieces(source, out, seed=seed, overwrite=True)
         assert stored_bytes(out) == versions[seed]
     assert 12 < failing_write < 98
 
@@ -147,7 +147,7 @@ def test_a_full_disk_at_any_write_loses_neither_dataset(tmp_path, monkeypatch):
 def test_a_second_build_into_the_folder_is_refused(tmp_path, source, clean):
     with stalled_build(source, tmp_path / "out", "Writing", 1) as process:
         with pytest.raises(PackprepError, match="Another build"):
-            build_in_pieces(source, tmp_path / "out", seed=1, job={"overwrite": True})
+            build_in_pieces(source, tmp_path / "out", seed=1, overwrite=True)
         process.communicate()
     assert stored_bytes(tmp_path / "out") == clean
 

@@ -56,7 +56,7 @@ def test_a_build_in_a_bucket_gives_the_bytes_of_a_local_one(tmp_path, bucket, st
 
 def test_masks_survive_a_store_that_often_fails(tmp_path, bucket):
     source = write_jsonl(tmp_path / "data.jsonl", random_pairs(12))
-    options = {"job": {"chat_template": chatml(tmp_path)}, "seq_len": 256}
+    options = {"chat_template": chatml(tmp_path), "seq_len": 256}
     build_in_pieces(source, tmp_path / "out", **options)
     bucket.become_flaky()
     build_in_pieces(source, bucket.url / "out", **options)
@@ -115,7 +115,7 @@ def test_overwriting_in_a_bucket_removes_old_shards_and_nothing_else(tmp_path, b
     out, small = bucket.url / "out", write_jsonl(tmp_path / "small.jsonl", ["a"])
     build_in_pieces(source, out)
     (out / "notes.txt").write_bytes(b"mine")
-    build_in_pieces(small, out, job={"overwrite": True})
+    build_in_pieces(small, out, overwrite=True)
     build_in_pieces(small, tmp_path / "out")
     assert remote_bytes(out) == stored_bytes(tmp_path / "out") | {"notes.txt": b"mine"}
 

@@ -9,7 +9,7 @@ import pytest
 import packprep
 from packprep.pipeline.forecast.forecast import Forecast
 from packprep.pipeline.inputs import examine, sampling
-from packprep.pipeline.options import Options
+from packprep.pipeline.options import read_keywords
 from packprep.pipeline.readers import streams
 from packprep.pipeline.runtime.sizes import Sizes
 from packprep.pipeline.tokenizing.encoder import Encoder
@@ -45,11 +45,14 @@ CASES = [
 ]
 
 
-def forecast(inputs, seq_lens, *, job=None, **options):
-    job = {"tokenizer": str(TINY), "workers": 1} | (job or {})
+def forecast(inputs, seq_lens, **keywords):
+    own = {k: keywords.pop(k) for k in ("sizes", "strategies", "sample_bytes") if k in keywords}
     inputs = list(map(str, inputs if isinstance(inputs, list) else [inputs]))
-    options = Options(seq_len=seq_lens[0], **options)
-    return Forecast(inputs=inputs, options=options, seq_lens=seq_lens, **job).run()
+    keywords = {"tokenizer": TINY, "workers": 1} | keywords
+    options, settings = read_keywords(seq_len=seq_lens[0], **keywords)
+    return Forecast(
+        inputs=inputs, options=options, settings=settings, seq_lens=seq_lens, **own
+    ).run()
 
 
 def assert_equal(plan, stats):
@@ -73,7 +76,7 @@ def template_for(name, folder):
 @pytest.mark.parametrize(("name", "options"), CASES)
 def test_a_plan_equals_the_build(tmp_path, name, options):
     path, template = write_jsonl(tmp_path / "a.jsonl", RECORDS[name]), template_for(name, tmp_path)
-    result = forecast(path, [100, 203], job=template, **options)
+    result = forecast(path, [100, 203], **template, **options)
     strategies = ["optimal", "bfd", "sequential", "concat"][: 4 if name == "text" else 3]
     assert [plan["strategy"] for plan in result["plans"]] == 2 * strategies
     assert_builds_agree(result, path, tmp_path / "out", tokenizer=TINY, **template, **options)
@@ -85,9 +88,7 @@ def test_a_plan_of_a_dataset_with_losses_equals_its_repacking(tmp_path, caplog, 
     built, before = build(tmp_path, RECORDS[name], **first, **template_for(name, tmp_path))
     assert before["tokens"]["truncated"]
     strategies = ["optimal", "concat" if name == "text" else "sequential"]
-    result = forecast(
-        built, [80, 256], job={"tokenizer": None, "strategies": strategies}, **options
-    )
+    result = forecast(built, [80, 256], **{"tokenizer": None, "strategies": strategies}, **options)
     assert "An earlier build lost" in caplog.text
     assert_builds_agree(result, built, tmp_path / "again", **options)
 
@@ -102,8 +103,8 @@ def test_datasets_and_text_together(tmp_path):
 
 def test_a_corpus_that_is_packed_in_groups(tmp_path):
     path, sizes = write_jsonl(tmp_path / "a.jsonl", random_texts(300)), {"group_segments": 70}
-    job = {"sizes": Sizes(**SMALL | sizes), "strategies": ["optimal", "concat"]}
-    for plan in forecast(path, [64], job=job)["plans"]:
+    keywords = {"sizes": Sizes(**SMALL | sizes), "strategies": ["optimal", "concat"]}
+    for plan in forecast(path, [64], **keywords)["plans"]:
         out = tmp_path / plan["strategy"]
         assert_equal(plan, build_in_pieces(path, out, sizes=sizes, strategy=out.name).stats)
 
@@ -128,7 +129,7 @@ def test_a_text_dataset_is_planned_without_its_tokens(tmp_path):
 
 def test_a_length_that_nothing_fits_gives_no_rows(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", RECORDS["chats"])
-    plan = forecast(path, [4], job={"chat_template": chatml(tmp_path)})["plans"][0]
+    plan = forecast(path, [4], chat_template=chatml(tmp_path))["plans"][0]
     assert (plan["rows"], plan["fill"], plan["drop_reasons"]) == (0, 0, {"too long": 50})
 
 
@@ -174,9 +175,9 @@ def test_a_sample_is_even_over_a_sorted_corpus(tmp_path, format, files):
     if format == "built":
         source = tmp_path / "out"
         size = 2 * packprep.build(tmp_path / "in", source, tokenizer=TINY, seq_len=64)["rows"] * 96
-    job = {"strategies": ["bfd"]}
-    (exact,) = forecast(source, [64], job=job)["plans"]
-    result = forecast(source, [64], job=job | {"sample_bytes": size / 5})
+    keywords = {"strategies": ["bfd"]}
+    (exact,) = forecast(source, [64], **keywords)["plans"]
+    result = forecast(source, [64], **keywords | {"sample_bytes": size / 5})
     (estimate,) = result["plans"]
     assert 500 < result["sample"]["documents"] < 2000
     assert result["sample"]["documents"] / 6000 == pytest.approx(result["sample"]["share"], rel=0.1)
@@ -204,16 +205,16 @@ def test_only_the_sample_is_read(tmp_path, monkeypatch):
     for module in (streams, sampling, examine):
         monkeypatch.setattr(module, "open_file", Counted)
     size = path.stat().st_size
-    forecast(path, [64], job={"strategies": ["bfd"], "sample_bytes": size / 50})
+    forecast(path, [64], **{"strategies": ["bfd"], "sample_bytes": size / 50})
     assert size / 60 < sum(map(len, read)) < size / 5
 
 
 def test_a_sample_of_everything_is_exact(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", RECORDS["text"])
-    assert forecast(path, [64], job={"sample_bytes": 1e9}) == forecast(path, [64])
+    assert forecast(path, [64], sample_bytes=1e9) == forecast(path, [64])
 
 
 def test_a_sample_too_small_for_any_record(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", RECORDS["text"])
     with pytest.raises(packprep.PackprepError, match="larger --sample"):
-        forecast(path, [64], job={"sample_bytes": 0.01})
+        forecast(path, [64], sample_bytes=0.01)

@@ -27,7 +27,7 @@ def build_from(inputs, out, **options):
 def test_parquet_by_row_group(tmp_path):
     table = pa.table({"n": range(120), "Content": TEXTS, "url": [f"u{i}" for i in range(120)]})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=7)
-    build_in_pieces(tmp_path / "a.parquet", tmp_path / "out", fields={"id": "url"})
+    build_in_pieces(tmp_path / "a.parquet", tmp_path / "out", field={"id": "url"})
     assert read_documents(tmp_path / "out") == expected_documents(TEXTS)
     places = [(row["line"], row["id"]) for row in read_table(tmp_path / "out")]
     assert places == [(i + 1, f"u{i}") for i in range(120)]

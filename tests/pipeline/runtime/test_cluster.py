@@ -114,13 +114,13 @@ def test_a_client_builds_chats_to_the_same_bytes_and_no_token_reaches_it(
     tmp_path, dask, monkeypatch
 ):
     source = write_jsonl(tmp_path / "data.jsonl", random_chats(150))
-    job, options = (
+    keywords, options = (
         {"chat_template": chatml(tmp_path)},
         {"sizes": {"group_segments": 50}, "seq_len": 256},
     )
-    build_in_pieces(source, tmp_path / "local", job=job, **options)
+    build_in_pieces(source, tmp_path / "local", **keywords, **options)
     monkeypatch.setattr(tasks, "_commit", lambda *_: pytest.fail("a task ran in the driver"))
-    build_in_pieces(source, tmp_path / "out", job=job | {"scheduler": dask.client}, **options)
+    build_in_pieces(source, tmp_path / "out", **keywords | {"scheduler": dask.client}, **options)
     assert stored_bytes(tmp_path / "out") == stored_bytes(tmp_path / "local")
     assert dask.client.status == "running"
 
@@ -135,21 +135,21 @@ def test_the_command_takes_an_address_and_relative_paths(tmp_path, dask, source)
 
 
 def test_a_cluster_builds_into_a_bucket(dask, bucket, source, clean):
-    build_in_pieces(source, bucket.url / "out", job={"scheduler": dask.client})
+    build_in_pieces(source, bucket.url / "out", scheduler=dask.client)
     assert {file.name: file.read_bytes() for file in (bucket.url / "out").files()} == clean
 
 
 def test_a_bad_record_is_named_from_a_worker(tmp_path, dask):
     source = write_jsonl(tmp_path / "data.jsonl", [*random_texts(99), {"text": None}])
     with pytest.raises(packprep.PackprepError, match=r"data\.jsonl, line 100: "):
-        build_in_pieces(source, tmp_path / "out", job={"scheduler": dask.client})
+        build_in_pieces(source, tmp_path / "out", scheduler=dask.client)
 
 
 def test_a_worker_killed_inside_a_task_costs_only_that_task(tmp_path, dask, source, clean):
     doomed = dask.add_worker(preload=STALL)
     with ThreadPoolExecutor(1) as thread:
-        job = {"scheduler": dask.client}
-        building = thread.submit(build_in_pieces, source, tmp_path / "out", job=job)
+        keywords = {"scheduler": dask.client}
+        building = thread.submit(build_in_pieces, source, tmp_path / "out", **keywords)
         try:
             wait_for(lambda: (dask.folder / "stalled").exists() or building.done())
             assert not building.done()
@@ -164,7 +164,7 @@ def test_after_the_driver_is_killed_the_same_command_resumes(tmp_path, dask, sou
         pass
     assert (tmp_path / "out" / WORK).exists()
     with caplog.at_level("INFO", "packprep"):
-        build_in_pieces(source, tmp_path / "out", job={"scheduler": dask.address})
+        build_in_pieces(source, tmp_path / "out", scheduler=dask.address)
     assert "Resuming" in caplog.text and stored_bytes(tmp_path / "out") == clean
 
 
@@ -175,7 +175,7 @@ def test_a_crash_inside_a_task_is_raised_and_not_waited_for(tmp_path, dask, sour
     faulty = dask.add_worker(preload=crash)
     try:
         with pytest.raises(RuntimeError, match="RecursionError"):
-            build_in_pieces(source, tmp_path / "out", job={"scheduler": dask.client})
+            build_in_pieces(source, tmp_path / "out", scheduler=dask.client)
     finally:
         dask.remove_worker(faulty)
 
@@ -184,7 +184,7 @@ def test_a_worker_with_another_version_is_refused(tmp_path, dask, source):
     stranger = dask.add_worker(preload="import packprep\npackprep.__version__ = '0.0.1'")
     try:
         with pytest.raises(packprep.PackprepError, match=r"has packprep 0\.0\.1"):
-            build_in_pieces(source, tmp_path / "out", job={"scheduler": dask.address})
+            build_in_pieces(source, tmp_path / "out", scheduler=dask.address)
     finally:
         dask.remove_worker(stranger)
     assert not (tmp_path / "out").exists()
