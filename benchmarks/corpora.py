@@ -4,7 +4,8 @@ import json
 import random
 from itertools import count
 
-from packprep.pipeline.inputs import find_inputs, inspect_inputs
+from packprep.pipeline.inputs.examine import inspect_inputs
+from packprep.pipeline.inputs.find import find_inputs
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS

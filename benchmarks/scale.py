@@ -20,11 +20,15 @@ import numpy as np
 from measure import folder_bytes, print_table, run
 
 import packprep
+from packprep.formats.columns import COLUMNS
 from packprep.pipeline.options import Options
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.runtime.pool import Pool, default_workers
 from packprep.pipeline.runtime.sizes import Sizes
-from packprep.pipeline.stages import chunk, plan
-from packprep.pipeline.stages.grouping import plan_all
+from packprep.pipeline.runtime.tasks import Runtime
+from packprep.pipeline.stages.encode.files import SEGMENTS, Chunk, segment_dtype
+from packprep.pipeline.stages.pack import pack_all, row_ledger
+from packprep.pipeline.stages.pack.task import PLACED, ROW_OFFSETS
 
 ROOT = Path(__file__).parent.parent
 LENGTHS = ROOT.parent / "shared/data/lengths"
@@ -79,34 +83,32 @@ def real_lengths(name, count, seed=0):
 
 
 def write_chunks(work, lengths, count):
-    """What the encode stage leaves for the planner, without the tokens."""
+    """What the encode stage leaves for the pack stage, without the tokens."""
     chunks, first = [], 0
     for number, own in enumerate(np.array_split(lengths, count)):
-        segments = np.zeros(len(own), chunk.SEGMENT)
-        segments["length"], segments["doc"] = own, np.arange(len(own))
-        (work / f"chunk{number}").mkdir(parents=True)
-        segments.tofile(work / f"chunk{number}" / chunk.SEGMENTS)
-        facts = {"first_doc": first, "segments": len(own), "id_type": "<u2", "masked": False}
-        chunks.append(chunk.Chunk(name=f"chunk{number}", **facts))
+        segments = np.zeros(len(own), segment_dtype(COLUMNS))
+        segments["length"], segments["columns"]["doc_ids"] = own, np.arange(len(own))
+        facts = {"first_doc": first, "segments": len(own), "most_sequences": 1, "token_columns": {}}
+        chunks.append(Chunk(folder=".", suffix=number, **facts))
+        segments.tofile(work / chunks[-1].file(SEGMENTS))
         first += len(own)
     return chunks
 
 
 class Tidy(Pool):
-    """Deletes each plan at once, as the write stage would later."""
+    """Deletes each task's rows at once, as the write stage would later."""
 
     def map(self, tasks, work, advance):
         for task, receipt in zip(tasks, super().map(tasks, work, advance), strict=True):
-            (work / task.name / plan.PLACED).unlink()
-            (work / task.name / plan.ROW_OFFSETS).unlink()
+            (work / task.name / PLACED).unlink()
+            (work / task.name / ROW_OFFSETS).unlink()
             yield receipt
 
 
 def planned_rows(chunks, work, seq_len):
     with Tidy(default_workers()) as pool:
-        settings = {"sides": 1, "sizes": Sizes(), "work": work, "executor": pool}
-        _, receipts = plan_all(chunks, Options(seq_len=seq_len), advance=int, **settings)
-    return sum(receipt["rows"] for receipt in receipts)
+        runtime = Runtime(work, pool, Sizes(), Observer())
+        return row_ledger(pack_all(runtime, chunks, Options(seq_len=seq_len), COLUMNS, int)).rows
 
 
 def groups(args, scratch):

@@ -1,20 +1,41 @@
 """A batch's tensors, and a part's. `PackedBatch` and `PackedPart` add the methods for libraries."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from packprep.formats.columns import COLUMNS, DOC_IDS, DOC_OFFSETS
+
 IGNORE = -100
-PADDING_DOC = -1
+PADDING_DOC = DOC_IDS.padding
+
+
+class _Movable:
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """A copy with every tensor on `device`."""
+        device = torch.device(device)  # Refuses a dtype, which would round the ids.
+        return self._map(lambda held: held.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        """A copy with every tensor in pinned memory."""
+        return self._map(lambda held: held.pin_memory())
+
+    def _map(self: Any, change: Callable[[Any], Any]) -> Any:
+        def changed(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: change(tensor) for name, tensor in value.items()}
+            return change(value) if isinstance(value, Tensor | _Movable) else value
+
+        return replace(self, **{name: changed(value) for name, value in vars(self).items()})
 
 
 # Not a dict: trainers drop a dict's unknown keys, and the boundaries would go with them.
 @dataclass(frozen=True, kw_only=True, eq=False)
-class BatchTensors:
+class BatchTensors(_Movable):
     """T tokens in S segments. Padding forms segments of its own, so every token is covered."""
 
     input_ids: Tensor  # int64 [T]
@@ -23,7 +44,11 @@ class BatchTensors:
     cu_seqlens: Tensor  # int32 [S + 1], from 0 to T
     max_seqlen: int
     doc_ids: Tensor  # int64 [S], -1 for padding
-    desirable: Tensor | None  # bool [S], where the records had a KTO label
+    # int64 [S], where each segment starts in its document; -1 for padding
+    doc_offsets: Tensor = None  # type: ignore[assignment]
+    desirable: Tensor | None = None  # bool [S], where the records had a KTO label
+    # The stored columns that have no field here, each [S] or [T]
+    columns: dict[str, Tensor] = field(default_factory=dict)
     num_targets: int
     # Totals of the optimizer step, over all its ranks and batches. Without a loader, this batch's.
     step_targets: int
@@ -34,28 +59,24 @@ class BatchTensors:
     static_shapes: bool = False
     # Whether real segments come as chosen, rejected.
     pairs: bool = False
+    # The columns that are [T]. Shapes cannot tell, since T may equal S.
+    _per_token: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        if self.doc_offsets is None:  # Made by hand, or pickled before the field existed.
+            vars(self)["doc_offsets"] = torch.full_like(self.doc_ids, DOC_OFFSETS.padding)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state)
 
     @property
     def loss_scale(self) -> float:
         """Times this batch's summed loss, gives the step's mean once ranks average gradients."""
         return self.world_size / max(self.step_targets, 1)
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
-        device = torch.device(device)  # Refuses a dtype, which would round the ids.
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
-
-    def pin_memory(self) -> Self:
-        return self._map(Tensor.pin_memory)
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        changed: dict[str, Any] = {
-            name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
-        }
-        return replace(self, **changed)
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PartTensors:
+class PartTensors(_Movable):
     """N tokens of a batch. Every rank's part has the same N."""
 
     input_ids: Tensor  # int64 [N]
@@ -81,16 +102,22 @@ class PartTensors:
         """Times this part's summed loss, gives the step's mean once ranks average gradients."""
         return self.batch.loss_scale * self.world_size
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
-        device = torch.device(device)
-        return self._map(lambda held: held.to(device, non_blocking=non_blocking))
 
-    def pin_memory(self) -> Self:
-        return self._map(lambda held: held.pin_memory())
+_FIELDS = frozenset(c.name for c in COLUMNS) & {entry.name for entry in fields(BatchTensors)}
+_FIELDS -= {"input_ids"}
 
-    def _map(self, change: Callable[[Any], Any]) -> Self:
-        held = (item for item in vars(self).items() if isinstance(item[1], Tensor | BatchTensors))
-        return replace(self, **{name: change(value) for name, value in held})
+
+def stored_columns(batch: BatchTensors) -> dict[str, Tensor]:
+    """All that the batch carries beside its ids and labels, whether as a field or in `columns`."""
+    own = {name: getattr(batch, name) for name in _FIELDS if getattr(batch, name) is not None}
+    return own | batch.columns
+
+
+def as_fields(columns: dict[str, Tensor]) -> dict[str, Any]:
+    """Undoes `stored_columns`: the keywords that put each column in its place in a batch."""
+    return {name: columns.pop(name) for name in _FIELDS.intersection(columns)} | {
+        "columns": columns
+    }
 
 
 def token_segments(batch: BatchTensors) -> Tensor:
@@ -111,6 +138,13 @@ def pad_to_multiple(batch: BatchTensors, multiple: int) -> BatchTensors:
     if not extra:
         return batch
     counting = torch.arange(extra, device=batch.position_ids.device)
+    padding = {column.name: column.padding for column in COLUMNS}
+    columns = {
+        name: functional.pad(
+            own, (0, extra if name in batch._per_token else 1), value=padding.get(name)
+        )
+        for name, own in stored_columns(batch).items()
+    }
     return replace(
         batch,
         input_ids=functional.pad(batch.input_ids, (0, extra)),
@@ -118,7 +152,6 @@ def pad_to_multiple(batch: BatchTensors, multiple: int) -> BatchTensors:
         position_ids=torch.cat([batch.position_ids, counting]),
         cu_seqlens=functional.pad(batch.cu_seqlens, (0, 1), value=tokens + extra),
         max_seqlen=max(batch.max_seqlen, extra),
-        doc_ids=functional.pad(batch.doc_ids, (0, 1), value=PADDING_DOC),
-        desirable=None if batch.desirable is None else functional.pad(batch.desirable, (0, 1)),
         align=1,
+        **as_fields(columns),
     )

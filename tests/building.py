@@ -16,10 +16,11 @@ import pytest
 from tokenizers import Tokenizer
 
 import packprep
-from packprep.pipeline.build.job import Job
+from packprep.pipeline.build.job import run_build
 from packprep.pipeline.options import read_keywords
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.runtime.sizes import Sizes
+from packprep.pipeline.stages.run import Request
 from tests.support import ROOT
 
 TINY = ROOT / "examples/data/tokenizer.json"
@@ -70,7 +71,7 @@ def build_in_pieces(inputs, out, *, sizes=None, observer=None, **keywords):
     """A build whose work is divided as a large corpus's would be."""
     options, settings = read_keywords(**{"seq_len": 64, "workers": 1, "tokenizer": TINY} | keywords)
     sizes = Sizes(**SMALL | (sizes or {}))
-    return Job([str(inputs)], out, options, settings, sizes, observer or Observer()).run()
+    return run_build(Request([str(inputs)], options, settings, sizes, observer or Observer()), out)
 
 
 def run_cli(*arguments, **options):

@@ -1,21 +1,25 @@
 """Helpers for all tests. They need only numpy, pyarrow and xxhash."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from packprep.formats.columns import COLUMNS
 from packprep.formats.manifest import (
     MANIFEST,
     ROW_COUNTS,
     Manifest,
     ShardInfo,
     TokenizerInfo,
+    read_manifest,
     shard_name,
 )
-from packprep.formats.row_counts import count_rows, write_row_counts
-from packprep.formats.shard import Shard, write_shard
+from packprep.formats.row_counts import write_row_counts
+from packprep.formats.segments import Segments
+from packprep.formats.shard import count_rows, write_shard
+from packprep.formats.statistics import Spread
 from packprep.storage.checksum import describe_file
 
 ROOT = Path(__file__).parent.parent
@@ -50,26 +54,27 @@ def write_dataset(folder, rows, seq_len, *, rows_per_shard=1000, align=1, kind="
         part = rows[start : start + rows_per_shard]
         flat = [s for row in part for s in row]
         masks = [[1] * len(s["ids"]) if s["mask"] is None else s["mask"] for s in flat]
-        shard = Shard.from_segments(
-            input_ids=np.concatenate([s["ids"] for s in flat]).astype(
-                "u2" if top < 2**16 else "u4"
-            ),
-            lengths=np.array([len(s["ids"]) for s in flat]),
-            segment_offsets=np.cumsum([0, *map(len, part)]),
-            doc_ids=np.array([s["doc"] for s in flat]),
-            doc_offsets=np.array([s["offset"] for s in flat]),
-            loss_mask=np.concatenate(masks).astype(bool) if masked else None,
-            desirable=np.array([s["desirable"] for s in flat]) if labelled else None,
+        ids = np.concatenate([s["ids"] for s in flat]).astype("u2" if top < 2**16 else "u4")
+        own = {"doc_ids": "doc", "doc_offsets": "offset"} | (
+            {"desirable": "desirable"} if labelled else {}
         )
-        path = folder / shard_name(len(shards))
-        write_shard(path, shard)
-        counts.append(count_rows(shard))
+        segments = Segments(
+            np.array([len(s["ids"]) for s in flat]),
+            {"input_ids": ids}
+            | ({"loss_mask": np.concatenate(masks).astype(bool)} if masked else {}),
+            {name: np.array([s[key] for s in flat]) for name, key in own.items()},
+        )
+        path, offsets = folder / shard_name(len(shards)), np.cumsum([0, *map(len, part)])
+        write_shard(path, segments, offsets, COLUMNS)
+        counts.append(count_rows(segments, offsets))
         totals = {name: int(counts[-1][name].sum()) for name in ("segments", "tokens", "targets")}
         shards.append(ShardInfo(**asdict(describe_file(path)), rows=len(part), **totals))
     write_row_counts(folder / ROW_COUNTS, counts, len(rows))
 
     defaults = {"name": "literal", "hash": "0", "vocab_hash": "0", "vocab_size": top + 1}
     defaults |= {"bos_id": None, "eos_id": 0, "pad_id": None}
+    # The loader reads only two of the statistics.
+    stats = read_manifest(ROOT / "tests/fixtures/v1/text").stats
     manifest = Manifest(
         packprep_version="0",
         kind=kind,
@@ -79,7 +84,7 @@ def write_dataset(folder, rows, seq_len, *, rows_per_shard=1000, align=1, kind="
         inputs=[],
         shards=shards,
         files=[describe_file(folder / ROW_COUNTS)],
-        stats={"rows": len(rows), "segments_per_row": {"max": max(map(len, rows))}},
+        stats=replace(stats, rows=len(rows), segments_per_row=Spread(1, 1, max(map(len, rows)))),
     )
     (folder / MANIFEST).write_text(manifest.to_json())
     return folder

@@ -224,6 +224,6 @@ def test_later_versions_are_refused_and_later_entries_passed_over(tmp_path):
         entry["later"] = 1
     path.write_text(json.dumps(manifest))
     assert [segments(row) for row in packprep.PackedArrowDataset(path.parent)] == ROWS["text"]
-    path.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(packprep.PackprepError, match=r"version 2.*Upgrade packprep"):
+    path.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(packprep.PackprepError, match=r"version 3.*Upgrade packprep"):
         packprep.PackedArrowDataset(path.parent)

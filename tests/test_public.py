@@ -49,9 +49,11 @@ MEMBERS = {
     "mix": {"pairs", "repeats", "seq_len", "vocab_size", "to_hf_dataset()"},
     "PackedBatch": {
         "align",
+        "columns",
         "cu_seqlens",
         "desirable",
         "doc_ids",
+        "doc_offsets",
         "input_ids",
         "labels",
         "loss_scale",

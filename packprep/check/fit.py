@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from packprep.adapters.transformers_inputs import model_positions
+from packprep.formats.columns import INPUT_IDS
 from packprep.formats.manifest import vocab_hash
 from packprep.loader.source import RowSource
 
@@ -46,8 +47,8 @@ def largest_id(source: RowSource, embeddings: int) -> int:
     """Reads rows only if the vocabulary does not rule out an id beyond the embeddings."""
     if source.tokenizer and source.tokenizer.vocab_size <= embeddings:
         return source.tokenizer.vocab_size - 1
-    row_ids = source.row_ids(np.arange(min(len(source), _SCANNED_ROWS)), None)
-    return max(int(source.read_row(row_id).input_ids.max()) for row_id in row_ids.tolist())
+    row_ids = source.row_ids(np.arange(min(len(source), _SCANNED_ROWS)), None).tolist()
+    return max(int(row.per_token[INPUT_IDS.name].max()) for row in map(source.read_row, row_ids))
 
 
 def compare_positions(

@@ -30,8 +30,7 @@ _TICKS = 6
 def page(folder: Location, manifest: Manifest) -> str:
     stats = manifest.stats
     lengths = survey_documents(folder, manifest)
-    first_rows = stats.get("first_rows", [])
-    bands, counts = survey_rows(folder, manifest, len(first_rows))
+    bands, counts = survey_rows(folder, manifest, len(stats.first_rows))
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -54,7 +53,7 @@ def page(folder: Location, manifest: Manifest) -> str:
         },
         ticks=_ticks(lengths, manifest.seq_len),
         limit=int(np.searchsorted(lengths.edges, manifest.seq_len)) / (len(lengths.edges) - 1),
-        rows=[_row(manifest, *row) for row in zip(first_rows, counts, strict=True)],
+        rows=[_row(manifest, *row) for row in zip(stats.first_rows, counts, strict=True)],
         bands=_bands(bands),
         sources=_sources(lengths),
     )

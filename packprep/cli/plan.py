@@ -4,6 +4,7 @@ import json
 import math
 import signal
 from argparse import ArgumentParser
+from dataclasses import asdict
 from typing import Any
 
 from packprep.cli.flags import add_options
@@ -35,6 +36,7 @@ def run(
     **flags: Any,
 ) -> int:
     from packprep.pipeline.forecast.forecast import Forecast
+    from packprep.pipeline.stages.run import Request
 
     if batch_size is not None:
         check_number("batch_size", batch_size, 1, 2**31)
@@ -45,17 +47,13 @@ def run(
     # Unwinding removes the working files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     result = Forecast(
-        inputs=inputs,
-        options=options,
-        settings=settings,
+        Request(inputs, options, settings, observer=choose_observer()),
         seq_lens=lengths,
         strategies=() if strategy is None else [name.strip() for name in strategy.split(",")],
         sample_bytes=sample and sample * 1e6,
-        observer=choose_observer(),
+        batch_size=batch_size,
     ).run()
-    for entry in result["plans"]:
-        entry["steps"] = batch_size and -(-entry["rows"] // batch_size)
-    print(json.dumps(result, indent=2) if as_json else comparison(result))
+    print(json.dumps(asdict(result), indent=2) if as_json else comparison(result))
     return 0
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import ArgumentParser
+from dataclasses import asdict
 from pathlib import Path
 
 from packprep.cli.flags import add_dataset
@@ -25,7 +26,7 @@ def run(*, dataset: str, as_json: bool = False, html: str | None = None) -> int:
     manifest = read_manifest(folder)
     if html is not None:
         _write_page(as_location(html), folder, manifest)
-    print(json.dumps(manifest.stats, indent=2) if as_json else report(manifest))
+    print(json.dumps(asdict(manifest.stats), indent=2) if as_json else report(manifest))
     return 0
 
 

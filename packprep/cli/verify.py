@@ -28,7 +28,7 @@ def run(*, dataset: str) -> int:
         print("FAILED. Copy the files named above again, or build again with --overwrite.")
         return 1
     print(
-        f"OK: {counted(len(manifest.shards), 'shard')}, {counted(manifest.stats['rows'], 'row')}, "
-        f"{manifest.stats['tokens']['packed']:,} tokens. Checksums, structure and ledger hold."
+        f"OK: {counted(len(manifest.shards), 'shard')}, {counted(manifest.stats.rows, 'row')}, "
+        f"{manifest.stats.tokens.packed:,} tokens. Checksums, structure and ledger hold."
     )
     return 0

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from packprep.cli.figures import counted
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
+from packprep.formats.columns import DESIRABLE, DOC_IDS, DOC_OFFSETS, INPUT_IDS, LOSS_MASK, Column
 from packprep.formats.documents import read_documents
+from packprep.formats.lookup import FoundSegment, find_document, find_row
 from packprep.formats.manifest import TOKENIZER, read_manifest
-from packprep.formats.segments import Segment, segments_of_document, segments_of_row
 from packprep.storage.paths import Location
 
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -29,20 +31,20 @@ class Viewer:
         self._legend = f"Trained tokens are {self._mark('marked like this')}."
 
     def row(self, row: int) -> Iterator[str]:
-        _check("--row", row, self._manifest.stats["rows"])
-        segments = list(segments_of_row(self._folder, self._manifest, row))
-        documents = read_documents(self._folder, (segment.doc_id for segment in segments))
-        tokens = sum(len(segment.ids) for segment in segments)
+        _check("--row", row, self._manifest.stats.rows)
+        segments = list(find_row(self._folder, self._manifest, row))
+        documents = read_documents(self._folder, (_value(segment, DOC_IDS) for segment in segments))
+        tokens = sum(segment.stored.lengths.item() for segment in segments)
         yield (
             f"Row {row}: {tokens:,} of {self._manifest.seq_len:,} tokens, "
             f"{counted(len(segments), 'segment')}. {self._legend}"
         )
         for segment in segments:
-            document = documents[segment.doc_id]
-            yield self._segment(segment, f"doc {segment.doc_id}, {_origin(document)}")
+            document = documents[_value(segment, DOC_IDS)]
+            yield self._segment(segment, f"doc {_value(segment, DOC_IDS)}, {_origin(document)}")
 
     def document(self, doc_id: int) -> Iterator[str]:
-        _check("--doc", doc_id, self._manifest.stats["documents"]["read"])
+        _check("--doc", doc_id, self._manifest.stats.documents.read)
         document = read_documents(self._folder, [doc_id])[doc_id]
         fate = ": ".join(filter(None, (document[key] for key in ("fate", "reason", "detail"))))
         if document["fate"] == "truncated":
@@ -50,20 +52,23 @@ class Viewer:
         yield printable(f"Doc {doc_id}, {_origin(document)}: {document['length']:,} tokens, {fate}")
         if document["fate"] != "dropped":
             yield self._legend
-            segments = segments_of_document(self._folder, self._manifest, doc_id)
-            for segment in sorted(segments, key=lambda segment: segment.doc_offset):
+            segments = find_document(self._folder, self._manifest, doc_id)
+            for segment in sorted(segments, key=lambda segment: _value(segment, DOC_OFFSETS)):
                 yield self._segment(segment, f"row {segment.row}")
 
-    def _segment(self, segment: Segment, context: str) -> str:
-        facts = [f"tokens {segment.start}-{segment.start + len(segment.ids) - 1}", context]
-        if segment.desirable is not None:
-            facts.append("desirable" if segment.desirable else "undesirable")
-        elif self._manifest.kind == "preference":
+    def _segment(self, segment: FoundSegment, context: str) -> str:
+        ids = segment.stored.per_token[INPUT_IDS.name].tolist()
+        targets = segment.stored.per_token.get(LOSS_MASK.name, np.ones(len(ids), bool))
+        targets[0] = False
+        facts = [f"tokens {segment.start}-{segment.start + len(ids) - 1}", context]
+        if self._manifest.labelled:
+            facts.append("desirable" if _value(segment, DESIRABLE) else "undesirable")
+        if self._manifest.pairs:
             facts.append(("chosen", "rejected")[segment.place % 2])
-        if segment.doc_offset:
-            facts.append(f"from its token {segment.doc_offset}")
-        heading = printable(f"── {', '.join(facts)}, {segment.targets.sum():,} trained")
-        runs = groupby(zip(self._pieces(segment), segment.targets, strict=True), lambda p: p[1])
+        if offset := _value(segment, DOC_OFFSETS):
+            facts.append(f"from its token {offset}")
+        heading = printable(f"── {', '.join(facts)}, {targets.sum():,} trained")
+        runs = groupby(zip(self._pieces(ids), targets, strict=True), lambda p: p[1])
         body = ""
         for trained, run in runs:
             text = printable("".join(piece for piece, _ in run), keep="\n\t")
@@ -72,9 +77,8 @@ class Viewer:
         heading = f"{_HEADING}{heading}{_RESET}" if self._colour else heading
         return f"\n{heading}\n{_MARGIN}" + body.replace("\n", "\n" + _MARGIN)
 
-    def _pieces(self, segment: Segment) -> list[str]:
+    def _pieces(self, ids: list[int]) -> list[str]:
         """Each token's text. A character of several tokens goes with the last of them."""
-        ids = segment.ids.tolist()
         if self._tokenizer is None:
             return [f"{index} " for index in ids]
         stream = DecodeStream(skip_special_tokens=False)
@@ -87,6 +91,10 @@ class Viewer:
             return f"{_OPEN}{text}{_CLOSE}"
         # A trained line break would otherwise be invisible.
         return _TRAINED + text.replace("\n", f"↵{_RESET}\n{_TRAINED}") + _RESET
+
+
+def _value(segment: FoundSegment, column: Column) -> Any:
+    return segment.stored.per_segment[column.name][0]
 
 
 def _check(flag: str, number: int, count: int) -> None:

@@ -72,11 +72,11 @@ def _largest(sources: dict[str, np.ndarray]) -> list[tuple[str, np.ndarray]]:
 
 def _edges(manifest: Manifest) -> tuple[np.ndarray, int]:
     """On a logarithmic scale, since a corpus's lengths span orders of magnitude."""
-    seq_len, lengths = manifest.seq_len, manifest.stats["document_lengths"]
+    seq_len, lengths = manifest.seq_len, manifest.stats.document_lengths
     low = min(math.ceil(math.log2(lengths["min"] / seq_len)) - 1, -1)
     high = max(math.ceil(math.log2(lengths["max"] / seq_len)), 1)
     # Bins narrower than a token would leave gaps.
-    per_doubling = max(1, min(_BARS // (high - low), 8, lengths["p50"] // 4))
+    per_doubling = max(1, min(_BARS // (high - low), 8, int(lengths["p50"]) // 4))
     steps = np.arange(low * per_doubling, high * per_doubling + 1)
     return seq_len * 2.0 ** (steps / per_doubling), per_doubling
 
@@ -84,7 +84,7 @@ def _edges(manifest: Manifest) -> tuple[np.ndarray, int]:
 def survey_rows(folder: Location, manifest: Manifest, first: int) -> tuple[list[int], np.ndarray]:
     """The rows in each band of fill, and the counts of the first rows."""
     bands, head = np.zeros(len(FILL_BANDS), np.int64), np.empty(0, ROW_DTYPE)
-    for rows in RowCounts(folder, manifest.stats["rows"]).pages():
+    for rows in RowCounts(folder, manifest.stats.rows).pages():
         fills = rows["tokens"].astype(np.int64) * 100 // manifest.seq_len
         bands += np.bincount(np.searchsorted(FILL_BANDS[1:], fills, "right"), minlength=len(bands))
         head = np.concatenate([head, rows[: first - len(head)]])

@@ -2,21 +2,23 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from packprep.errors import PackprepError
+from packprep.formats.columns import COLUMNS, Column, dataset_columns
+from packprep.formats.from_json import converter
+from packprep.formats.statistics import Statistics
 from packprep.storage.checksum import FileInfo
 from packprep.storage.paths import Location
 
-FORMAT_VERSION = 1
+# The newest that can be read. Version 2 is version 1 with `required_features`.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 DOCUMENTS = "documents.parquet"
 ROW_COUNTS = "rows.npy"
 TOKENIZER = "tokenizer.json"
 WORK = ".packprep-work"
-
-_T = TypeVar("_T")
 
 
 def shard_name(index: int) -> str:
@@ -43,19 +45,30 @@ class TokenizerInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class InputInfo:
+    path: str
+    format: str
+    shape: str | None
+    bytes: int
+    checksum: str
+    records: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: int = FORMAT_VERSION
     packprep_version: str
+    # What a reader must know of, or it would train wrongly.
+    required_features: tuple[str, ...] = ()
     kind: str
-    # Whether shards have the `desirable` column.
+    # Whether each record has a KTO label.
     labelled: bool = False
     options: dict[str, Any]
     tokenizer: TokenizerInfo | None
     template: dict[str, Any] | None = None
-    inputs: list[dict[str, Any]]
+    inputs: list[InputInfo]
     shards: list[ShardInfo]
     files: list[FileInfo]
-    stats: dict[str, Any]
+    stats: Statistics
 
     @property
     def seq_len(self) -> int:
@@ -66,13 +79,25 @@ class Manifest:
         return int(self.options["align"])
 
     @property
+    def pairs(self) -> bool:
+        """Whether every document is two segments: chosen, then rejected."""
+        return self.kind == "preference" and not self.labelled
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return dataset_columns(self.labelled)
+
+    @property
     def fingerprint(self) -> str:
         """Equal for two datasets exactly when they hold the same rows, wherever they lie."""
         identity = [self.seq_len, self.align, [shard.checksum for shard in self.shards]]
         return digest(identity)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1) + "\n"
+        """A dataset that needs nothing new is written just as the first release wrote it."""
+        entries = {key: value for key, value in asdict(self).items() if value != ()}
+        version = 2 if self.required_features else 1
+        return json.dumps({"format_version": version} | entries, indent=1) + "\n"
 
 
 def vocab_hash(vocab: dict[str, int]) -> str:
@@ -103,10 +128,13 @@ def read_manifest_file(path: Location) -> Manifest:
                 f"{path}: format version {data['format_version']} is newer than this packprep "
                 f"reads ({FORMAT_VERSION}). Upgrade packprep."
             )
-        data["shards"] = [_known(ShardInfo, shard) for shard in data["shards"]]
-        data["files"] = [_known(FileInfo, file) for file in data["files"]]
-        data["tokenizer"] = data["tokenizer"] and _known(TokenizerInfo, data["tokenizer"])
-        manifest = _known(Manifest, data)
+        known = {column.feature for column in COLUMNS}
+        if unknown := [name for name in data.get("required_features", ()) if name not in known]:
+            raise PackprepError(
+                f"{path}: the dataset needs {', '.join(map(repr, unknown))}, which this packprep "
+                "does not know and would train on wrongly. Upgrade packprep."
+            )
+        manifest: Manifest = converter(Manifest)(data)
         if manifest.seq_len < 1 or manifest.align < 1:
             raise ValueError("seq_len and align must be positive")
         for file in (*manifest.shards, *manifest.files):
@@ -123,11 +151,6 @@ def read_manifest_file(path: Location) -> Manifest:
 
 def damaged_file(path: Location, cause: Exception) -> PackprepError:
     return PackprepError(f"{path} cannot be read ({cause}). Copy it again, or build again.")
-
-
-def _known(cls: type[_T], data: dict[str, Any]) -> _T:
-    # Entries may be added within a format version, so unknown ones are passed over.
-    return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})  # type: ignore[arg-type]
 
 
 def digest(value: object) -> str:

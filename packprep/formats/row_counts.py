@@ -4,44 +4,18 @@ import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from packprep.formats.manifest import ROW_COUNTS, damaged_file
 from packprep.storage.paths import Location, read_range
 
-if TYPE_CHECKING:
-    from packprep.formats.shard import Shard
-
 ROW_DTYPE = np.dtype(
     [("tokens", "<i4"), ("targets", "<i4"), ("segments", "<i4"), ("squared_lengths", "<i8")]
 )
 _PAGE_ROWS = 1 << 16
 _LONGEST_HEADER = 1024
-
-
-def count_rows(shard: "Shard") -> np.ndarray:
-    # The driver of a build uses this module too, and has no other need of pyarrow.
-    from packprep.formats.shard import unpack_bits
-
-    steps = np.diff(shard.cu_seqlens).astype(np.int64)
-    lengths = steps[steps > 0]  # The step from one row's end to the next row's 0 is negative.
-    counts = np.empty(shard.num_rows, ROW_DTYPE)
-    counts["tokens"] = np.diff(shard.token_offsets)
-    counts["segments"] = np.diff(shard.segment_offsets)
-    counts["squared_lengths"] = np.add.reduceat(lengths**2, shard.segment_offsets[:-1])
-    if shard.loss_mask is None:
-        counts["targets"] = counts["tokens"] - counts["segments"]
-    else:
-        targets = unpack_bits(shard.loss_mask, 0, len(shard.input_ids))
-        targets[np.cumsum(lengths) - lengths] = False  # Nothing predicts a segment's first token.
-        counts["targets"] = [
-            np.count_nonzero(targets[a:b]) for a, b in pairwise(shard.token_offsets.tolist())
-        ]
-    return counts
 
 
 def write_row_counts(path: Path, parts: Iterable[np.ndarray], rows: int) -> None:

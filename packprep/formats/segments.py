@@ -1,67 +1,57 @@
-"""Looks up stored segments by row or by document."""
+"""Segments end to end, with their columns: the form in which rows are written and read."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from packprep.formats.manifest import Manifest, ShardInfo
-from packprep.formats.shard import Shard, read_shard, unpack_bits
-from packprep.storage.paths import Location, on_disk
+from packprep.formats.columns import Column
 
 
-@dataclass(frozen=True, kw_only=True)
-class Segment:
-    row: int
-    # Its number in the row, and its first token's.
-    place: int
-    start: int
-    doc_id: int
-    doc_offset: int
-    ids: np.ndarray
-    targets: np.ndarray
-    desirable: bool | None
+class Segments(NamedTuple):
+    """lengths [3, 2], per_token {"input_ids": [a, b, c, d, e]}, per_segment {"doc_ids": [7, 2]}"""
+
+    lengths: np.ndarray
+    per_token: dict[str, np.ndarray]
+    per_segment: dict[str, np.ndarray]
 
 
-def _fetch_shard(folder: Location, info: ShardInfo) -> Shard:
-    with on_disk(folder, info.name) as local:
-        return read_shard(local, info)  # The mapping outlives a temporary file.
-
-
-def segments_of_row(folder: Location, manifest: Manifest, row: int) -> Iterator[Segment]:
-    first = 0
-    for info in manifest.shards:
-        if first <= row < first + info.rows:
-            shard = _fetch_shard(folder, info)
-            for index in range(*shard.segment_offsets[row - first : row - first + 2]):
-                yield _segment(shard, index, first)
-        first += info.rows
-
-
-def segments_of_document(folder: Location, manifest: Manifest, doc_id: int) -> Iterator[Segment]:
-    first = 0
-    for info in manifest.shards:
-        shard = _fetch_shard(folder, info)
-        for index in np.flatnonzero(shard.doc_ids == doc_id).tolist():
-            yield _segment(shard, index, first)
-        first += info.rows
-
-
-def _segment(shard: Shard, index: int, first_row: int) -> Segment:
-    row = int(np.searchsorted(shard.segment_offsets, index, "right")) - 1
-    place = index - int(shard.segment_offsets[row])
-    in_row = shard.row_cu_seqlens(row)[place : place + 2]
-    start, stop = (in_row + shard.token_offsets[row]).tolist()
-    mask, labels = shard.loss_mask, shard.desirable
-    targets = np.ones(stop - start, bool) if mask is None else unpack_bits(mask, start, stop)
-    targets[0] = False
-    return Segment(
-        row=first_row + row,
-        place=place,
-        start=int(in_row[0]),
-        doc_id=int(shard.doc_ids[index]),
-        doc_offset=int(shard.doc_offsets[index]),
-        ids=shard.input_ids[start:stop],
-        targets=targets,
-        desirable=None if labels is None else bool(unpack_bits(labels, index, index + 1)[0]),
+def take(source: Any, indexes: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Segments:
+    """Copies segments of `source`, a shard or `Segments`: of each, `length` tokens from `start`."""
+    runs = [slice(0, 0), *map(slice, starts.tolist(), (starts + lengths).tolist())]
+    return Segments(
+        lengths,
+        {name: np.concatenate([own[r] for r in runs]) for name, own in source.per_token.items()},
+        {name: own[:][indexes] for name, own in source.per_segment.items()},
     )
+
+
+def join(parts: Sequence[Segments], columns: Sequence[Column]) -> Segments:
+    """A column that only some of the parts have takes its default in the others."""
+    lengths, *tables = zip(*parts, strict=True)
+    joined = Segments(np.concatenate(lengths, dtype=np.int64), {}, {})
+    for column in columns:
+        per_token = column.per == "token"
+        pieces = [table.get(column.name) for table in tables[not per_token]]
+        if column.default is not None:
+            if all(piece is None for piece in pieces):
+                continue
+            sizes = (own.sum() if per_token else len(own) for own in lengths)
+            pieces = [
+                np.full(size, column.default, column.dtype) if piece is None else piece
+                for piece, size in zip(pieces, sizes, strict=True)
+            ]
+        (joined.per_token if per_token else joined.per_segment)[column.name] = np.concatenate(
+            pieces
+        )
+    return joined
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """[3, 2, 4] -> [0, 3, 5]"""
+    return np.cumsum(lengths) - lengths
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """[7, 2], [3, 2] -> [7, 8, 9, 2, 3]"""
+    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())

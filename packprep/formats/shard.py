@@ -1,13 +1,19 @@
 """A shard: rows in an Arrow IPC stream of one record batch, seen as flat arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from packprep.errors import PackprepError
+from packprep.formats.columns import DOC_IDS, INPUT_IDS, LOSS_MASK, Column
 from packprep.formats.manifest import ShardInfo
+from packprep.formats.row_counts import ROW_DTYPE
+from packprep.formats.segments import Segments, starts_of, take
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,73 +22,60 @@ class Shard:
 
     token_offsets: np.ndarray
     segment_offsets: np.ndarray
-    input_ids: np.ndarray
     # Each row's own 0 and segment ends, so row r starts at `segment_offsets[r] + r`.
     cu_seqlens: np.ndarray
-    doc_ids: np.ndarray
-    doc_offsets: np.ndarray
-    # Bit-packed, as Arrow keeps them; `unpack_bits` reads a range.
-    loss_mask: np.ndarray | None = None
-    desirable: np.ndarray | None = None
+    # Each column's values, which a slice gives as an array.
+    per_token: dict[str, Any]
+    per_segment: dict[str, Any]
 
-    @property
-    def num_rows(self) -> int:
-        return len(self.token_offsets) - 1
+    def segments(self) -> Segments:
+        """All of them, still mapped."""
+        zeros = self.segment_offsets[1:-1] + np.arange(1, len(self.segment_offsets) - 1)
+        lengths = np.delete(np.diff(self.cu_seqlens), zeros - 1).astype(np.int64)
+        return Segments(lengths, self.per_token, self.per_segment)
 
-    def row_cu_seqlens(self, row: int) -> np.ndarray:
-        first, last = self.segment_offsets[row : row + 2].tolist()
-        return self.cu_seqlens[first + row : last + row + 1]
-
-    @classmethod
-    def from_segments(
-        cls,
-        *,
-        input_ids: np.ndarray,
-        lengths: np.ndarray,
-        segment_offsets: np.ndarray,
-        doc_ids: np.ndarray,
-        doc_offsets: np.ndarray,
-        loss_mask: np.ndarray | None = None,
-        desirable: np.ndarray | None = None,
-    ) -> "Shard":
-        ends = np.cumsum(lengths)
-        token_offsets = np.concatenate([[0], ends])[segment_offsets]
-        ends_in_row = ends - np.repeat(token_offsets[:-1], np.diff(segment_offsets))
-        return cls(
-            token_offsets=token_offsets.astype(np.int32),
-            segment_offsets=segment_offsets.astype(np.int32),
-            input_ids=input_ids,
-            cu_seqlens=np.insert(ends_in_row, segment_offsets[:-1], 0).astype(np.int32),
-            doc_ids=np.ascontiguousarray(doc_ids, np.int64),
-            doc_offsets=np.ascontiguousarray(doc_offsets, np.int64),
-            loss_mask=None if loss_mask is None else np.packbits(loss_mask, bitorder="little"),
-            desirable=None if desirable is None else np.packbits(desirable, bitorder="little"),
-        )
+    def take(self, indexes: np.ndarray) -> Segments:
+        """Copies these segments, in time that does not depend on the others."""
+        rows = np.searchsorted(self.segment_offsets, indexes, "right") - 1
+        starts, stops = self.cu_seqlens[indexes + rows], self.cu_seqlens[indexes + rows + 1]
+        return take(self, indexes, self.token_offsets[rows] + starts, stops - starts)
 
 
-def unpack_bits(bits: np.ndarray, start: int, stop: int) -> np.ndarray:
-    unpacked = np.unpackbits(bits[start // 8 : (stop + 7) // 8], bitorder="little")
-    return unpacked[start % 8 : start % 8 + stop - start].view(np.bool_)
+@dataclass(frozen=True)
+class _Bits:
+    """Booleans as Arrow keeps them, eight to a byte."""
+
+    packed: np.ndarray
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, run: slice) -> np.ndarray:
+        start, stop, _ = run.indices(self.count)
+        unpacked = np.unpackbits(self.packed[start // 8 : (stop + 7) // 8], bitorder="little")
+        return unpacked[start % 8 : start % 8 + stop - start].view(np.bool_)
 
 
-def write_shard(path: Path, shard: Shard) -> None:
-    tokens, segments = shard.token_offsets, shard.segment_offsets
-    columns = {
-        "input_ids": _lists(tokens, shard.input_ids),
-        "cu_seqlens": _lists(segments + np.arange(len(segments), dtype=np.int32), shard.cu_seqlens),
-        "doc_ids": _lists(segments, shard.doc_ids),
-        "doc_offsets": _lists(segments, shard.doc_offsets),
-    }
-    if shard.loss_mask is not None:
-        columns["loss_mask"] = _lists(tokens, shard.loss_mask, pa.bool_())
-    if shard.desirable is not None:
-        columns["desirable"] = _lists(segments, shard.desirable, pa.bool_())
-    batch = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+def write_shard(
+    path: Path, segments: Segments, row_offsets: np.ndarray, order: Sequence[Column]
+) -> None:
+    """Row r is the segments `row_offsets[r]:row_offsets[r + 1]`."""
+    ends = np.cumsum(segments.lengths)
+    token_offsets = np.concatenate([[0], ends])[row_offsets]
+    ends_in_row = ends - np.repeat(token_offsets[:-1], np.diff(row_offsets))
+    cu_seqlens = np.insert(ends_in_row, row_offsets[:-1], 0).astype(np.int32)
+    lists = {name: _lists(token_offsets, own) for name, own in segments.per_token.items()}
+    lists |= {name: _lists(row_offsets, own) for name, own in segments.per_segment.items()}
+    names = [column.name for column in order if column.name in lists]
+    names.insert(1, "cu_seqlens")
+    lists["cu_seqlens"] = _lists(row_offsets + np.arange(len(row_offsets)), cu_seqlens)
+    batch = pa.RecordBatch.from_arrays([lists[name] for name in names], names=names)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, batch.schema) as writer:
         writer.write_batch(batch)
 
 
-def read_shard(folder: Path, info: ShardInfo) -> Shard:
+def read_shard(folder: Path, info: ShardInfo, columns: Sequence[Column]) -> Shard:
     """Maps the shard in constant time. The arrays keep the mapping alive, but no descriptor."""
     path = folder / info.name
     try:
@@ -93,15 +86,18 @@ def read_shard(folder: Path, info: ShardInfo) -> Shard:
         batch.validate()
         if batch.num_rows != info.rows:
             raise ValueError(f"it has {batch.num_rows:,} rows, not {info.rows:,}")
-        optional = {"loss_mask", "desirable"}.intersection(batch.schema.names)
+        tables: dict[str, dict[str, Any]] = {"token": {}, "segment": {}}
+        for column in columns:
+            if column.default is None or column.name in batch.schema.names:
+                tables[column.per][column.name] = _view(batch[column.name].values)
+        if any(len(set(map(len, table.values()))) > 1 for table in tables.values()):
+            raise ValueError("its columns differ in length")
         return Shard(
-            token_offsets=_view(batch["input_ids"].offsets),
-            segment_offsets=_view(batch["doc_ids"].offsets),
-            input_ids=_view(batch["input_ids"].values),
+            token_offsets=_view(batch[INPUT_IDS.name].offsets),
+            segment_offsets=_view(batch[DOC_IDS.name].offsets),
             cu_seqlens=_view(batch["cu_seqlens"].values),
-            doc_ids=_view(batch["doc_ids"].values),
-            doc_offsets=_view(batch["doc_offsets"].values),
-            **{name: np.frombuffer(batch[name].values.buffers()[1], np.uint8) for name in optional},
+            per_token=tables["token"],
+            per_segment=tables["segment"],
         )
     except (OSError, ValueError, KeyError, StopIteration, pa.ArrowException) as error:
         cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
@@ -110,13 +106,38 @@ def read_shard(folder: Path, info: ShardInfo) -> Shard:
         ) from error
 
 
+def count_rows(segments: Segments, row_offsets: np.ndarray) -> np.ndarray:
+    """Each row's entry of rows.npy."""
+    lengths, firsts = segments.lengths, row_offsets[:-1]
+    counts = np.empty(len(firsts), ROW_DTYPE)
+    counts["tokens"] = np.add.reduceat(lengths, firsts)
+    counts["segments"] = np.diff(row_offsets)
+    counts["squared_lengths"] = np.add.reduceat(lengths**2, firsts)
+    counts["targets"] = counts["tokens"]
+    # Nothing predicts a segment's first token.
+    unpredicted = counts["segments"]
+    if LOSS_MASK.name in segments.per_token:
+        mask = segments.per_token[LOSS_MASK.name][:]
+        edges = pairwise([0, *np.cumsum(counts["tokens"]).tolist()])
+        counts["targets"] = [np.count_nonzero(mask[start:stop]) for start, stop in edges]
+        unpredicted = np.add.reduceat(mask[starts_of(lengths)], firsts, dtype=np.int32)
+    counts["targets"] -= unpredicted
+    return counts
+
+
 # Both directions go through raw buffers: pa.array() and to_numpy() would import pandas.
-def _lists(offsets: np.ndarray, values: np.ndarray, item: pa.DataType | None = None) -> pa.Array:
-    item = item or pa.from_numpy_dtype(values.dtype)
-    flat = pa.Array.from_buffers(item, int(offsets[-1]), [None, pa.py_buffer(values)])
-    buffers = [None, pa.py_buffer(offsets)]
+def _lists(offsets: np.ndarray, values: np.ndarray) -> pa.Array:
+    item = pa.from_numpy_dtype(values.dtype)
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
+    flat = pa.Array.from_buffers(
+        item, len(values), [None, pa.py_buffer(np.ascontiguousarray(data))]
+    )
+    buffers = [None, pa.py_buffer(offsets.astype(np.int32))]
     return pa.Array.from_buffers(pa.list_(item), len(offsets) - 1, buffers, children=[flat])
 
 
-def _view(array: pa.Array) -> np.ndarray:
-    return np.frombuffer(array.buffers()[1], str(array.type), len(array))
+def _view(array: pa.Array) -> Any:
+    data, kind = array.buffers()[1], str(array.type)
+    if kind == "bool":
+        return _Bits(np.frombuffer(data, np.uint8), len(array))
+    return np.frombuffer(data, "float32" if kind == "float" else kind, len(array))

@@ -1,28 +1,21 @@
 """Checks everything that the format promises of a stored dataset."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from packprep.errors import PackprepError
+from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, INPUT_IDS, LOSS_MASK, Column
 from packprep.formats.documents import FATES, iter_documents
 from packprep.formats.manifest import DOCUMENTS, MANIFEST, ROW_COUNTS, Manifest, ShardInfo
-from packprep.formats.row_counts import ROW_DTYPE, count_rows
-from packprep.formats.shard import Shard, read_shard, unpack_bits
+from packprep.formats.row_counts import ROW_DTYPE
+from packprep.formats.segments import starts_of
+from packprep.formats.shard import Shard, count_rows, read_shard
 from packprep.storage.checksum import FileInfo, describe_file
 from packprep.storage.paths import Location, on_disk, read_range
-
-_TYPES = {
-    "input_ids": ("uint16", "uint32"),
-    "cu_seqlens": ("int32",),
-    "doc_ids": ("int64",),
-    "doc_offsets": ("int64",),
-    "loss_mask": ("bool",),
-    "desirable": ("bool",),
-}
 
 
 class _Broken(Exception):
@@ -89,18 +82,19 @@ class _Verifier:
             _require(found.checksum == info.checksum, "its checksum differs")
             self.sound[info.name] = info
             if isinstance(info, ShardInfo):
-                _check_arrow(local / info.name)
-                self._shard(read_shard(local, info), info)
+                _check_arrow(local / info.name, self.manifest.columns)
+                self._shard(read_shard(local, info, self.manifest.columns), info)
 
     def _shard(self, shard: Shard, info: ShardInfo) -> None:
         manifest, options = self.manifest, self.manifest.options
         segments, firsts = np.diff(shard.segment_offsets), shard.segment_offsets[:-1]
         _require(segments.min() > 0, "a row is empty")
-        zeros = firsts + np.arange(shard.num_rows)
+        zeros = firsts + np.arange(info.rows)
         _require(not shard.cu_seqlens[zeros].any(), "cu_seqlens does not start at 0")
         ends = shard.cu_seqlens[zeros + segments]
         _require((ends == np.diff(shard.token_offsets)).all(), "cu_seqlens misses a row's end")
-        lengths = np.delete(np.diff(shard.cu_seqlens), zeros[1:] - 1).astype(np.int64)
+        lengths, per_token, per_segment = stored = shard.segments()
+        docs, offsets = per_segment[DOC_IDS.name], per_segment[DOC_OFFSETS.name]
         _require(lengths.min() > 0, "cu_seqlens does not rise")
         padded = np.add.reduceat(lengths + -lengths % manifest.align, firsts)
         _require(padded.max() <= manifest.seq_len, "a row is longer than seq_len")
@@ -108,28 +102,24 @@ class _Verifier:
         _require(lengths.max() <= longest, "a segment is longer than max_doc_len")
         if manifest.tokenizer:
             top = manifest.tokenizer.vocab_size
-            _require(shard.input_ids.max() < top, "a token id is outside the vocabulary")
-        docs, read = shard.doc_ids, manifest.stats["documents"]["read"]
+            _require(per_token[INPUT_IDS.name].max() < top, "a token id is outside the vocabulary")
+        read = manifest.stats.documents.read
         _require(docs.min() >= 0 and docs.max() < read, "a doc id is out of range")
-        _require(shard.doc_offsets.min() >= 0, "a doc offset is negative")
-        paired = manifest.kind == "preference" and shard.desirable is None
-        if paired:
+        _require(offsets.min() >= 0, "a doc offset is negative")
+        if manifest.pairs:
             together = not (segments % 2).any() and (docs[::2] == docs[1::2]).all()
             _require(together, "the sides of a pair are not adjacent")
         most = options.get("max_docs_per_row") or manifest.seq_len
-        _require(segments.max() <= most * (1 + paired), "a row exceeds max_docs_per_row")
-        if shard.loss_mask is not None:
-            mask, starts = (
-                unpack_bits(shard.loss_mask, 0, info.tokens),
-                np.cumsum(lengths) - lengths,
-            )
+        _require(segments.max() <= most * (1 + manifest.pairs), "a row exceeds max_docs_per_row")
+        if LOSS_MASK.name in per_token:
+            mask, starts = per_token[LOSS_MASK.name][:], starts_of(lengths)
             plain = np.logical_and.reduceat(mask, starts)
             mask[starts] = False
             _require(
                 (plain | np.logical_or.reduceat(mask, starts)).all(), "a segment has no target"
             )
 
-        counts = count_rows(shard)
+        counts = count_rows(stored, shard.segment_offsets)
         for name in ("segments", "tokens", "targets"):
             _require(
                 counts[name].sum() == getattr(info, name), f"its {name} differ from the manifest"
@@ -137,11 +127,11 @@ class _Verifier:
         if ROW_COUNTS in self.sound:
             start = self.sound[ROW_COUNTS].bytes
             start -= (self.rows - self.first_rows[info.name]) * ROW_DTYPE.itemsize
-            stored = read_range(self.folder / ROW_COUNTS, max(start, 0), start + counts.nbytes)
-            _require(stored == counts.tobytes(), f"its counts differ from {ROW_COUNTS}")
+            entries = read_range(self.folder / ROW_COUNTS, max(start, 0), start + counts.nbytes)
+            _require(entries == counts.tobytes(), f"its counts differ from {ROW_COUNTS}")
         self.signature += _weighted(docs, lengths)
-        if manifest.kind != "preference":
-            self.offsets += _weighted(docs, _offset_sum(shard.doc_offsets, lengths))
+        if not manifest.pairs:
+            self.offsets += _weighted(docs, _offset_sum(offsets, lengths))
         self.most_segments = max(self.most_segments, int(segments.max()))
 
     def documents(self) -> None:
@@ -156,7 +146,7 @@ class _Verifier:
             known = np.isin(fates, FATES) & (kept <= lengths)
             _require((fitting & known).all(), "a fate contradicts the document's lengths")
             self.signature -= _weighted(docs, kept)
-            if self.manifest.kind != "preference":
+            if not self.manifest.pairs:
                 self.offsets -= _weighted(docs, _offset_sum(np.zeros_like(kept), kept))
             self.table.update(fates.tolist())
             self.table.update(
@@ -175,10 +165,10 @@ class _Verifier:
         stats, table = self.manifest.stats, self.table
         for name, claimed, found in self._figures():
             _require(claimed == found, f"{name} is {claimed}, but the data gives {found}")
-        tokens = stats["tokens"]
-        lost = tokens["truncated"] + tokens["dropped"]
-        _require(table["input"] == tokens["packed"] + lost, "the token ledger does not balance")
-        _require(stats["lower_bound_rows"] <= self.rows, "the lower bound is above the rows")
+        tokens = stats.tokens
+        lost = tokens.truncated + tokens.dropped
+        _require(table["input"] == tokens.packed + lost, "the token ledger does not balance")
+        _require(stats.lower_bound_rows <= self.rows, "the lower bound is above the rows")
         names = [shard.name for shard in self.manifest.shards]
         _require(names == sorted(set(names)), "the shards are not listed once each, in order")
 
@@ -193,31 +183,34 @@ class _Verifier:
             "dropped": table["lost_whole"],
             "targets": sum(shard.targets for shard in shards),
         }
-        yield "rows", stats["rows"], self.rows
-        yield "fill", stats["fill"], packed / (self.rows * self.manifest.seq_len)
-        yield "segments_per_row.max", stats["segments_per_row"]["max"], self.most_segments
-        yield "drop_reasons", stats["drop_reasons"], dict(self.reasons)
-        yield "documents.packed", stats["documents"]["packed"], table["read"] - table["dropped"]
+        yield "rows", stats.rows, self.rows
+        yield "fill", stats.fill, packed / (self.rows * self.manifest.seq_len)
+        yield "segments_per_row.max", stats.segments_per_row.max, self.most_segments
+        yield "drop_reasons", stats.drop_reasons, dict(self.reasons)
+        yield "documents.packed", stats.documents.packed, table["read"] - table["dropped"]
         for section, figures in (("documents", documents), ("tokens", tokens)):
             for name, found in figures.items():
-                yield f"{section}.{name}", stats[section][name], found
+                yield f"{section}.{name}", getattr(getattr(stats, section), name), found
 
 
-def _check_arrow(path: Path) -> None:
+def _check_arrow(path: Path, columns: Sequence[Column]) -> None:
     with pa.memory_map(str(path)) as file:
         batches = list(pa.ipc.open_stream(file))
     _require(len(batches) == 1, "it is not one record batch")
     (batch,) = batches
     batch.validate(full=True)
+    types = {c.name: [pa.type_for_alias(c.dtype)] for c in columns} | {"cu_seqlens": [pa.int32()]}
+    types[INPUT_IDS.name].append(pa.uint16())
     sizes = {}
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        item = str(getattr(column.type, "value_type", None))
-        _require(item in _TYPES.get(name, (item,)), f"column {name} has type {column.type}")
-        _require(not (column.null_count or column.values.null_count), f"column {name} has nulls")
-        sizes[name] = np.diff(np.frombuffer(column.buffers()[1], np.int32, len(column) + 1))
+    for name in filter(types.get, batch.schema.names):
+        lists = batch[name]
+        _require(lists.type in map(pa.list_, types[name]), f"column {name} has type {lists.type}")
+        _require(not (lists.null_count or lists.values.null_count), f"column {name} has nulls")
+        sizes[name] = np.diff(np.frombuffer(lists.buffers()[1], np.int32, len(lists) + 1))
     sizes["cu_seqlens"] = sizes["cu_seqlens"] - 1
+    per_token = {column.name for column in columns if column.per == "token"}
     for name, own in sizes.items():
-        model = "input_ids" if name in ("input_ids", "loss_mask") else "doc_ids"
+        model = INPUT_IDS.name if name in per_token else DOC_IDS.name
         _require((own == sizes[model]).all(), f"column {name} does not match {model} in length")
 
 

@@ -1,26 +1,30 @@
 """Stored rows to a batch: labels, positions and every kind of padding.
 
+    rows          [a b c] [d e]      under --align 4:
+    input_ids      a b c 0 d e 0 0
+    labels         - b c - - e - -   (- is -100)
+    position_ids   0 1 2 0 0 1 0 1
+    cu_seqlens     0     3 4   6   8
+
 This runs for each batch, where a NumPy call costs as much as copying a row, so it makes few.
 """
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from packprep.errors import PackprepError
+from packprep.formats.columns import INPUT_IDS, LOSS_MASK
+from packprep.formats.segments import Segments, join
 from packprep.loader.batch import PackedBatch
-from packprep.loader.source import Row, RowLayout
-from packprep.tensors import IGNORE, PADDING_DOC
+from packprep.loader.source import RowLayout
+from packprep.tensors import IGNORE, as_fields
 
-# Unlike a pad token, id 0 is in every embedding table.
-_PADDING_ID = 0
 # Filler comes in short segments: attention over them is cheap, and any model has their positions.
 _FILLER_SEGMENT = 64
-_NOTHING = np.zeros(0, np.int64)
-_NO_ROW = Row(_NOTHING, _NOTHING, _NOTHING, None, _NOTHING.astype(bool))
 
 
 class Step(NamedTuple):
@@ -32,20 +36,25 @@ class Step(NamedTuple):
 
 
 def assemble(
-    rows: Sequence[Row], layout: RowLayout, static_rows: int | None = None, step: Step | None = None
+    rows: Sequence[Segments],
+    layout: RowLayout,
+    static_rows: int | None = None,
+    step: Step | None = None,
 ) -> PackedBatch:
     """No rows give a batch of padding alone. `static_rows` fixes every shape."""
-    flat = _join(rows or [_NO_ROW], layout.labelled)
+    flat = join(rows or [_no_row(layout)], layout.columns)
     real_segments = len(flat.lengths)
     if layout.align > 1:
-        flat = _align(flat, layout.align)
-    # Filler follows these.
-    tokens, segments = len(flat.input_ids), len(flat.lengths)
+        flat = _align(flat, layout)
+    # Filler follows these. The mask stays short of it, since no filler is a target.
+    tokens, segments = len(flat.per_token[INPUT_IDS.name]), len(flat.lengths)
+    mask = flat.per_token.pop(LOSS_MASK.name, None)
     if static_rows is not None:
         flat = _fill(flat, layout, *_static_shape(layout, static_rows))
     elif not rows:
         flat = _fill(flat, layout, _filler_length(layout), 1)
-    ids, lengths, doc_ids, mask, desirable = flat
+    lengths, per_token, per_segment = flat
+    ids = per_token.pop(INPUT_IDS.name)
 
     cu_seqlens = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, out=cu_seqlens[1:])
@@ -72,8 +81,6 @@ def assemble(
         position_ids=torch.from_numpy(positions),
         cu_seqlens=torch.from_numpy(cu_seqlens.astype(np.int32)),
         max_seqlen=lengths.item(lengths.argmax()) if static_rows is None else layout.seq_len,
-        doc_ids=torch.from_numpy(doc_ids),
-        desirable=None if desirable is None else torch.from_numpy(desirable),
         num_targets=targets,
         step_targets=step_targets,
         step_segments=step_segments,
@@ -81,6 +88,10 @@ def assemble(
         align=layout.align,
         pairs=layout.pairs,
         static_shapes=static_rows is not None,
+        _per_token=frozenset(per_token),
+        **as_fields(
+            {name: torch.from_numpy(own) for name, own in (per_token | per_segment).items()}
+        ),
     )
 
 
@@ -89,42 +100,21 @@ def _counting(size: int) -> np.ndarray:
     return np.arange(size)
 
 
-def _join(rows: Sequence[Row], labelled: bool) -> Row:
-    ids, lengths, doc_ids, masks, desirable = zip(*rows, strict=True)
-    masked = any(mask is not None for mask in masks)
-    return Row(
-        np.concatenate(ids),
-        np.concatenate(lengths, dtype=np.int64),
-        np.concatenate(doc_ids),
-        np.concatenate([_mask(row) for row in rows]) if masked else None,
-        np.concatenate(desirable) if labelled else None,
-    )
+def _no_row(layout: RowLayout) -> Segments:
+    empty = {c.name: np.zeros(0, c.dtype) for c in layout.columns if c.default is None}
+    return Segments(np.zeros(0, np.int64), empty, empty)
 
 
-def _mask(row: Row) -> np.ndarray:
-    return np.ones(len(row.input_ids), bool) if row.loss_mask is None else row.loss_mask
-
-
-def _align(row: Row, align: int) -> Row:
+def _align(flat: Segments, layout: RowLayout) -> Segments:
     """Padding follows a segment as a segment of its own, so even two-way attention ignores it."""
-    spans = np.empty(2 * len(row.lengths), np.int64)
-    spans[::2], spans[1::2] = row.lengths, -row.lengths % align
+    spans = np.empty(2 * len(flat.lengths), np.int64)
+    spans[::2], spans[1::2] = flat.lengths, -flat.lengths % layout.align
     (present,) = spans.nonzero()
     lengths, real = spans[present], present % 2 == 0
     tokens = real.repeat(lengths)
-    return Row(
-        _spread(row.input_ids, tokens, _PADDING_ID),
-        lengths,
-        _spread(row.doc_ids, real, PADDING_DOC),
-        tokens if row.loss_mask is None else _spread(row.loss_mask, tokens, False),
-        None if row.desirable is None else _spread(row.desirable, real, False),
-    )
-
-
-def _spread(values: np.ndarray, where: np.ndarray, padding: int) -> np.ndarray:
-    result = np.full(len(where), padding, values.dtype)
-    result[where] = values
-    return result
+    padded = _pad(flat, layout, lengths, len(tokens), tokens, real)
+    padded.per_token.setdefault(LOSS_MASK.name, tokens)
+    return padded
 
 
 def _filler_length(layout: RowLayout) -> int:
@@ -138,30 +128,34 @@ def _static_shape(layout: RowLayout, rows: int) -> tuple[int, int]:
     return tokens, segments + -(-tokens // _filler_length(layout))
 
 
-def _fill(row: Row, layout: RowLayout, tokens: int, segments: int) -> Row:
-    """Adds filler, then empty segments. The mask is left short: no filler is a target."""
-    used, piece = len(row.lengths), _filler_length(layout)
-    whole, rest = divmod(tokens - len(row.input_ids), piece)
+def _fill(flat: Segments, layout: RowLayout, tokens: int, segments: int) -> Segments:
+    """Adds filler, then empty segments."""
+    held, used = len(flat.per_token[INPUT_IDS.name]), len(flat.lengths)
+    whole, rest = divmod(tokens - held, piece := _filler_length(layout))
     if whole < 0 or used + whole + bool(rest) > segments:
         raise PackprepError(
             "A row is larger than the dataset's manifest allows. Run `packprep verify` on it."
         )
-    lengths = _extend(row.lengths, segments, 0)
-    lengths[used : used + whole] = piece
+    lengths = np.zeros(segments, np.int64)
+    lengths[:used], lengths[used : used + whole] = flat.lengths, piece
     if rest:
         lengths[used + whole] = rest
-    return Row(
-        _extend(row.input_ids, tokens, _PADDING_ID),
-        lengths,
-        _extend(row.doc_ids, segments, PADDING_DOC),
-        row.loss_mask,
-        None if row.desirable is None else _extend(row.desirable, segments, False),
-    )
+    return _pad(flat, layout, lengths, tokens, slice(held), slice(used))
 
 
-def _extend(values: np.ndarray, size: int, padding: int) -> np.ndarray:
-    if len(values) == size:
-        return values
-    result = np.empty(size, values.dtype)
-    result[: len(values)], result[len(values) :] = values, padding
-    return result
+def _pad(
+    flat: Segments, layout: RowLayout, lengths: np.ndarray, size: int, tokens: Any, segments: Any
+) -> Segments:
+    """Puts each column's values at `tokens` or `segments`, and its padding everywhere else."""
+    padded = Segments(lengths, {}, {})
+    for column in layout.columns:
+        if column.name in flat.per_token:
+            old, new, count, where = flat.per_token, padded.per_token, size, tokens
+        elif column.name in flat.per_segment:
+            old, new, count, where = flat.per_segment, padded.per_segment, len(lengths), segments
+        else:
+            continue
+        new[column.name] = np.empty(count, old[column.name].dtype)
+        new[column.name].fill(column.padding)
+        new[column.name][where] = old[column.name]
+    return padded

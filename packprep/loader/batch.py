@@ -15,8 +15,16 @@ from packprep.adapters.transformers_part import part_inputs
 from packprep.adapters.ulysses import ulysses_inputs
 from packprep.attention import masks
 from packprep.errors import UsageError
+from packprep.formats.columns import DOC_IDS
 from packprep.parallel.parts import cut_part
-from packprep.tensors import PADDING_DOC, BatchTensors, PartTensors, token_segments
+from packprep.tensors import (
+    PADDING_DOC,
+    BatchTensors,
+    PartTensors,
+    as_fields,
+    stored_columns,
+    token_segments,
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,16 +96,18 @@ def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
     """Joins rows or batches end to end. A `collate_fn` for any DataLoader."""
     if not batches or not all(isinstance(batch, PackedBatch) for batch in batches):
         raise UsageError("collate takes a list of one or more rows, such as [ds[0], ds[1]].")
-    labelled = [batch.desirable for batch in batches if batch.desirable is not None]
-    if 0 < len(labelled) < len(batches):
-        raise UsageError(
-            "Some of these rows have `desirable` labels and others do not. Batch them separately."
-        )
+    each = list(map(stored_columns, batches))
+    for batch, own in zip(batches, each, strict=True):
+        if odd := (own.keys() ^ each[0].keys()) | (batch._per_token ^ batches[0]._per_token):
+            raise UsageError(
+                f"Some of these rows have the column `{min(odd)}` and others do not. "
+                "Batch them separately."
+            )
+    columns = {name: torch.cat([own[name] for own in each]) for name in each[0]}
     start, boundaries = 0, [batches[0].cu_seqlens[:1]]
     for batch in batches:
         boundaries.append(batch.cu_seqlens[1:] + start)
         start += len(batch.input_ids)
-    doc_ids = torch.cat([batch.doc_ids for batch in batches])
     targets = sum(batch.num_targets for batch in batches)
     return PackedBatch(
         input_ids=torch.cat([batch.input_ids for batch in batches]),
@@ -105,11 +115,11 @@ def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
         position_ids=torch.cat([batch.position_ids for batch in batches]),
         cu_seqlens=torch.cat(boundaries),
         max_seqlen=max(batch.max_seqlen for batch in batches),
-        doc_ids=doc_ids,
-        desirable=torch.cat(labelled) if labelled else None,
         num_targets=targets,
         step_targets=targets,
-        step_segments=int((doc_ids != PADDING_DOC).sum()),
+        step_segments=int((columns[DOC_IDS.name] != PADDING_DOC).sum()),
         align=math.gcd(*(batch.align for batch in batches)),
         pairs=any(batch.pairs for batch in batches),
+        _per_token=batches[0]._per_token,
+        **as_fields(columns),
     )

@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from packprep.errors import PackprepError, UsageError
+from packprep.formats.columns import Column
 from packprep.formats.manifest import ShardInfo
 from packprep.formats.shard import Shard, read_shard
 from packprep.storage.checksum import describe_file
@@ -37,9 +38,9 @@ class ShardCache:
         self.capacity = limit // largest
         self._prefetcher: tuple[int, ThreadPoolExecutor] | None = None
 
-    def open(self, info: ShardInfo) -> Shard:
+    def open(self, info: ShardInfo, columns: Sequence[Column]) -> Shard:
         with self._held(info) as path:
-            return read_shard(self.folder, replace(info, name=path.name))
+            return read_shard(self.folder, replace(info, name=path.name), columns)
 
     def holds(self, info: ShardInfo) -> bool:
         return (self.folder / f"{_key(info)}.arrow").exists()

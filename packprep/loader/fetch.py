@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from packprep.formats.segments import Segments
 from packprep.loader.assemble import Step, assemble
 from packprep.loader.batch import PackedBatch
-from packprep.loader.source import Row, RowLayout, RowSource
+from packprep.loader.source import RowLayout, RowSource
 
 _RUN = 8
 
@@ -24,7 +25,7 @@ class RowsToFetch(NamedTuple):
 class _Fetched:
     """What a worker sends. Stored rows cross a pipe far faster than tensors cross shared memory."""
 
-    rows: list[Row]
+    rows: list[Segments]
     layout: RowLayout
     static_rows: int | None
     step: Step

@@ -13,8 +13,9 @@ import numpy as np
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import digest
 from packprep.formats.row_counts import ROW_DTYPE
+from packprep.formats.segments import Segments
 from packprep.loader.dataset import PackedDataset, source_of
-from packprep.loader.source import Row, RowSource
+from packprep.loader.source import RowSource
 
 _MAX_ROWS = 2**31  # The interleaving multiplies two row counts in 64 bits.
 
@@ -116,7 +117,7 @@ class _MixedRows(RowSource):
         for source, (first, stop) in zip(self._sources, pairwise(self._first_ids), strict=True):
             source.prefetch(row_ids[(first <= row_ids) & (row_ids < stop)] - first)
 
-    def read_row(self, row_id: int) -> Row:
+    def read_row(self, row_id: int) -> Segments:
         number = bisect_right(self._first_ids, row_id) - 1
         return self._sources[number].read_row(row_id - self._first_ids[number])
 

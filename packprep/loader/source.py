@@ -2,19 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
+from packprep.formats.columns import Column, dataset_columns
 from packprep.formats.manifest import TokenizerInfo
-
-
-class Row(NamedTuple):
-    input_ids: np.ndarray
-    lengths: np.ndarray
-    doc_ids: np.ndarray
-    loss_mask: np.ndarray | None
-    desirable: np.ndarray | None
+from packprep.formats.segments import Segments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +20,10 @@ class RowLayout:
     max_segments: int
     pairs: bool
     labelled: bool
+
+    @cached_property
+    def columns(self) -> tuple[Column, ...]:
+        return dataset_columns(self.labelled)
 
 
 class RowSource(ABC):
@@ -52,7 +50,7 @@ class RowSource(ABC):
         """Records of `ROW_DTYPE`."""
 
     @abstractmethod
-    def read_row(self, row_id: int) -> Row: ...
+    def read_row(self, row_id: int) -> Segments: ...
 
     @abstractmethod
     def prefetch(self, row_ids: np.ndarray) -> None:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from packprep.errors import PackprepError
+from packprep.formats.columns import DOC_IDS, INPUT_IDS
 from packprep.formats.manifest import MANIFEST, TOKENIZER, read_manifest
 from packprep.formats.row_counts import RowCounts
-from packprep.formats.shard import Shard, read_shard, unpack_bits
+from packprep.formats.segments import Segments
+from packprep.formats.shard import Shard, read_shard
 from packprep.loader.cache import ShardCache
 from packprep.loader.order import WindowedPass, shuffled
-from packprep.loader.source import Row, RowLayout, RowSource
+from packprep.loader.source import RowLayout, RowSource
 from packprep.storage.paths import Location, Url
 
 # A mapping holds no descriptor, but Linux allows a process only 65,530 mappings.
@@ -36,8 +38,8 @@ class StoredRows(RowSource):
         self.layout = RowLayout(
             seq_len=manifest.seq_len,
             align=manifest.align,
-            max_segments=manifest.stats["segments_per_row"]["max"],
-            pairs=manifest.kind == "preference" and not manifest.labelled,
+            max_segments=manifest.stats.segments_per_row.max,
+            pairs=manifest.pairs,
             labelled=manifest.labelled,
         )
         self._cache = None
@@ -124,13 +126,15 @@ class StoredRows(RowSource):
                 )
             self._stamp = stamp
 
-    def read_row(self, row_id: int) -> Row:
+    def read_row(self, row_id: int) -> Segments:
         number = bisect_right(self._first_rows, row_id) - 1
         shard = self._mapped.get(number) or self._map(number)
         row = row_id - self._first_rows[number]
         start, stop = shard.token_offsets.item(row), shard.token_offsets.item(row + 1)
         first, last = shard.segment_offsets.item(row), shard.segment_offsets.item(row + 1)
-        ids, doc_ids = shard.input_ids[start:stop], shard.doc_ids[first:last]
+        per_token = {name: own[start:stop] for name, own in shard.per_token.items()}
+        per_segment = {name: own[first:last] for name, own in shard.per_segment.items()}
+        ids, doc_ids = per_token[INPUT_IDS.name], per_segment[DOC_IDS.name]
         bounds = shard.cu_seqlens[first + row : last + row + 1]
         lengths = bounds[1:] - bounds[:-1]
         # Kernels trust boundaries, and a wrong one makes them read and write other memory.
@@ -146,13 +150,7 @@ class StoredRows(RowSource):
                 f"{self.path / self.manifest.shards[number].name}: the boundaries of its row "
                 f"{row:,} are damaged. Copy the shard again, or build the dataset again."
             )
-        return Row(
-            ids,
-            lengths,
-            doc_ids,
-            None if shard.loss_mask is None else unpack_bits(shard.loss_mask, start, stop),
-            None if shard.desirable is None else unpack_bits(shard.desirable, first, last),
-        )
+        return Segments(lengths, per_token, per_segment)
 
     def _map(self, number: int) -> Shard:
         shard = self._open(number)
@@ -165,8 +163,8 @@ class StoredRows(RowSource):
         shards, cache = self.manifest.shards, self._cache
         if cache is None:
             self._require_unchanged()
-            return read_shard(Path(str(self.path)), shards[number])
-        shard = cache.open(shards[number])
+            return read_shard(Path(str(self.path)), shards[number], self.layout.columns)
+        shard = cache.open(shards[number], self.layout.columns)
         # An evicted file keeps its disk space for as long as it is mapped.
         self._mapped = {n: s for n, s in self._mapped.items() if cache.holds(shards[n])}
         if not self._window and number == self._last_opened + 1 and cache.capacity > 2:

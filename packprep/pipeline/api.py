@@ -3,13 +3,14 @@
 import inspect
 import os
 from collections.abc import Iterable
-from dataclasses import MISSING
+from dataclasses import MISSING, asdict
 from typing import Any
 
-from packprep.pipeline.build.job import Job
+from packprep.pipeline.build.job import run_build
 from packprep.pipeline.inputs.streamed import as_inputs
 from packprep.pipeline.options import OPTIONS, check_path, read_keywords
 from packprep.pipeline.progress.observer import current_observer
+from packprep.pipeline.stages.run import Request
 from packprep.storage.paths import as_location
 
 StrPath = str | os.PathLike[str]
@@ -29,8 +30,8 @@ def build(inputs: StrPath | Iterable[Any], output: StrPath, **keywords: Any) -> 
     """
     options, settings = read_keywords(**keywords)
     folder = as_location(check_path("output", output))
-    job = Job(as_inputs(inputs), folder, options, settings, observer=current_observer.get())
-    return job.run().stats
+    request = Request(as_inputs(inputs), options, settings, observer=current_observer.get())
+    return asdict(run_build(request, folder).stats)
 
 
 def _show_keywords(function: Any) -> None:

@@ -5,9 +5,10 @@ import pyarrow as pa
 import pytest
 
 from packprep import PackprepError
+from packprep.formats.columns import dataset_columns
 from packprep.formats.manifest import read_manifest
 from packprep.formats.row_counts import RowCounts
-from packprep.formats.shard import read_shard, unpack_bits
+from packprep.formats.shard import read_shard
 from tests.support import segment, write_dataset
 
 ROWS = [
@@ -40,9 +41,11 @@ def test_datasets_opens_a_shard(folder):
 
 
 def test_reading_gives_back_the_arrays(folder):
-    shard = read_shard(folder, read_manifest(folder).shards[0])
-    assert shard.row_cu_seqlens(1).tolist() == [0, 4]
-    assert unpack_bits(shard.loss_mask, 5, 9).tolist() == [False, False, True, True]
+    shard = read_shard(folder, read_manifest(folder).shards[0], dataset_columns(False))
+    lengths, per_token, per_segment = shard.take(np.array([2, 1]))
+    assert lengths.tolist() == [4, 2] and per_segment["doc_offsets"].tolist() == [0, 8]
+    assert per_token["input_ids"].tolist() == [6, 7, 8, 9, 4, 5]
+    assert per_token["loss_mask"].tolist() == [False, False, True, True, True, True]
 
 
 def test_a_segments_first_token_is_no_target(folder):
@@ -54,13 +57,18 @@ def test_a_cut_shard_is_named(folder):
     path = folder / info.name
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(PackprepError, match=f"{info.name}: the shard is damaged"):
-        read_shard(folder, info)
+        read_shard(folder, info, dataset_columns(False))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2), "Upgrade packprep"),
+        (lambda m: m.update(format_version=3), "version 3.*Upgrade packprep"),
+        (
+            lambda m: m.update(format_version=2, required_features=["teleport"]),
+            "needs 'teleport'.*Upgrade",
+        ),
+        (lambda m: m["stats"].pop("tokens"), "no entry 'tokens'"),
         (lambda m: m["shards"][0].update(name="../other.arrow"), "not a file in the dataset"),
         (lambda m: m.pop("shards"), "no entry 'shards'"),
     ],

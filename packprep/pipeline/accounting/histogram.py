@@ -1,28 +1,26 @@
 """Counts of whole numbers: small enough for a receipt, and mergeable."""
 
-from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
 
+@dataclass
 class Histogram:
-    def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()
+    counts: dict[int, int] = field(default_factory=dict)
 
     def add(self, values: np.ndarray) -> None:
-        self.merge([array.tolist() for array in np.unique(values, return_counts=True)])
+        distinct, counts = np.unique(values, return_counts=True)
+        self.update(Histogram(dict(zip(distinct.tolist(), counts.tolist(), strict=True))))
 
-    def merge(self, columns: list[list[int]]) -> None:
-        self._counts.update(dict(zip(*columns, strict=True)))
-
-    def columns(self) -> list[list[int]]:
-        """The values in order, and their counts."""
-        values = sorted(self._counts)
-        return [values, [self._counts[value] for value in values]]
+    def update(self, other: "Histogram") -> None:
+        for value, count in other.counts.items():
+            self.counts[value] = self.counts.get(value, 0) + count
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        values, counts = self.columns()
-        return np.array(values, np.int64), np.array(counts, np.int64)
+        """The values in order, and their counts."""
+        values, counts = np.array(sorted(self.counts.items()), np.int64).reshape(-1, 2).T.copy()
+        return values, counts
 
     def percentile(self, percent: int) -> int:
         """The least value that this share of the entries do not exceed."""

@@ -1,31 +1,56 @@
-"""What went in and what became of it, for a batch, a chunk or a whole build."""
+"""What went in and what became of it. Each task keeps a ledger, and the driver adds them up."""
 
-from collections import Counter, defaultdict
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
 
+from packprep.formats.statistics import DocumentCounts, TokenCounts
 from packprep.pipeline.accounting.histogram import Histogram
 
 
-class Ledger:
-    def __init__(self) -> None:
-        self.tokens: Counter[str] = Counter()
-        self.drop_reasons: Counter[str] = Counter()
-        self.notes: Counter[str] = Counter()
-        # "documents": lengths; "needed": the seq_len that each needs; "segments": their lengths;
-        # "items": what the packer sees, in units of the alignment
-        self.histograms: defaultdict[str, Histogram] = defaultdict(Histogram)
+class _Sum:
+    def update(self, other: Self) -> None:
+        for name, value in vars(other).items():
+            if isinstance(value, int):
+                setattr(self, name, getattr(self, name) + value)
+            else:
+                getattr(self, name).update(value)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "tokens": self.tokens,
-            "drop_reasons": self.drop_reasons,
-            "notes": self.notes,
-            "histograms": {name: counts.columns() for name, counts in self.histograms.items()},
-        }
 
-    def merge(self, other: dict[str, Any]) -> None:
-        self.tokens.update(other["tokens"])
-        self.drop_reasons.update(other["drop_reasons"])
-        self.notes.update(other["notes"])
-        for name, columns in other["histograms"].items():
-            self.histograms[name].merge(columns)
+@dataclass(kw_only=True)
+class Ledger(_Sum):
+    """Of documents, as the encode stage counts them."""
+
+    input_tokens: int = 0
+    truncated_tokens: int = 0
+    dropped_tokens: int = 0
+    drop_reasons: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    document_lengths: Histogram = field(default_factory=Histogram)
+    # The seq_len that each document needs to stay whole
+    needed_lengths: Histogram = field(default_factory=Histogram)
+    segment_lengths: Histogram = field(default_factory=Histogram)
+    # What the packer sees, in units of the alignment
+    item_lengths: Histogram = field(default_factory=Histogram)
+
+    def token_counts(self) -> TokenCounts:
+        truncated, dropped = self.truncated_tokens, self.dropped_tokens
+        packed = self.input_tokens - truncated - dropped
+        return TokenCounts(
+            input=self.input_tokens, packed=packed, truncated=truncated, dropped=dropped
+        )
+
+
+@dataclass(kw_only=True)
+class RowLedger(_Sum):
+    """Of rows, as the pack stage counts them."""
+
+    rows: int = 0
+    alignment_padding: int = 0
+    items_per_row: Histogram = field(default_factory=Histogram)
+    segments_per_row: Histogram = field(default_factory=Histogram)
+
+
+def document_counts(fates: Counter[str]) -> DocumentCounts:
+    lost = {fate: fates[fate] for fate in ("split", "truncated", "dropped")}
+    return DocumentCounts(read=fates.total(), packed=fates.total() - fates["dropped"], **lost)

@@ -1,9 +1,10 @@
 """What a user must hear about a finished build: anything lost or read in a surprising way."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from packprep.formats.manifest import DOCUMENTS
+from packprep.formats.statistics import Statistics, list_reasons
+from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.options import Options
 
 # Reasons for dropping a record
@@ -17,36 +18,39 @@ AFTER_CUT = " after truncation"
 TYPED_CONTROLS = "control tokens typed in the content"
 
 
-def notices(stats: dict[str, Any], options: Options) -> Iterator[str]:
-    documents, tokens = stats["documents"], stats["tokens"]
-    if documents["dropped"]:
+def notices(stats: Statistics, options: Options) -> Iterator[str]:
+    documents, tokens = stats.documents, stats.tokens
+    if documents.dropped:
         yield (
-            f"{documents['dropped']:,} of {documents['read']:,} documents "
-            f"({tokens['dropped']:,} tokens) were dropped: {list_reasons(stats['drop_reasons'])}. "
+            f"{documents.dropped:,} of {documents.read:,} documents "
+            f"({tokens.dropped:,} tokens) were dropped: {list_reasons(stats.drop_reasons)}. "
             f"{DOCUMENTS} lists each."
         )
-    if documents["truncated"]:
+    if documents.truncated:
         yield (
-            f"{documents['truncated']:,} of {documents['read']:,} documents were truncated, "
-            f"losing {tokens['truncated']:,} tokens."
+            f"{documents.truncated:,} of {documents.read:,} documents were truncated, "
+            f"losing {tokens.truncated:,} tokens."
         )
-    if documents["truncated"] or lost_to_length(stats["drop_reasons"]):
-        keep = stats["seq_len_to_keep"]
-        yield length_advice(keep["99%"], keep["100%"], options)
-    for note, count in stats["notes"].items():
+    if documents.truncated or _lost_to_length(stats.drop_reasons):
+        keep = stats.seq_len_to_keep
+        yield _length_advice(keep["99%"], keep["100%"], options)
+    for note, count in stats.notes.items():
         advice = _advice(note, options.special_tokens)
-        yield f"{count:,} of {documents['read']:,} documents: {note}.{advice}"
+        yield f"{count:,} of {documents.read:,} documents: {note}.{advice}"
 
 
-def list_reasons(reasons: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())
+def why_no_rows(ledger: Ledger, options: Options) -> str:
+    reasons, needed, advice = ledger.drop_reasons, ledger.needed_lengths, "Check the input."
+    if _lost_to_length(reasons):
+        advice = _length_advice(needed.percentile(99), needed.percentile(100), options)
+    return f"Nothing to pack: every record was dropped ({list_reasons(reasons)}). {advice}"
 
 
-def lost_to_length(reasons: dict[str, int]) -> bool:
+def _lost_to_length(reasons: dict[str, int]) -> bool:
     return any(reason == TOO_LONG or reason.endswith(AFTER_CUT) for reason in reasons)
 
 
-def length_advice(most: int, every: int, options: Options) -> str:
+def _length_advice(most: int, every: int, options: Options) -> str:
     if every <= options.seq_len:
         return "Every document would fit whole without --max-doc-len."
     advice = f"--seq-len {most} would keep 99% of the documents whole, and --seq-len {every} 100%"

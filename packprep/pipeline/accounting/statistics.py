@@ -1,73 +1,68 @@
 """The statistics that the manifest stores and `packprep stats` prints."""
 
 import math
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
 
 from packprep.formats.manifest import ShardInfo
+from packprep.formats.statistics import (
+    DocumentCounts,
+    Padded,
+    Spread,
+    Statistics,
+    StoredTokenCounts,
+)
 from packprep.pipeline.accounting.histogram import Histogram
-from packprep.pipeline.accounting.ledger import Ledger
-from packprep.pipeline.options import Options
-from packprep.pipeline.runtime.tasks import Receipt
+from packprep.pipeline.accounting.ledger import Ledger, RowLedger
 
 _PADDED_BATCH = 8
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 def summarise(
-    options: Options,
     ledger: Ledger,
-    plans: list[Receipt],
+    rows: RowLedger,
+    documents: DocumentCounts,
     shards: list[ShardInfo],
-    fates: dict[str, int],
-    sides: int,
-) -> dict[str, Any]:
-    rows = sum(shard.rows for shard in shards)
-    slots = rows * options.seq_len
-    packed = sum(shard.tokens for shard in shards)
-    per_row, lengths = Histogram(), ledger.histograms["documents"]
-    for plan in plans:
-        per_row.merge(plan["per_row"])
-    read = sum(fates.values())
-    tokens = {name: ledger.tokens[name] for name in ("input", "truncated", "dropped")}
+    *,
+    seq_len: int,
+    lower_bound: int,
+    first_rows: list[list[int]],
+) -> Statistics:
+    tokens, slots, lengths = ledger.token_counts(), rows.rows * seq_len, ledger.document_lengths
     # The two sides are counted by different stages, from different files.
-    if tokens["input"] != packed + tokens["truncated"] + tokens["dropped"]:
-        raise AssertionError(f"the token ledger does not balance: {tokens}, {packed} packed")
-    return {
-        "rows": rows,
-        "seq_len": options.seq_len,
-        "fill": packed / slots,
-        "lower_bound_rows": _lower_bound(options, ledger, plans),
-        "segments": sum(shard.segments for shard in shards),
-        "documents": {
-            "read": read,
-            "packed": read - fates["dropped"],
-            **{fate: fates[fate] for fate in ("split", "truncated", "dropped")},
-        },
-        "tokens": {
-            "input": tokens["input"],
-            "packed": packed,
-            "truncated": tokens["truncated"],
-            "dropped": tokens["dropped"],
-            "targets": sum(shard.targets for shard in shards),
-            "alignment_padding": sum(plan["padding"] for plan in plans),
-        },
-        "drop_reasons": dict(sorted(ledger.drop_reasons.items())),
-        "notes": dict(sorted(ledger.notes.items())),
-        "documents_per_row": _spread(per_row, 1),
-        "segments_per_row": _spread(per_row, sides),
-        "document_lengths": {"mean": lengths.mean()}
+    if tokens.packed != (stored := sum(shard.tokens for shard in shards)):
+        raise AssertionError(f"the token ledger does not balance: {tokens}, {stored} stored")
+    return Statistics(
+        rows=rows.rows,
+        seq_len=seq_len,
+        fill=tokens.packed / slots,
+        lower_bound_rows=lower_bound,
+        segments=sum(shard.segments for shard in shards),
+        documents=documents,
+        tokens=StoredTokenCounts(
+            **asdict(tokens),
+            targets=sum(shard.targets for shard in shards),
+            alignment_padding=rows.alignment_padding,
+        ),
+        drop_reasons=dict(sorted(ledger.drop_reasons.items())),
+        notes=dict(sorted(ledger.notes.items())),
+        documents_per_row=_spread(rows.items_per_row),
+        segments_per_row=_spread(rows.segments_per_row),
+        document_lengths={"mean": lengths.mean()}
         | {name: lengths.percentile(percent) for name, percent in _PERCENTILES.items()},
-        "seq_len_to_keep": {
-            f"{percent}%": ledger.histograms["needed"].percentile(percent) for percent in (99, 100)
+        seq_len_to_keep={f"{n}%": ledger.needed_lengths.percentile(n) for n in (99, 100)},
+        padding={
+            name: Padded(padded, compute_saved=1 - slots / padded)
+            for name, padded in padded_slots(ledger.segment_lengths, seq_len).items()
         },
-        "padding": {
-            name: {"slots": padded, "compute_saved": 1 - slots / padded}
-            for name, padded in padded_slots(ledger.histograms["segments"], options.seq_len).items()
-        },
-        "first_rows": plans[0]["first_rows"],
-    }
+        first_rows=first_rows,
+    )
+
+
+def _spread(counts: Histogram) -> Spread:
+    return Spread(counts.mean(), counts.percentile(0), counts.percentile(100))
 
 
 def padded_slots(segments: Histogram, seq_len: int) -> dict[str, int]:
@@ -95,21 +90,3 @@ def _expected_longest(sizes: np.ndarray, counts: np.ndarray, batch: int) -> floa
     for drawn in range(batch):
         chance *= np.maximum(no_longer - drawn, 0) / (no_longer[-1] - drawn)
     return math.fsum(sizes * np.diff(chance, prepend=0))
-
-
-def _lower_bound(options: Options, ledger: Ledger, plans: list[Receipt]) -> int:
-    if len(plans) == 1:
-        return int(plans[0]["lower_bound"])
-    # The groups' bounds do not add up to a proof: packing across groups could beat their sum.
-    from packprep.binpack.bounds import lower_bound
-
-    sizes, counts = ledger.histograms["items"].arrays()
-    capacity = options.seq_len // options.align
-    if options.strategy == "concat":
-        return -(-int(sizes @ counts) // capacity)
-    return int(lower_bound(sizes, counts, capacity, options.max_docs_per_row))
-
-
-def _spread(counts: Histogram, scale: int) -> dict[str, float]:
-    values = {"mean": counts.mean(), "min": counts.percentile(0), "max": counts.percentile(100)}
-    return {name: value * scale for name, value in values.items()}

@@ -1,32 +1,25 @@
-"""One build from start to finish: check the request, run the stages, publish."""
+"""One build from start to finish: claim the output, run the stages, publish."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 from packprep.errors import PackprepError
-from packprep.formats.manifest import Manifest
-from packprep.pipeline.accounting.notices import notices
+from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, INPUT_IDS, Column
+from packprep.formats.manifest import TOKENIZER, Manifest
+from packprep.pipeline.accounting.ledger import document_counts
+from packprep.pipeline.accounting.notices import notices, why_no_rows
+from packprep.pipeline.accounting.statistics import summarise
 from packprep.pipeline.build.output import Output, claim_output
-from packprep.pipeline.inputs import (
-    Found,
-    Source,
-    changed_input,
-    dataset_kind,
-    find_inputs,
-    inspect_inputs,
-    make_chunks,
-)
-from packprep.pipeline.options import Options, Settings
-from packprep.pipeline.progress.observer import Observer
-from packprep.pipeline.runtime.cluster import Cluster
-from packprep.pipeline.runtime.pool import Pool, default_workers
-from packprep.pipeline.runtime.sizes import Sizes
-from packprep.pipeline.runtime.tasks import Executor, WorkerDied, fingerprint
-from packprep.pipeline.stages.assembly import Assembly, Written
-from packprep.pipeline.stages.encode import Encode
-from packprep.pipeline.stages.encoding import encode_all
-from packprep.pipeline.stages.preparation import Prepared, prepare
+from packprep.pipeline.inputs.find import changed_input, find_inputs
+from packprep.pipeline.inputs.source import Found
+from packprep.pipeline.kinds.recipe import Recipe
+from packprep.pipeline.runtime.tasks import WorkerDied
+from packprep.pipeline.runtime.work import INPUT, clear, fingerprint
+from packprep.pipeline.stages.encode import Encoded
+from packprep.pipeline.stages.pack import fewest_rows, row_ledger
+from packprep.pipeline.stages.run import Request, Run, start_run
+from packprep.pipeline.stages.write import write_all
+from packprep.storage.checksum import FileInfo, checksum_of
 from packprep.storage.paths import Location, StorageError, write_whole
 from packprep.version import __version__
 
@@ -34,135 +27,126 @@ from packprep.version import __version__
 _WORTH_RESUMING = 1 << 30
 
 
-@dataclass(frozen=True)
-class Job:
-    inputs: Sequence[Any]
-    output: Location
-    options: Options
-    settings: Settings
-    sizes: Sizes = field(default_factory=Sizes)
-    observer: Observer = field(default_factory=Observer)
+def run_build(request: Request, folder: Location) -> Manifest:
+    try:
+        found = find_inputs(request.inputs, folder, request.options, request.observer)
+        with claim_output(folder) as output:
+            manifest = _build(request, found, output)
+    except OSError as error:
+        raise PackprepError(
+            f"{error.filename or folder}: {error.strerror or error}. "
+            "Mend that and run the same command again; finished work is kept."
+        ) from error
+    for notice in notices(manifest.stats, request.options):
+        request.observer.warn(notice)
+    return manifest
 
-    def run(self) -> Manifest:
+
+def _build(request: Request, found: list[Found], output: Output) -> Manifest:
+    old = output.existing(request.settings.overwrite)
+    with start_run(request, found, output.work, checksums=True) as run:
+        if old and not request.settings.overwrite:
+            _require_same(old, _asked_for(run), output.folder)
+            request.observer.note(f"{output.folder} is already up to date. Nothing to do.")
+            return old
         try:
-            found = find_inputs(self.inputs, self.output, self.options, self.observer)
-            with claim_output(self.output) as output:
-                manifest = self._build(found, output)
-        except OSError as error:
-            raise PackprepError(
-                f"{error.filename or self.output}: {error.strerror or error}. "
-                "Mend that and run the same command again; finished work is kept."
-            ) from error
-        for notice in notices(manifest.stats, self.options):
-            self.observer.warn(notice)
-        return manifest
+            manifest, places = _run_stages(run, found, output)
+        except PackprepError as error:
+            large = sum(source.bytes for source in run.sources) >= _WORTH_RESUMING
+            output.resumable = large or isinstance(error, WorkerDied | StorageError)
+            raise
+    output.publish(manifest, places, old)
+    return manifest
 
-    def _executor(self, input_bytes: int) -> Pool | Cluster:
-        if self.settings.scheduler is not None:
-            return Cluster(self.settings.scheduler, self.observer)
-        chunks = -(-input_bytes // self.sizes.chunk_bytes(input_bytes))
-        # One chunk is not worth a worker.
-        workers = min(self.settings.workers or default_workers(), chunks) if chunks > 1 else 0
-        return Pool(workers, preload=[Encode.__module__])
 
-    def _build(self, found: list[Found], output: Output) -> Manifest:
-        old = output.existing(self.settings.overwrite)
-        # The workers start up while the inputs are inspected and the tokenizer is fetched.
-        with self._executor(sum(item.bytes for item in found)) as executor:
-            sources = inspect_inputs(found, self.options, output.work, self.observer)
-            kind = dataset_kind(sources)
-            prepared = prepare(
-                sources,
-                self.options,
-                self.settings,
-            )
-            request = self._request(kind, sources, prepared)
-            if old and not self.settings.overwrite:
-                self._require_same(old, request)
-                return old
-            try:
-                written = self._run_stages(found, sources, prepared, request, output, executor)
-            except PackprepError as error:
-                large = sum(source.bytes for source in sources) >= _WORTH_RESUMING
-                output.resumable = large or isinstance(error, WorkerDied | StorageError)
-                raise
-        manifest = Manifest(
-            **request, shards=written.shards, files=written.files, stats=written.stats
+def _run_stages(run: Run, found: list[Found], output: Output) -> tuple[Manifest, dict[str, str]]:
+    """The manifest, and where the files that it lists lie among the working files."""
+    runtime, prepared, options = run.runtime, run.prepared, run.prepared.recipe.options
+    build = fingerprint([run.sources, prepared.recipe, runtime.sizes])
+    output.discard_work_used_up_by_others(build)
+    if prepared.remark:
+        runtime.observer.note(prepared.remark)
+
+    (encoded,) = run.encode(run.chunks())
+    if path := changed_input(found):
+        output.clear_work()  # Its chunks are filed under a checksum that they may not match.
+        raise PackprepError(f"{path} changed during the build. Run again once it is complete.")
+    for manifest in prepared.earlier:
+        encoded.ledger.notes.update(manifest.stats.notes)
+    if not (segments := sum(chunk.segments for chunk in encoded.chunks)):
+        raise PackprepError(why_no_rows(encoded.ledger, options))
+    columns = _stored_columns(encoded, prepared.recipe)
+    output.mark_work_as_being_used_up(build)
+    clear(runtime.work, INPUT)
+
+    with runtime.observer.stage("Packing", segments, "segments") as advance:
+        packed = run.pack(encoded, options, advance)
+    written = write_all(runtime, encoded, packed, columns)
+    if data := prepared.tokenizer_json:
+        write_whole(runtime.work / TOKENIZER, data)
+        written.files.append(FileInfo(name=TOKENIZER, bytes=len(data), checksum=checksum_of(data)))
+        written.places[TOKENIZER] = TOKENIZER
+
+    asked = _asked_for(run)
+    asked["inputs"] = [
+        replace(e, records=encoded.records[n]) for n, e in enumerate(asked["inputs"])
+    ]
+    stats = summarise(
+        encoded.ledger,
+        row_ledger(packed),
+        document_counts(written.fates),
+        written.shards,
+        seq_len=options.seq_len,
+        lower_bound=fewest_rows(packed, encoded.ledger, options),
+        first_rows=packed[0][1].first_rows,
+    )
+    manifest = Manifest(
+        **asked,
+        required_features=tuple(sorted({c.feature for c in columns if c.feature})),
+        shards=written.shards,
+        files=written.files,
+        stats=stats,
+    )
+    return manifest, written.places
+
+
+def _stored_columns(encoded: Encoded, recipe: Recipe) -> list[Column]:
+    """Those that any document had, each of the narrowest type that holds it."""
+    tokenizer, top_id = recipe.tokenizer, encoded.top_id
+    if tokenizer and top_id >= tokenizer.vocab_size:
+        raise PackprepError(
+            f"The input holds token id {top_id:,}, but {tokenizer.name} has only "
+            f"{tokenizer.vocab_size:,} tokens. Use the tokenizer that made the ids."
         )
-        output.publish(manifest, written.paths, old)
-        return manifest
+    narrow = (tokenizer.vocab_size - 1 if tokenizer else top_id) < 1 << 16
+    dtypes = encoded.dtypes | {c.name: c.dtype for c in (DOC_IDS, DOC_OFFSETS)}
+    dtypes[INPUT_IDS.name] = "uint16" if narrow else INPUT_IDS.dtype
+    return [replace(c, dtype=dtypes[c.name]) for c in recipe.columns if c.name in dtypes]
 
-    def _run_stages(
-        self,
-        found: list[Found],
-        sources: list[Source],
-        prepared: Prepared,
-        request: dict[str, Any],
-        output: Output,
-        executor: Executor,
-    ) -> Written:
-        recipe, work = prepared.recipe, output.work
-        build = fingerprint([sources, recipe, self.sizes])
-        output.forget_spent_work(build)
-        if prepared.remark:
-            self.observer.note(prepared.remark)
-        if prepared.tokenizer_json:
-            write_whole(work / recipe.tokenizer_file, prepared.tokenizer_json)
-        chunk_bytes = self.sizes.chunk_bytes(sum(source.bytes for source in sources))
-        chunks = make_chunks(sources, chunk_bytes, work, self.observer)
-        encoded = encode_all(chunks, recipe, work, executor, self.observer)
-        if path := changed_input(found):
-            output.clear_work()  # Its chunks are filed under a checksum that they may not match.
-            raise PackprepError(f"{path} changed during the build. Run again once it is complete.")
-        for number, entry in enumerate(request["inputs"]):
-            entry["records"] = encoded.records[number]
-        for manifest in prepared.earlier:
-            encoded.ledger.notes.update(manifest.stats["notes"])
 
-        labelled = request["labelled"]
-        output.begin_spending(build)
-        # Copies of input. Their indexes go first, so that none lists pieces that are gone.
-        output.clear_work(lambda name: name.startswith("input-") and name.endswith(".json"))
-        output.clear_work(lambda name: name.startswith("input-"))
-        return Assembly(
-            encoded=encoded,
-            recipe=recipe,
-            labelled=labelled,
-            sides=2 if request["kind"] == "preference" and not labelled else 1,
-            work=work,
-            executor=executor,
-            sizes=self.sizes,
-            observer=self.observer,
-        ).run()
+def _asked_for(run: Run) -> dict[str, Any]:
+    """The manifest's entries that are known before any work is done."""
+    return {
+        "packprep_version": __version__,
+        "kind": run.kind,
+        "labelled": any(source.shape and source.shape.labelled for source in run.sources),
+        "options": run.prepared.recipe.options.to_json(),
+        "tokenizer": run.prepared.recipe.tokenizer,
+        "template": run.prepared.template,
+        "inputs": [source.info() for source in run.sources],
+    }
 
-    def _request(self, kind: str, sources: list[Source], prepared: Prepared) -> dict[str, Any]:
-        """The manifest's entries that say what was asked for."""
-        return {
-            "packprep_version": __version__,
-            "kind": kind,
-            "labelled": any(source.shape and source.shape.labelled for source in sources),
-            "options": self.options.to_json(),
-            "tokenizer": prepared.recipe.tokenizer,
-            "template": prepared.template,
-            "inputs": [
-                {"path": s.path, "format": s.format, "shape": s.shape and s.shape.name}
-                | {"bytes": s.bytes, "checksum": s.checksum}
-                for s in sources
-            ],
-        }
 
-    def _require_same(self, old: Manifest, request: dict[str, Any]) -> None:
-        files = [{k: v for k, v in entry.items() if k != "records"} for entry in old.inputs]
-        stored = {name: getattr(old, name) for name in request} | {"inputs": files}
-        # Compared as JSON, since 0 == False, and a template may tell them apart.
-        differing = (n for n in request if fingerprint(request[n]) != fingerprint(stored[n]))
-        if changed := [name.replace("_", " ") for name in differing]:
-            raise PackprepError(
-                f"{self.output} already holds a dataset, which differs in its "
-                f"{' and '.join(changed)}. Pass --overwrite to replace it, or use another folder."
-            )
-        for file in (*old.shards, *old.files):
-            path = self.output / file.name
-            if not path.is_file() or path.stat().st_size != file.bytes:
-                raise PackprepError(f"{path} is missing or cut. Pass --overwrite to build again.")
-        self.observer.note(f"{self.output} is already up to date. Nothing to do.")
+def _require_same(old: Manifest, asked: dict[str, Any], folder: Location) -> None:
+    stored = vars(old) | {"inputs": [replace(entry, records=0) for entry in old.inputs]}
+    # Compared as JSON, since 0 == False, and a template may tell them apart.
+    differing = (name for name in asked if fingerprint(asked[name]) != fingerprint(stored[name]))
+    if changed := [name.replace("_", " ") for name in differing]:
+        raise PackprepError(
+            f"{folder} already holds a dataset, which differs in its "
+            f"{' and '.join(changed)}. Pass --overwrite to replace it, or use another folder."
+        )
+    for file in (*old.shards, *old.files):
+        path = folder / file.name
+        if not path.is_file() or path.stat().st_size != file.bytes:
+            raise PackprepError(f"{path} is missing or cut. Pass --overwrite to build again.")

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,13 +20,21 @@ from packprep.formats.manifest import (
     read_manifest_file,
 )
 from packprep.pipeline.runtime.locks import LEASE, locked
-from packprep.pipeline.runtime.tasks import DRAFT, RECEIPT
+from packprep.pipeline.runtime.work import (
+    DRAFTS,
+    ENCODE,
+    PACK,
+    WRITE,
+    clear,
+    make_folder,
+    names_in,
+)
 from packprep.storage.paths import Location, Url, write_whole
 
 # Once this exists the new dataset is complete, and any later run finishes moving it into place.
 _JOURNAL = "publish.json"
-# Names the build that has begun to delete the tokens of encoded chunks.
-_SPENDING = "spending"
+# Names the build that has begun to delete encoded chunks' tokens as it writes shards.
+_DELETER = "deleting"
 _SHARD = re.compile(r"shard-\d+\.arrow")
 
 
@@ -61,35 +68,34 @@ class Output:
         return old
 
     def _require_free(self, present: list[str], old: Manifest | None) -> None:
-        for name in sorted(set(present).difference(_names(old) if old else ())):
+        for name in sorted(set(present) - _names(old)):
             if name in (DOCUMENTS, ROW_COUNTS, TOKENIZER) or _SHARD.fullmatch(name):
                 raise PackprepError(
                     f"{self.folder / name} is in no packprep manifest, so it will not be replaced. "
                     "Move it away, or choose another output folder."
                 )
 
-    def forget_spent_work(self, build: str) -> None:
-        """Another build cannot use chunks whose receipts have outlived their tokens."""
-        marker = self.work / _SPENDING
+    def discard_work_used_up_by_others(self, build: str) -> None:
+        """Only the build that deleted a chunk's tokens has the shards that they went into."""
+        marker = self.work / _DELETER
         if marker.is_file() and marker.read_bytes() != build.encode():
-            self.clear_work(lambda name: name.startswith(("encode-", "plan-", "scatter-")))
+            clear(self.work, ENCODE, PACK, WRITE)
             marker.unlink()
 
-    def begin_spending(self, build: str) -> None:
-        write_whole(self.work / _SPENDING, build.encode())
+    def mark_work_as_being_used_up(self, build: str) -> None:
+        write_whole(self.work / _DELETER, build.encode())
 
-    def publish(self, manifest: Manifest, files: list[str], old: Manifest | None) -> None:
-        """`files` says where the manifest's shards and files lie among the working files."""
-        ours, names = set(_names(old) if old else ()), _names(manifest)
+    def publish(self, manifest: Manifest, places: dict[str, str], old: Manifest | None) -> None:
+        """`places` says where the manifest's shards and files lie among the working files."""
         self._require_free([path.name for path in self.folder.iterdir()], old)
-        for file in files if old and isinstance(self.work, Path) else ():
+        for file in places.values() if old and isinstance(self.work, Path) else ():
             # The old dataset must outlast a power cut until the new one is on disk.
             with (self.work / file).open("rb") as opened:
                 os.fsync(opened.fileno())
         journal = {
             "manifest": manifest.to_json(),
-            "moves": dict(zip(names, files, strict=True)),
-            "obsolete": sorted(ours.difference(names)),
+            "moves": places,
+            "obsolete": sorted(_names(old).difference(places)),
         }
         self._require_claim()
         write_whole(self.work / _JOURNAL, json.dumps(journal).encode())
@@ -111,7 +117,7 @@ class Output:
         with ThreadPoolExecutor(16) as threads:
             list(threads.map(self._move, moves.values(), moves))
         self._move(MANIFEST, MANIFEST)
-        self.clear_work(lambda name: name != _JOURNAL)
+        self.clear_work()
         (self.work / _JOURNAL).unlink()
 
     def _move(self, file: str, name: str) -> None:
@@ -122,23 +128,8 @@ class Output:
         else:
             source.replace(str(target))
 
-    def clear_work(self, chosen: Callable[[str], bool] = lambda name: True) -> None:
-        entries = [e for e in self.work.iterdir() if e.name != LEASE and chosen(e.name)]
-        if isinstance(self.work, Url):
-            prefix, names = len(str(self.work)) + 1, {entry.name for entry in entries}
-            doomed = [f for f in self.work.files() if str(f)[prefix:].split("/")[0] in names]
-            # Receipts first, so that none vouches for files that are gone.
-            Url.unlink_all([file for file in doomed if file.name == RECEIPT])
-            Url.unlink_all([file for file in doomed if file.name != RECEIPT])
-            return
-        for entry in map(Path, map(str, entries)):
-            # Renamed first: neither a crash nor a task that still runs may leave half a folder.
-            with suppress(FileNotFoundError):
-                doomed_path = entry.rename(entry.with_name(DRAFT + secrets.token_hex(8)))
-                if doomed_path.is_dir():
-                    shutil.rmtree(doomed_path, ignore_errors=True)
-                else:
-                    doomed_path.unlink()
+    def clear_work(self) -> None:
+        clear(self.work, *names_in(self.work) - {LEASE, _JOURNAL})
 
 
 @contextmanager
@@ -151,9 +142,7 @@ def claim_output(folder: Location) -> Iterator[Output]:
         folder.mkdir(parents=True, exist_ok=True)
     with locked(folder) as require_claim:
         output = Output(folder, require_claim)
-        if isinstance(output.work, Path):
-            output.work.mkdir(exist_ok=True)
-        output.clear_work(lambda name: name.startswith(DRAFT))
+        clear(make_folder(output.work), DRAFTS)
         output.finish_publishing()
         resumed = _has_work(output)
         try:
@@ -171,14 +160,15 @@ def claim_output(folder: Location) -> Iterator[Output]:
 
 
 def _has_work(output: Output) -> bool:
-    return any(entry.name.startswith(("encode-", _JOURNAL)) for entry in output.work.iterdir())
+    return bool(names_in(output.work / ENCODE)) or _JOURNAL in names_in(output.work)
 
 
 def _remove_work(output: Output) -> None:
+    (output.work / _JOURNAL).unlink(missing_ok=True)
     output.clear_work()
     if isinstance(output.work, Path):
         shutil.rmtree(output.work, ignore_errors=True)
 
 
-def _names(manifest: Manifest) -> list[str]:
-    return [file.name for file in (*manifest.shards, *manifest.files)]
+def _names(manifest: Manifest | None) -> set[str]:
+    return {file.name for file in (*manifest.shards, *manifest.files)} if manifest else set()

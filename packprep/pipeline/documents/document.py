@@ -1,11 +1,20 @@
-"""A batch of records after tokenizing: the one type that every kind produces."""
+"""A batch of records after tokenizing: the one type that every kind produces.
+
+A document is one or more sequences of tokens, which will share a row. Text has one, a pair two.
+
+    tokens            [a b c] [d e] [d f g]
+    sequence_counts   [  1  ] [     2     ]
+"""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
+from packprep.formats.columns import LOSS_MASK
+from packprep.formats.segments import starts_of
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 
@@ -14,26 +23,22 @@ class History:
     """What an earlier build recorded of each record."""
 
     sources: list[str]
-    lines: list[int]
+    lines: np.ndarray
     ids: list[str | None]
-    lengths: list[int]
+    lengths: np.ndarray
     reasons: dict[int, str]
     details: dict[int, str]
-    # Per sequence: the tokens that were cut from its start.
-    offsets: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
 class Documents:
-    """Document d is sequences `d * sides` onward of `tokens`. A pair has two, chosen first."""
-
+    kind: str
     tokens: Tokens
-    # Each document's index among the batch's records.
+    # Per document: its index among the batch's records, and how many sequences it has.
     records: np.ndarray
-    sides: int = 1
-    # Per token, whether it is to be predicted. None when all are.
-    mask: np.ndarray | None = None
-    desirable: np.ndarray | None = None
+    sequence_counts: np.ndarray
+    # By name: a value for each token, or for each sequence if the column is per segment.
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
     # For a sequence: the tokens before its response, and the lengths at which a turn is whole.
     prompt_length: Callable[[int], int] = lambda sequence: 0
     turn_ends: Callable[[int], list[int]] = lambda sequence: []
@@ -42,3 +47,25 @@ class Documents:
     # How many documents each remark applies to.
     notes: Counter[str] = field(default_factory=Counter)
     history: History | None = None
+
+    @property
+    def mask(self) -> np.ndarray | None:
+        """Per token, whether it is to be predicted. None when all are."""
+        return self.columns.get(LOSS_MASK.name)
+
+    @cached_property
+    def first_sequences(self) -> np.ndarray:
+        return starts_of(self.sequence_counts)
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """Each sequence's document."""
+        return np.repeat(np.arange(len(self.records)), self.sequence_counts)
+
+    def sequences_of(self, doc: int) -> range:
+        first = self.first_sequences[doc]
+        return range(first, first + self.sequence_counts[doc])
+
+    def per_document(self, combine: np.ufunc, per_sequence: np.ndarray) -> np.ndarray:
+        """With np.add, a sum over each document's sequences."""
+        return combine.reduceat(per_sequence, self.first_sequences)

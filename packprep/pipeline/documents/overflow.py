@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from packprep.formats.segments import ranges
 from packprep.pipeline.accounting.notices import EMPTY, IDENTICAL, NO_TARGETS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.documents.truncation import Cutter
@@ -29,12 +30,13 @@ def aligned(lengths: np.ndarray, align: int) -> np.ndarray:
 
 
 def fit(documents: Documents, policy: str, options: Options) -> Fitted:
-    whole = documents.tokens.lengths.reshape(-1, documents.sides)
-    needed = aligned(whole, options.align).sum(axis=1)
-    dropped = _useless(documents, whole)
-    usable = np.ones(len(whole), bool)
+    whole = documents.tokens.lengths
+    needed = documents.per_document(np.add, aligned(whole, options.align))
+    dropped = _useless(documents)
+    usable = np.ones(len(needed), bool)
     usable[list(dropped)] = False
-    too_long = (needed > options.row_capacity) | (whole.max(axis=1) > options.segment_limit)
+    longest = documents.per_document(np.maximum, whole)
+    too_long = (needed > options.row_capacity) | (longest > options.segment_limit)
     overlong = usable & too_long
 
     starts, lengths = np.zeros_like(whole), whole.copy()
@@ -43,21 +45,21 @@ def fit(documents: Documents, policy: str, options: Options) -> Fitted:
         if isinstance(outcome, str):
             dropped[doc] = outcome
         else:
-            starts[doc] = [start for start, _ in outcome]
-            lengths[doc] = [stop - start for start, stop in outcome]
-    lengths[list(dropped)] = 0
+            for sequence, (start, stop) in zip(documents.sequences_of(doc), outcome, strict=True):
+                starts[sequence], lengths[sequence] = start, stop - start
+    lengths[np.isin(documents.owners, list(dropped))] = 0
 
     # Under concat the packer does the cutting, where rows end.
     uncut = options.strategy == "concat" and options.max_doc_len is None
     limit = 2**62 if uncut else options.segment_limit
-    pieces = -(-lengths.ravel() // limit)
+    pieces = -(-lengths // limit)
     sequences = np.repeat(np.arange(len(pieces)), pieces)
-    within = (np.arange(len(sequences)) - (np.cumsum(pieces) - pieces)[sequences]) * limit
+    within = ranges(np.zeros_like(pieces), pieces) * limit
     return Fitted(
         sequences=sequences,
-        offsets=starts.ravel()[sequences] + within,
-        lengths=np.minimum(lengths.ravel()[sequences] - within, limit),
-        kept=lengths.sum(axis=1),
+        offsets=starts[sequences] + within,
+        lengths=np.minimum(lengths[sequences] - within, limit),
+        kept=documents.per_document(np.add, lengths),
         needed_seq_len=needed,
         overlong=overlong,
         usable=usable,
@@ -65,19 +67,20 @@ def fit(documents: Documents, policy: str, options: Options) -> Fitted:
     )
 
 
-def _useless(documents: Documents, lengths: np.ndarray) -> dict[int, str]:
+def _useless(documents: Documents) -> dict[int, str]:
     """Documents that could teach nothing at any length."""
-    tokens = documents.tokens
+    tokens, lengths = documents.tokens, documents.tokens.lengths
     reasons: dict[int, str] = {}
     if documents.mask is not None:
-        targets, filled = documents.mask.copy(), lengths.ravel() > 0
-        starts, trained = tokens.bounds[:-1][filled], np.zeros(lengths.size, bool)
+        targets, filled = documents.mask.copy(), lengths > 0
+        starts, trained = tokens.bounds[:-1][filled], np.zeros(len(lengths), bool)
         targets[starts] = False  # Nothing predicts a segment's first token.
         trained[filled] = np.logical_or.reduceat(targets, starts)
-        untrained = ~trained.reshape(lengths.shape).all(axis=1)
+        untrained = ~documents.per_document(np.logical_and, trained)
         reasons |= dict.fromkeys(np.flatnonzero(untrained).tolist(), NO_TARGETS)
-    if documents.sides == 2:
-        for doc in np.flatnonzero(lengths[:, 0] == lengths[:, 1]).tolist():
-            if np.array_equal(tokens[2 * doc], tokens[2 * doc + 1]):
-                reasons[doc] = IDENTICAL
-    return reasons | dict.fromkeys(np.flatnonzero(lengths.max(axis=1) == 0).tolist(), EMPTY)
+    longest, shortest = (documents.per_document(end, lengths) for end in (np.maximum, np.minimum))
+    for doc in np.flatnonzero((documents.sequence_counts > 1) & (longest == shortest)).tolist():
+        first, *others = (tokens[sequence] for sequence in documents.sequences_of(doc))
+        if all(np.array_equal(first, other) for other in others):
+            reasons[doc] = IDENTICAL
+    return reasons | dict.fromkeys(np.flatnonzero(longest == 0).tolist(), EMPTY)

@@ -8,16 +8,16 @@ from packprep.pipeline.accounting.notices import AFTER_CUT, IDENTICAL, NO_TARGET
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.options import Options
 
-# The tokens to keep of each side: (start, stop)
+# The tokens to keep of each sequence: (start, stop)
 Window = list[tuple[int, int]]
 
 
 class Cutter:
-    """Truncates one document. Both sides of a pair lose the same prompt tokens."""
+    """Truncates one document. All its sequences lose the same prompt tokens."""
 
     def __init__(self, documents: Documents, doc: int, options: Options) -> None:
         self.documents, self.options = documents, options
-        self.sequences = range(doc * documents.sides, (doc + 1) * documents.sides)
+        self.sequences = documents.sequences_of(doc)
         self.lengths = [len(documents.tokens[sequence]) for sequence in self.sequences]
 
     def cut(self, policy: str) -> Window | str:
@@ -32,8 +32,7 @@ class Cutter:
                 return NO_TARGETS + AFTER_CUT
             kept.append(tokens[sequence][start:stop])
         # One side as a prefix of the other is no preference either: only the cut tells them apart.
-        shortest = min(map(len, kept))
-        if len(kept) == 2 and np.array_equal(kept[0][:shortest], kept[1][:shortest]):
+        if len(kept) > 1 and _common_start(kept) == min(map(len, kept)):
             return IDENTICAL + AFTER_CUT
         return window
 
@@ -57,12 +56,12 @@ class Cutter:
 
     def keep_end(self) -> Iterator[Window]:
         removable = self.lengths[0] - 1
-        if len(self.lengths) == 2:
-            chosen, rejected = (self.documents.tokens[sequence] for sequence in self.sequences)
+        if len(self.lengths) > 1:
             prompt = min(map(self.documents.prompt_length, self.sequences))
-            differing = np.flatnonzero(chosen[:prompt] != rejected[:prompt])
             # One shared token stays, to predict the first token of each response from.
-            removable = (int(differing[0]) if len(differing) else prompt) - 1
+            removable = (
+                _common_start([self.documents.tokens[s][:prompt] for s in self.sequences]) - 1
+            )
         return self.longest(
             lambda spared: [(removable - spared, n) for n in self.lengths], 0, removable
         )
@@ -71,6 +70,13 @@ class Cutter:
         ends = [self.documents.turn_ends(sequence) for sequence in self.sequences]
         for turn in reversed(range(max(map(len, ends)) if all(ends) else 0)):
             yield [(0, side[min(turn, len(side) - 1)]) for side in ends]
+
+
+def _common_start(sequences: list[np.ndarray]) -> int:
+    """How many tokens they all start with."""
+    shortest = min(map(len, sequences))
+    starts = np.stack([sequence[:shortest] for sequence in sequences])
+    return int(np.append((starts != starts[0]).any(axis=0), True).argmax())
 
 
 _WINDOWS: dict[str, Callable[[Cutter], Iterator[Window]]] = {

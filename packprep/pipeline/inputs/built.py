@@ -15,9 +15,7 @@ def describe_dataset(path: str) -> tuple[int, Shape]:
     if isinstance(folder, Url):
         raise PackprepError(f"{path}: a built dataset is read in random order. Copy it to a disk.")
     manifest = read_manifest(folder)
-    names = (
-        entry["shape"].removesuffix(", repacked") for entry in manifest.inputs if entry["shape"]
-    )
+    names = (entry.shape.removesuffix(", repacked") for entry in manifest.inputs if entry.shape)
     shape = Shape(
         name=", ".join(dict.fromkeys(names)) + ", repacked",
         kind=manifest.kind,

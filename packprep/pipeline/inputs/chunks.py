@@ -26,9 +26,13 @@ def make_chunks(
     cut = _in_threads(lambda source: _split(source, chunk_bytes), cuttable)
     spans = {source.number: found for source, found in zip(cuttable, cut, strict=True)}
     parts = [Part(s, span) for s in sources for span in spans.get(s.number, [s.span()])]
+    return gather(_divide_large(parts, chunk_bytes, work, observer), chunk_bytes)
+
+
+def gather(parts: list[Part], chunk_bytes: int) -> list[tuple[Part, ...]]:
     chunks: list[list[Part]] = []
     size = 0
-    for part in _divide_large(parts, chunk_bytes, work, observer):
+    for part in parts:
         weight = max(part.span.bytes, _FILE_BYTES)
         if size + weight > chunk_bytes or not chunks:
             chunks.append([])

@@ -34,29 +34,36 @@ _THREADS = 8
 def inspect_inputs(
     found: list[Found], options: Options, work: Location, observer: Observer
 ) -> list[Source]:
-    """Shapes come first, so that a wrong field in the last file stops the build at once."""
-    examiner = Examiner(options, work)
+    """Reads only the start of each, so that a wrong field in the last file is found at once."""
+    examiner = _Examiner(options, work)
     with ThreadPoolExecutor(_THREADS) as threads:
         # Threads hide a store's delays, but only slow down the opening of local files.
         remote = all(is_url(item.location) for item in found)
         examined = list((threads.map if remote else map)(examiner.examine, found))
-        if left := [item.path for item, source in zip(found, examined, strict=True) if not source]:
-            observer.warn(f"{len(left):,} binary file(s) were not read, such as {left[0]}.")
-        if not (sources := list(filter(None, examined))):
-            raise PackprepError(f"{left[0]}: binary data, and there is no other input. Check it.")
-        for remark in examiner.remarks.values():
-            observer.warn(remark)
-        unread = [source for source in sources if not source.checksum]
-        with observer.stage("Reading", sum(source.bytes for source in sources), "bytes") as advance:
-            advance(sum(source.bytes for source in sources if source.checksum))
-            sums = threads.map(lambda source: _checksum(source, advance), unread)
-            return [
-                replace(source, number=number, checksum=source.checksum or next(sums))
-                for number, source in enumerate(sources)
-            ]
+    if left := [item.path for item, source in zip(found, examined, strict=True) if not source]:
+        observer.warn(f"{len(left):,} binary file(s) were not read, such as {left[0]}.")
+    if not (sources := list(filter(None, examined))):
+        raise PackprepError(f"{left[0]}: binary data, and there is no other input. Check it.")
+    for remark in examiner.remarks.values():
+        observer.warn(remark)
+    return [replace(source, number=number) for number, source in enumerate(sources)]
 
 
-class Examiner:
+def add_checksums(sources: list[Source], observer: Observer) -> list[Source]:
+    unread = [source for source in sources if not source.checksum]
+    with (
+        ThreadPoolExecutor(_THREADS) as threads,
+        observer.stage("Reading", sum(source.bytes for source in sources), "bytes") as advance,
+    ):
+        advance(sum(source.bytes for source in sources if source.checksum))
+        sums = threads.map(lambda source: _checksum(source, advance), unread)
+        return [
+            source if source.checksum else replace(source, checksum=next(sums))
+            for source in sources
+        ]
+
+
+class _Examiner:
     def __init__(self, options: Options, work: Location) -> None:
         self.options, self.work = options, work
         # The first of each sort
@@ -113,9 +120,8 @@ class Examiner:
         else:
             shape = self._detect(span)
         if shape:
-            masked = shape.kind == "tokens" and {"mask", "labels"} & shape.columns.keys()
-            plain = "text" if shape.kind == "tokens" else shape.kind
-            self.options.check_kind("masked token" if masked else plain, span.name)
+            masked = shape.kind == "tokens" and shape.stored_kind != "text"
+            self.options.check_kind("masked token" if masked else shape.stored_kind, span.name)
         if span.form.header_line > 1:
             self.remarks.setdefault(
                 "title",
@@ -163,7 +169,7 @@ def _hint(span: Span, records: list[Any]) -> str:
 
 
 def _checksum(source: Source, advance: Advance) -> str:
-    if source.format == dataset.FORMAT:
+    if source.built:
         checksum = built.verified_checksum(source.location)
         advance(source.bytes)
         return checksum

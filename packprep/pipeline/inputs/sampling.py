@@ -3,9 +3,9 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
-from packprep.pipeline.inputs import Part, Source
+from packprep.pipeline.inputs.source import Part, Source, Thinning
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.streams import HEAD_BYTES, cut_lines, open_file
 
@@ -18,29 +18,8 @@ _MOST_UNITS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Thinning:
-    # Of a part's records, the share to use.
-    share: float = 1.0
-    phase: float = 0.0
-
-    def keeps(self, places: Any) -> Any:
-        """The golden ratio spreads the choice evenly, in step with no period of the records."""
-        return (places * (5**0.5 - 1) / 2 + self.phase) % 1 < self.share
-
-
-@dataclass(frozen=True)
-class Pick:
-    part: Part
-    thinning: Thinning = Thinning()
-
-    @property
-    def bytes(self) -> float:
-        return self.part.span.bytes * self.thinning.share
-
-
-@dataclass(frozen=True)
 class Sample:
-    picks: list[Pick]
+    parts: list[Part]
     # What takes a count in the sample to one in the corpus
     scale: float
 
@@ -54,9 +33,9 @@ def draw(sources: list[Source], wanted: float, seed: int) -> Sample | None:
     if wanted >= total:
         return None
     rng = random.Random(seed)
-    picks = [*_windows(lined, wanted / total, rng), *_whole(units, wanted / total, rng)]
-    picks.sort(key=lambda pick: pick.part.source.number)
-    return Sample(picks, total / (sum(pick.bytes for pick in picks) or total))
+    parts = [*_windows(lined, wanted / total, rng), *_whole(units, wanted / total, rng)]
+    parts.sort(key=lambda part: part.source.number)
+    return Sample(parts, total / (sum(p.span.bytes * p.thinning.share for p in parts) or total))
 
 
 def _has_lines(source: Source) -> bool:
@@ -71,7 +50,7 @@ def _units(source: Source, size: int) -> list[Part]:
     return [Part(source, source.span(*at)) for at in split(source.location, size, source.path)]
 
 
-def _windows(sources: list[Source], share: float, rng: random.Random) -> Iterator[Pick]:
+def _windows(sources: list[Source], share: float, rng: random.Random) -> Iterator[Part]:
     """Takes the lines that start in a window, so that a long line is no likelier than a short."""
     stride = sum(source.bytes for source in sources) / _WINDOWS
     windows = []
@@ -95,7 +74,7 @@ def _windows(sources: list[Source], share: float, rng: random.Random) -> Iterato
                     limit = min(high, end) - base
                     if (at := _line_start(file, max(low - base, 0), limit)) < limit:
                         stop = _line_start(file, limit, source.bytes)
-                        yield Pick(Part(source, source.span(at, stop, stop - at)))
+                        yield Part(source, source.span(at, stop, stop - at))
         base = end
 
 
@@ -110,7 +89,7 @@ def _line_start(file: IO[bytes], at: int, limit: int) -> int:
     return file.tell()
 
 
-def _whole(units: list[Part], share: float, rng: random.Random) -> Iterator[Pick]:
+def _whole(units: list[Part], share: float, rng: random.Random) -> Iterator[Part]:
     """A large unit is likelier to be drawn, and gives a smaller share of its records for that."""
     total, due = sum(part.span.bytes for part in units) or 1, rng.random()
     for part in units:
@@ -118,4 +97,4 @@ def _whole(units: list[Part], share: float, rng: random.Random) -> Iterator[Pick
         due += chance
         if due >= 1:
             due -= 1
-            yield Pick(part, Thinning(share / chance, rng.random()))
+            yield Part(part.source, part.span, Thinning(share / chance, rng.random()))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from packprep.formats.manifest import InputInfo
+from packprep.pipeline.readers import dataset
 from packprep.pipeline.readers.base import END, Form, Span
 from packprep.pipeline.shapes.detect import Shape
 
@@ -44,6 +46,30 @@ class Source:
     location: str
     form: Form = field(default_factory=Form)
 
+    @property
+    def built(self) -> bool:
+        """Whether it is a dataset that packprep built."""
+        return self.format == dataset.FORMAT
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return bool(self.shape and self.shape.kind != "tokens" and not self.built)
+
+    @property
+    def wanted(self) -> list[str] | None:
+        """The columns to read."""
+        return list(self.shape.columns.values()) if self.shape else None
+
+    def info(self) -> InputInfo:
+        shape = self.shape.name if self.shape else None
+        return InputInfo(
+            path=self.path,
+            format=self.format,
+            shape=shape,
+            bytes=self.bytes,
+            checksum=self.checksum,
+        )
+
     def span(self, start: int = 0, stop: int = END, size: int | None = None) -> Span:
         return Span(
             path=self.location,
@@ -57,6 +83,18 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Thinning:
+    # Of a part's records, the share to use.
+    share: float = 1.0
+    phase: float = 0.0
+
+    def keeps(self, places: Any) -> Any:
+        """The golden ratio spreads the choice evenly, in step with no period of the records."""
+        return (places * (5**0.5 - 1) / 2 + self.phase) % 1 < self.share
+
+
+@dataclass(frozen=True)
 class Part:
     source: Source
     span: Span
+    thinning: Thinning = Thinning()

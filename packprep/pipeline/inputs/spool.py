@@ -18,7 +18,7 @@ from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.base import BATCH_BYTES, END, Form, Span
 from packprep.pipeline.readers.streams import Stream
-from packprep.pipeline.runtime.tasks import fingerprint
+from packprep.pipeline.runtime.work import DRAFTS, INPUT, RECEIPT, fingerprint, make_folder
 from packprep.storage.paths import Location, Url, write_whole
 
 
@@ -27,13 +27,13 @@ class Draft:
 
     def __init__(self, work: Location) -> None:
         self.work = work
-        folder = None if isinstance(work, Url) else work
-        descriptor, name = tempfile.mkstemp(prefix="draft-", dir=folder)
+        folder = None if isinstance(work, Url) else str(make_folder(work / DRAFTS))
+        descriptor, name = tempfile.mkstemp(prefix="packprep-", dir=folder)
         os.close(descriptor)
         self.path = Path(name)
 
     def keep(self, name: str) -> str:
-        target = self.work / name
+        target = make_folder(self.work / INPUT) / name
         if isinstance(target, Url):
             target.upload(self.path)
         else:
@@ -51,17 +51,16 @@ class Draft:
 
 def divide(source: Source, span: Span, size: int, work: Location, advance: Advance) -> list[Span]:
     """Spans of about `size` bytes that hold the records of `span`. They are kept for resuming."""
-    name = f"input-{fingerprint([source, span, size])}"
-    index = work / f"{name}.json"
+    name = fingerprint([source, span, size])
+    index = make_folder(make_folder(work / INPUT) / name) / RECEIPT
     if index.exists():
         advance(span.bytes)
         return msgspec.json.decode(index.read_bytes(), type=list[Span])
-    names = (f"{name}-{number}" for number in range(END))
+    names = (f"{name}/{number}" for number in range(END))
     if READERS[span.format].cut:
         spans = list(_divide_text(span, size, work, names, advance))
     else:
-        columns = list(source.shape.columns.values()) if source.shape else None
-        spans = list(_divide_table(span, columns, size, work, names, advance))
+        spans = list(_divide_table(span, source.wanted, size, work, names, advance))
     spans = [replace(part, last=part is spans[-1]) for part in spans]
     write_whole(index, msgspec.json.encode(spans))
     return spans

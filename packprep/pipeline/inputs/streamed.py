@@ -116,7 +116,7 @@ def capture(item: Found, work: Location) -> tuple[Found, str]:
         with draft.path.open("wb") as file:
             {"arrow": _write_table, "python": _write_records}.get(item.format, _copy)(item, file)
         info = describe_file(draft.path)
-        location = draft.keep(f"input-{info.checksum.partition(':')[2]}")
+        location = draft.keep(info.checksum.partition(":")[2])
     return replace(item, location=location, stamps=((info.bytes, None),)), info.checksum
 
 

@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.kinds.recipe import Recipe
+from packprep.pipeline.kinds.stored import restore
 from packprep.pipeline.kinds.text import encode_text
 from packprep.pipeline.kinds.tokens import encode_tokens
 from packprep.pipeline.kinds.tuning import encode_tuning
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.tokenizing.encoder import Encoder
+from packprep.pipeline.tokenizing.tokens import Tokens
 
 KINDS: dict[str, Callable[[list[Any], Shape, Encoder, Recipe], Documents]] = {
     "text": encode_text,
@@ -18,3 +23,16 @@ KINDS: dict[str, Callable[[list[Any], Shape, Encoder, Recipe], Documents]] = {
     "preference": encode_tuning,
     "tokens": encode_tokens,
 }
+
+
+def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Recipe) -> Documents:
+    if source.shape is None:  # No record of this file could be read.
+        none, causes = np.arange(0), {i: value.cause for i, value in enumerate(values)}
+        return Documents(
+            kind="text", tokens=Tokens.join([]), records=none, sequence_counts=none, unusable=causes
+        )
+    if source.built:
+        documents = restore(values)
+        recipe.options.check_kind(documents.kind, source.path)
+        return documents
+    return KINDS[source.shape.kind](values, source.shape, encoder, recipe)

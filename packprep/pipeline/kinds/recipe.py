@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from packprep.formats.columns import COLUMNS, Column
 from packprep.formats.manifest import TokenizerInfo
 from packprep.pipeline.options import Options
 
@@ -17,6 +18,11 @@ class Recipe:
     templates: dict[str, str] = field(default_factory=dict)
 
     @property
+    def columns(self) -> list[Column]:
+        """All that documents may have."""
+        return COLUMNS
+
+    @property
     def tokenizer_file(self) -> str:
-        """The merged tokenizer.json's name among the working files."""
+        """The merged tokenizer.json's name among the shared working files."""
         return f"tokenizer-{self.tokenizer and self.tokenizer.hash.partition(':')[2]}.json"

@@ -29,8 +29,10 @@ def encode_text(values: list[Any], shape: Shape, encoder: Encoder, recipe: Recip
         texts = [texts[i] for i in records]
     tokens = encoder.encode(texts, parse=recipe.options.special_tokens == "parse")
     return Documents(
+        kind="text",
         tokens=encoder.frame(tokens, tokens.lengths > 0),
         records=records,
+        sequence_counts=np.ones_like(records),
         unusable=unusable,
         notes=+Counter({TYPED_CONTROLS: sum(map(encoder.controls.occur_in, texts))}),
     )

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from packprep.errors import RecordError
+from packprep.formats.columns import LOSS_MASK
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.readers.base import Unreadable
@@ -45,9 +46,11 @@ def encode_tokens(
         lengths = np.diff(np.concatenate([[0], np.cumsum(kept)])[batch.bounds])
         ids, mask = ids[kept], None if mask is None else mask[kept]
     return Documents(
+        kind=shape.stored_kind,
         tokens=Tokens(ids.astype(np.uint32), np.concatenate([[0], np.cumsum(lengths[usable])])),
         records=batch.records[usable],
-        mask=mask,
+        sequence_counts=np.ones(usable.sum(), np.int64),
+        columns={} if mask is None else {LOSS_MASK.name: mask},
         unusable=batch.unusable,
         notes=+Counter({PADDING: int((lengths < whole)[usable].sum())}),
     )

@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packprep.errors import RecordError
+from packprep.formats.columns import DESIRABLE, LOSS_MASK
+from packprep.formats.segments import ranges
 from packprep.pipeline.accounting.notices import TYPED_CONTROLS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.runtime.tasks import fingerprint, keep
+from packprep.pipeline.runtime.tasks import keep
+from packprep.pipeline.runtime.work import fingerprint
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.parse import parse
 from packprep.pipeline.tokenizing.encoder import Encoder
@@ -27,7 +30,7 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
         "renderer", fingerprint(recipe), lambda: _renderer(recipe, encoder.controls.tokens)
     )
     rendered: list[Rendered] = []
-    records, desirable, unusable = [], [], {}
+    records, counts, desirable, unusable = [], [], [], {}
     notes: Counter[str] = Counter()
     for index, value in enumerate(values):
         try:
@@ -40,7 +43,8 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
             continue
         rendered += sides
         records.append(index)
-        desirable.append(example.desirable)
+        counts.append(len(sides))
+        desirable += [example.desirable] * len(sides)
         if sides[0].notes or sides[0].literals or sides[-1].notes or sides[-1].literals:
             typed = [TYPED_CONTROLS for side in sides if side.literals]
             notes.update({*typed, *sides[0].notes, *sides[-1].notes})
@@ -57,7 +61,7 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
     spans = np.fromiter((r.span_count for r in rendered), np.int64, len(rendered))
     firsts = np.cumsum([0, *map(len, places)])
     owner = np.repeat(np.arange(len(rendered)), spans)
-    opening = firsts[owner] + 2 * (np.arange(len(owner)) - (np.cumsum(spans) - spans)[owner])
+    opening = firsts[owner] + 2 * ranges(np.zeros_like(spans), spans)
     # A token that overlaps a span is trained, and so is the EOS after a completion.
     base = (tokens.bounds[:-1] + lead)[owner]
     starts = base + found.ended[opening]
@@ -67,12 +71,15 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
     def turn_ends(sequence: int) -> list[int]:
         return [] if plain else found.started[prompts[sequence] + 1 : firsts[sequence + 1]].tolist()
 
+    columns = {LOSS_MASK.name: _mask(starts, stops, len(tokens.ids))}
+    if shape.labelled:
+        columns[DESIRABLE.name] = np.array(desirable, bool)
     return Documents(
+        kind=shape.kind,
         tokens=tokens,
         records=np.array(records, np.int64),
-        sides=2 if shape.kind == "preference" and not shape.labelled else 1,
-        mask=_mask(starts, stops, len(tokens.ids)),
-        desirable=np.array(desirable, bool) if shape.labelled else None,
+        sequence_counts=np.array(counts, np.int64),
+        columns=columns,
         prompt_length=lambda sequence: int(lead[sequence] + found.ended[prompts[sequence]]),
         turn_ends=turn_ends,
         unusable=unusable,

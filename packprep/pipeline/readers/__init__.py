@@ -23,4 +23,5 @@ READERS: dict[str, Reader] = {
     "megatron": MEGATRON,
     "python": OBJECTS,
     dataset.FORMAT: dataset.DATASET,
+    dataset.LENGTHS_FORMAT: dataset.LENGTHS,
 }

@@ -1,28 +1,36 @@
-"""A built dataset as input: its documents, put back together, with all that is known of them."""
+"""A built dataset as input: each document's segments, and all that is known of it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.formats.manifest import Manifest, read_manifest
+from packprep.formats.columns import DOC_IDS, DOC_OFFSETS
+from packprep.formats.manifest import read_manifest
+from packprep.formats.segments import Segments, starts_of
 from packprep.pipeline.readers.base import Reader, Records, Span
 from packprep.storage.paths import as_location
 
 FORMAT = "packprep"
+# The same, where the documents' lengths are all that matters. No shard is read.
+LENGTHS_FORMAT = "packprep lengths"
 # What a document costs beside its tokens, in bytes of input.
 _OVERHEAD = 64
 
 
-@dataclass(slots=True)
-class StoredDocument:
-    # Its row of the documents table
-    row: dict[str, Any]
-    # Per side: its first kept token's offset, the ids, the mask. Empty if it was dropped.
-    sides: list[tuple[int, np.ndarray, np.ndarray | None]]
-    desirable: bool | None
+class StoredSpan(NamedTuple):
+    """Consecutive documents. A record of this format is one of these, and an index into it."""
+
+    # Their rows of the documents table
+    table: Any
+    # Document d is the segments `order[bounds[d]:bounds[d + 1]]`, in its own order.
+    bounds: np.ndarray
+    order: np.ndarray
+    segments: Segments
+    token_starts: np.ndarray
 
 
 def _split(path: str, chunk_bytes: int, *_: Any) -> Iterator[tuple[int, int, int]]:
@@ -30,7 +38,7 @@ def _split(path: str, chunk_bytes: int, *_: Any) -> Iterator[tuple[int, int, int
 
     start = stop = size = 0
     for group in iter_documents(as_location(path), columns=["packed_length"]):
-        ends = size + np.cumsum(_weight(np.asarray(group["packed_length"])))
+        ends = size + np.cumsum(_weight(numbers_of(group["packed_length"])))
         first, stop, passed = stop, stop + len(ends), 0
         while (index := int(np.searchsorted(ends, passed + chunk_bytes))) < len(ends):
             yield start, first + index + 1, int(ends[index]) - passed
@@ -44,69 +52,59 @@ def _weight(tokens: Any) -> Any:
     return 2 * tokens + _OVERHEAD
 
 
-def _read(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Records]:
+def _read(
+    with_tokens: bool, span: Span, columns: Sequence[str] | None, batch_bytes: int
+) -> Iterator[Records]:
+    stored = _load(span, with_tokens)
+    ends = np.cumsum(_weight(numbers_of(stored.table["packed_length"])))
+    start = 0
+    # A batch is of one kind, since the kind decides what overflow does.
+    for _, run in groupby(stored.table["kind"].to_pylist()):
+        last = start + len(list(run))
+        while start < last:
+            full = np.searchsorted(ends, batch_bytes + (ends[start - 1] if start else 0))
+            stop = min(int(full) + 1, last)
+            values = [(stored, index) for index in range(start, stop)]
+            lines, done = range(start + 1, stop + 1), int(ends[stop - 1])
+            yield Records(values=values, lines=lines, lines_read=stop, bytes_read=done)
+            start = stop
+
+
+def _load(span: Span, with_tokens: bool) -> StoredSpan:
+    import pyarrow as pa
+
     from packprep.formats.documents import iter_documents
+    from packprep.formats.lookup import copy_documents
 
     folder = as_location(span.path)
-    manifest = read_manifest(folder)
-    pieces = _pieces(folder, manifest, span.start, span.stop)
-    values: list[StoredDocument] = []
-    count = done = reported = 0
-
-    def flush() -> Records:
-        lines = range(count - len(values) + 1, count + 1)
-        return Records(values=values, lines=lines, lines_read=count, bytes_read=done)
-
-    for group in iter_documents(folder, span.start, span.stop):
-        for row in group.to_pylist():
-            # A batch is of one kind, since the kind decides what overflow does.
-            if values and (done - reported >= batch_bytes or row["kind"] != values[0].row["kind"]):
-                yield flush()
-                values, reported = [], done
-            values.append(_join(row, pieces.pop(row["doc_id"], []), manifest, span.path))
-            count, done = count + 1, done + _weight(row["packed_length"])
-    if values:
-        yield flush()
-
-
-def _pieces(folder: Any, manifest: Manifest, start: int, stop: int) -> dict[int, list[Any]]:
-    """The segments of documents `start` to `stop`, copied so that no shard stays mapped."""
-    from packprep.formats.shard import read_shard, unpack_bits
-
-    pieces: dict[int, list[Any]] = {}
-    for info in manifest.shards:
-        shard = read_shard(folder, info)
-        own = np.flatnonzero((shard.doc_ids >= start) & (shard.doc_ids < stop))
-        rows = np.searchsorted(shard.segment_offsets, own, "right") - 1
-        firsts = shard.token_offsets[rows] + shard.cu_seqlens[own + rows]
-        lasts = shard.token_offsets[rows] + shard.cu_seqlens[own + rows + 1]
-        columns = (own, shard.doc_ids[own], shard.doc_offsets[own], firsts, lasts)
-        for index, doc, offset, first, last in zip(*(c.tolist() for c in columns), strict=True):
-            mask, labels = shard.loss_mask, shard.desirable
-            pieces.setdefault(doc, []).append(
-                (
-                    offset,
-                    shard.input_ids[first:last].copy(),
-                    None if mask is None else unpack_bits(mask, first, last),
-                    None if labels is None else bool(unpack_bits(labels, index, index + 1)[0]),
-                )
+    wanted = None if with_tokens else ["kind", "length", "packed_length", "reason"]
+    table = pa.concat_tables(iter_documents(folder, span.start, span.stop, wanted))
+    kept = numbers_of(table["packed_length"])
+    if with_tokens:
+        manifest = read_manifest(folder)
+        segments = copy_documents(folder, manifest, span.start, span.stop)
+        docs = segments.per_segment.pop(DOC_IDS.name) - span.start
+        # A pair's sides stay as they are, and a split document's pieces go by their offsets.
+        order = np.lexsort((segments.per_segment[DOC_OFFSETS.name] * (not manifest.pairs), docs))
+        if wrong := np.flatnonzero(
+            np.bincount(docs, segments.lengths, len(kept))[: len(kept)] != kept
+        ).tolist():
+            raise PackprepError(
+                f"{span.path}: the shards do not hold the tokens of document "
+                f"{span.start + wrong[0]}. Run `packprep verify` to find the damage."
             )
-    return pieces
+    else:
+        docs = np.flatnonzero(kept)
+        segments, order = Segments(kept[docs], {}, {}), np.arange(len(docs))
+    bounds = np.searchsorted(docs[order], np.arange(len(kept) + 1))
+    return StoredSpan(table, bounds, order, segments, starts_of(segments.lengths))
 
 
-def _join(row: dict[str, Any], pieces: list[Any], manifest: Manifest, path: str) -> StoredDocument:
-    if sum(len(piece[1]) for piece in pieces) != row["packed_length"]:
-        raise PackprepError(
-            f"{path}: the shards do not hold the tokens of document {row['doc_id']}. "
-            "Run `packprep verify` to find the damage."
-        )
-    sides = [piece[:3] for piece in pieces]
-    if len(pieces) > 1 and manifest.kind != "preference":
-        offsets, ids, masks = zip(*sorted(sides, key=lambda side: side[0]), strict=True)
-        sides = [
-            (offsets[0], np.concatenate(ids), None if masks[0] is None else np.concatenate(masks))
-        ]
-    return StoredDocument(row, sides, pieces[0][3] if pieces else None)
+def numbers_of(column: Any) -> np.ndarray:
+    """An int64 column of the table. np.asarray would import pandas."""
+    array = column.combine_chunks()
+    return np.frombuffer(array.buffers()[1], np.int64)[array.offset :][: len(array)]
 
 
-DATASET = Reader(split=_split, read=_read, unit="document")
+DATASET = Reader(split=_split, read=partial(_read, True), unit="document")
+LENGTHS = Reader(read=partial(_read, False), unit="document")

@@ -62,14 +62,16 @@ class Cluster:
             _require_version(f"Worker {address}", theirs, __version__)
         observer.note(f"Dask: {len(versions):,} worker(s)." + " Waiting for one." * (not versions))
 
-    def map(self, tasks: Sequence[Task], work: Location, advance: Advance) -> Iterator[Receipt]:
+    def map(
+        self, tasks: Sequence[Task[Receipt]], work: Location, advance: Advance
+    ) -> Iterator[Receipt]:
         def submit(number: int, task: Task) -> Any:
             remote = _RemoteTask(task, work, __version__)
             return self._client.submit(
                 remote, key=f"{task.stage}-{secrets.token_hex(8)}", priority=-number
             )
 
-        def report(task: Task, future: Any) -> Receipt:
+        def report(task: Task[Receipt], future: Any) -> Receipt:
             from distributed import KilledWorker
 
             try:
@@ -82,7 +84,7 @@ class Cluster:
             if isinstance(receipt, bytes):
                 raise pickle.loads(receipt)
             advance(task.weight)
-            return dict(receipt)
+            return receipt
 
         def collect() -> Iterator[Receipt]:
             try:
@@ -113,7 +115,7 @@ class _RemoteTask:
     def __init__(self, task: Task, work: Location, version: str) -> None:
         self.task, self.work, self.version = task, work, version
 
-    def __call__(self) -> Receipt | bytes:
+    def __call__(self) -> Any:
         """An error travels as a result: Dask's client hangs on a traceback it cannot rebuild."""
         try:
             return self._perform()
@@ -123,7 +125,7 @@ class _RemoteTask:
             failure = RuntimeError(f"A task failed on a worker:\n{traceback.format_exc()}")
         return pickle.dumps(failure)
 
-    def _perform(self) -> Receipt:
+    def _perform(self) -> Any:
         # Workers may join after the check at the start.
         _require_version(f"A worker on {os.uname().nodename}", __version__, self.version)
         if not isinstance(self.work, Url) and not self.work.is_dir():

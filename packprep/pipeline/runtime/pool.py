@@ -66,7 +66,7 @@ class _Worker:
                 env=ALLOCATOR | os.environ | ONE_THREAD | path,
             )
 
-    def perform(self, task: Task, work: Location, advance: Advance) -> Receipt:
+    def perform(self, task: Task[Receipt], work: Location, advance: Advance) -> Receipt:
         try:
             self.connection.send((task, work))
             while isinstance(reply := self.connection.recv(), int):
@@ -78,7 +78,7 @@ class _Worker:
             ) from None
         if isinstance(reply, Exception):
             raise reply
-        return dict(reply)
+        return reply
 
 
 class Pool:
@@ -92,12 +92,14 @@ class Pool:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(max(1, workers))
 
-    def map(self, tasks: Sequence[Task], work: Location, advance: Advance) -> Iterator[Receipt]:
+    def map(
+        self, tasks: Sequence[Task[Receipt]], work: Location, advance: Advance
+    ) -> Iterator[Receipt]:
         if not self.parallel:
             return (perform(task, work, advance) for task in tasks)
         return self._threads.map(lambda task: self._perform(task, work, advance), tasks)
 
-    def _perform(self, task: Task, work: Location, advance: Advance) -> Receipt:
+    def _perform(self, task: Task[Receipt], work: Location, advance: Advance) -> Receipt:
         if is_done(task, work):
             return perform(task, work, advance)
         worker = self._idle.get()

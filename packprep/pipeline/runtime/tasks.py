@@ -1,4 +1,8 @@
-"""A task is a pure function of its fields. It counts as done once its receipt exists."""
+"""A task is a pure function of its fields, and counts as done once its receipt exists.
+
+Its folder is named by a hash of the fields, such as `encode/9f2c.../`. So resuming is passing over
+the folders that have a receipt, and work on other input or under other options is never found.
+"""
 
 import secrets
 import shutil
@@ -6,22 +10,21 @@ import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
-import xxhash
 
 from packprep.errors import PackprepError
-from packprep.pipeline.progress.observer import Advance
-from packprep.storage.paths import Location, Url, write_whole
-from packprep.version import __version__
+from packprep.pipeline.progress.observer import Advance, Observer
+from packprep.pipeline.runtime.sizes import Sizes
+from packprep.pipeline.runtime.work import DRAFTS, RECEIPT, fingerprint, make_folder
+from packprep.storage.paths import Location, Url
 
-Receipt = dict[str, Any]
-DRAFT = "draft-"
-RECEIPT = "receipt.json"
 _T = TypeVar("_T")
+Receipt = TypeVar("Receipt")
 _kept = threading.local()
 
 
@@ -29,17 +32,15 @@ class WorkerDied(PackprepError):
     """No fault of the input, so finished work is worth keeping."""
 
 
-def fingerprint(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([__version__, value]))
-
-
-class Task(ABC):
+class Task(ABC, Generic[Receipt]):
+    # The folder of the working files that its own lies in
     stage: ClassVar[str]
+    receipt: ClassVar[Any]
 
     @cached_property
     def name(self) -> str:
         """The task's folder. A change to anything that it reads gives another name."""
-        return f"{self.stage}-{fingerprint(self)}"
+        return f"{self.stage}/{fingerprint(self)}"
 
     @property
     @abstractmethod
@@ -55,11 +56,26 @@ class Executor(Protocol):
     # False if tasks run in this process.
     parallel: bool
 
-    def map(self, tasks: Sequence[Task], work: Location, advance: Advance) -> Iterator[Receipt]:
+    def map(
+        self, tasks: Sequence[Task[Receipt]], work: Location, advance: Advance
+    ) -> Iterator[Receipt]:
         """Starts the tasks at once. Receipts, and so the first error, come in task order."""
 
 
-def perform(task: Task, work: Location, advance: Advance) -> Receipt:
+@dataclass(frozen=True)
+class Runtime:
+    """What every stage runs with."""
+
+    work: Location
+    executor: Executor
+    sizes: Sizes
+    observer: Observer
+
+    def map(self, tasks: Sequence[Task[Receipt]], advance: Advance) -> Iterator[Receipt]:
+        return self.executor.map(tasks, self.work, advance)
+
+
+def perform(task: Task[Receipt], work: Location, advance: Advance) -> Receipt:
     folder, reported = work / task.name, 0
 
     def report(amount: int) -> None:
@@ -68,8 +84,8 @@ def perform(task: Task, work: Location, advance: Advance) -> Receipt:
         advance(amount)
 
     if not is_done(task, work):
-        parent = Path(tempfile.gettempdir()) if isinstance(work, Url) else work
-        draft = parent / f"{DRAFT}packprep-{secrets.token_hex(8)}"
+        drafts = tempfile.gettempdir() if isinstance(work, Url) else make_folder(work / DRAFTS)
+        draft = Path(str(drafts), f"packprep-{secrets.token_hex(8)}")
         draft.mkdir()
         try:
             receipt = task.run(work, draft, report)
@@ -78,7 +94,9 @@ def perform(task: Task, work: Location, advance: Advance) -> Receipt:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     advance(task.weight - reported)
-    return dict(msgspec.json.decode((folder / RECEIPT).read_bytes()))
+    # The hook makes Counters, which msgspec does not know.
+    stored = (folder / RECEIPT).read_bytes()
+    return msgspec.json.decode(stored, type=task.receipt, dec_hook=lambda kind, value: kind(value))
 
 
 def _commit(draft: Path, folder: Location) -> None:
@@ -87,6 +105,7 @@ def _commit(draft: Path, folder: Location) -> None:
         for file in sorted(draft.iterdir(), key=lambda file: file.name == RECEIPT):
             (folder / file.name).upload(file)
         return
+    make_folder(folder.parent)
     try:
         draft.rename(folder)
     except OSError:
@@ -96,17 +115,6 @@ def _commit(draft: Path, folder: Location) -> None:
 
 def is_done(task: Task, work: Location) -> bool:
     return (work / task.name / RECEIPT).is_file()
-
-
-def write_shared(work: Location, value: object) -> str:
-    """Stores what is too large to copy into each task, under a name that stands for it."""
-    name = f"shared-{fingerprint(value)}.json"
-    write_whole(work / name, msgspec.json.encode(value))
-    return name
-
-
-def read_shared(work: Location, name: str, type: type[_T]) -> _T:
-    return msgspec.json.decode((work / name).read_bytes(), type=type)
 
 
 def keep(slot: str, key: object, make: Callable[[], _T]) -> _T:

@@ -40,6 +40,13 @@ class Shape:
     columnar: bool = True
     """Null keys in tools and tool arguments come from a table's schema and are removed."""
 
+    @property
+    def stored_kind(self) -> str:
+        """Tokenized records count as text if all their tokens are trained, else as completions."""
+        if self.kind == "tokens":
+            return "completion" if {"mask", "labels"} & self.columns.keys() else "text"
+        return self.kind
+
 
 def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool = True) -> Shape:
     """The shape of `records`. Pass `columnar=False` for JSON, whose null keys are the author's."""

@@ -6,11 +6,9 @@ from typing import Any
 
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import TOKENIZER, Manifest, read_manifest
-from packprep.pipeline.inputs import Source
+from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options, Settings
-from packprep.pipeline.readers import dataset
-from packprep.pipeline.stages.encode import may_be_masked, needs_tokenizer
 from packprep.pipeline.tokenizing.spec import load_spec, read_template
 from packprep.storage.checksum import checksum_of
 from packprep.storage.paths import as_location
@@ -28,10 +26,8 @@ class Prepared:
 
 
 def prepare(sources: list[Source], options: Options, settings: Settings) -> Prepared:
-    built = [
-        (s.path, read_manifest(as_location(s.path))) for s in sources if s.format == dataset.FORMAT
-    ]
-    raw = list(filter(needs_tokenizer, sources))
+    built = [(s.path, read_manifest(as_location(s.path))) for s in sources if s.built]
+    raw = [source for source in sources if source.needs_tokenizer]
     if settings.tokenizer is None and raw:
         raise UsageError(
             f"{raw[0].path} is not tokenized. Give --tokenizer: a Hub name such as "
@@ -53,8 +49,8 @@ def prepare(sources: list[Source], options: Options, settings: Settings) -> Prep
 
 def _refuse_unused(sources: list[Source], options: Options, settings: Settings, raw: bool) -> None:
     """The manifest would otherwise claim that they were applied."""
-    fixed = any(may_be_masked(source) and not needs_tokenizer(source) for source in sources)
-    only_built = all(source.format == dataset.FORMAT for source in sources)
+    fixed = any(map(_may_have_a_mask, sources))
+    only_built = all(source.built for source in sources)
     unused = {
         "--train-on": fixed and options.train_on != "assistant",
         # Beside --tokenizer, it also says which token that tokenizer's EOS is.
@@ -70,6 +66,12 @@ def _refuse_unused(sources: list[Source], options: Options, settings: Settings, 
             f"{flag} cannot change input that is already tokenized. "
             "Leave it out, or build from the original text."
         )
+
+
+def _may_have_a_mask(source: Source) -> bool:
+    if source.shape is None or source.needs_tokenizer:
+        return False
+    return (source.shape.kind if source.built else source.shape.stored_kind) != "text"
 
 
 def _inherit(built: list[tuple[str, Manifest]], options: Options) -> Prepared:

@@ -107,9 +107,9 @@ def test_packing_in_groups_loses_nothing(tmp_path, strategy):
     stats = build_in_pieces(path, out, sizes={"group_segments": 100}, strategy=strategy).stats
     _, whole = build(tmp_path / "whole", texts, strategy=strategy)
     assert read_documents(out) == expected_documents(texts)
-    assert stats["lower_bound_rows"] <= whole["rows"] <= stats["rows"] + 1
-    assert stats["rows"] == whole["rows"] or strategy != "concat"
-    assert stats["documents"]["split"] == sum(len(s) > 1 for s in read_segments(out).values())
+    assert stats.lower_bound_rows <= whole["rows"] <= stats.rows + 1
+    assert stats.rows == whole["rows"] or strategy != "concat"
+    assert stats.documents.split == sum(len(s) > 1 for s in read_segments(out).values())
 
 
 def test_each_record_traces_back_to_its_file_and_line(tmp_path):

@@ -12,8 +12,8 @@ from packprep import PackprepError
 from packprep.formats.manifest import WORK, read_manifest
 from packprep.pipeline.build import job as job_module
 from packprep.pipeline.runtime.pool import Pool
-from packprep.pipeline.stages.encode import Encode
-from packprep.pipeline.stages.write import WriteShard
+from packprep.pipeline.stages.encode.task import Encode
+from packprep.pipeline.stages.write.shards import WriteShard
 from tests.building import (
     TINY,
     build,
@@ -34,7 +34,7 @@ TEXTS = random_texts(300)
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
     """The builds that tests kill are real. Those that follow run here, to be watched."""
-    monkeypatch.setattr(job_module, "Pool", lambda *_, **__: Pool(0))
+    monkeypatch.setattr("packprep.pipeline.stages.run.Pool", lambda *_, **__: Pool(0))
 
 
 @pytest.fixture
@@ -62,7 +62,9 @@ def runs(monkeypatch):
 
 
 def finished_tasks(out):
-    return {path.parent.name for path in (out / WORK).glob("*/receipt.json")}
+    return {
+        str(file.parent.relative_to(out / WORK)) for file in (out / WORK).glob("*/*/receipt.json")
+    }
 
 
 def assert_gone(processes):

@@ -6,7 +6,6 @@ import pytest
 import packprep
 from packprep import PackprepError
 from packprep.formats.manifest import read_manifest
-from packprep.pipeline.build import job
 from packprep.pipeline.runtime import locks
 from packprep.pipeline.runtime.pool import Pool
 from packprep.storage import paths as storage
@@ -27,7 +26,7 @@ from tests.building import (
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(job, "Pool", lambda *_, **__: Pool(0))
+    monkeypatch.setattr("packprep.pipeline.stages.run.Pool", lambda *_, **__: Pool(0))
     monkeypatch.setattr(locks, "HEARTBEAT", 0.5)
 
 
@@ -47,11 +46,11 @@ def test_a_build_in_a_bucket_gives_the_bytes_of_a_local_one(tmp_path, bucket, st
     build_in_pieces(source, tmp_path / "out", sizes=sizes, strategy=strategy)
     bucket.requests()
     manifest = build_in_pieces(source, bucket.url / "out", sizes=sizes, strategy=strategy)
-    reads = [path for method, path in bucket.requests() if method == "GET" and "/ids" in path]
+    reads = [path for method, path in bucket.requests() if method == "GET" and "/column0" in path]
     assert remote_bytes(bucket.url / "out") == stored_bytes(tmp_path / "out")
     # One for each chunk of a shard's block, however many documents it holds.
-    assert sum("scatter-" in path for path in reads) <= 5 * len(manifest.shards) < 100
-    assert max(Counter(path for path in reads if "encode-" in path).values()) == 1
+    assert sum("/write/" in path for path in reads) <= 5 * len(manifest.shards) < 100
+    assert max(Counter(path for path in reads if "/encode/" in path).values()) == 1
 
 
 def test_masks_survive_a_store_that_often_fails(tmp_path, bucket):
@@ -106,7 +105,7 @@ def test_a_killed_build_resumes_in_a_bucket(tmp_path, bucket, source, point):
         read_manifest(out)
     bucket.requests()
     build_in_pieces(source, out)
-    assert not any(method == "PUT" and "encode-" in path for method, path in bucket.requests())
+    assert not any(method == "PUT" and "/encode/" in path for method, path in bucket.requests())
     build_in_pieces(source, tmp_path / "out")
     assert remote_bytes(out) == stored_bytes(tmp_path / "out")
 
@@ -126,7 +125,7 @@ def test_a_live_lease_keeps_a_second_build_out_and_a_stale_one_does_not(bucket, 
         build_in_pieces(source, out)
     stale = {"token": "x", "host": "elsewhere", "pid": 1}
     (out / ".packprep-work" / locks.LEASE).write_bytes(json.dumps(stale).encode())
-    assert build_in_pieces(source, out).stats["documents"]["read"] == 120
+    assert build_in_pieces(source, out).stats.documents.read == 120
 
 
 def test_errors_that_the_client_does_not_retry_are_retried_and_then_explained(monkeypatch):

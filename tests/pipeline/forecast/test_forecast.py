@@ -1,6 +1,7 @@
 import gzip
 import json
 import tempfile
+from dataclasses import asdict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ from packprep.pipeline.inputs import examine, sampling
 from packprep.pipeline.options import read_keywords
 from packprep.pipeline.readers import streams
 from packprep.pipeline.runtime.sizes import Sizes
+from packprep.pipeline.stages.run import Request
 from packprep.pipeline.tokenizing.encoder import Encoder
 from tests.building import (
     SMALL,
@@ -45,14 +47,12 @@ CASES = [
 ]
 
 
-def forecast(inputs, seq_lens, **keywords):
-    own = {k: keywords.pop(k) for k in ("sizes", "strategies", "sample_bytes") if k in keywords}
+def forecast(inputs, seq_lens, sizes=None, **keywords):
+    own = {k: keywords.pop(k) for k in ("strategies", "sample_bytes") if k in keywords}
     inputs = list(map(str, inputs if isinstance(inputs, list) else [inputs]))
     keywords = {"tokenizer": TINY, "workers": 1} | keywords
-    options, settings = read_keywords(seq_len=seq_lens[0], **keywords)
-    return Forecast(
-        inputs=inputs, options=options, settings=settings, seq_lens=seq_lens, **own
-    ).run()
+    request = Request(inputs, *read_keywords(seq_len=seq_lens[0], **keywords), sizes or Sizes())
+    return asdict(Forecast(request, seq_lens, **own).run())
 
 
 def assert_equal(plan, stats):
@@ -106,7 +106,7 @@ def test_a_corpus_that_is_packed_in_groups(tmp_path):
     keywords = {"sizes": Sizes(**SMALL | sizes), "strategies": ["optimal", "concat"]}
     for plan in forecast(path, [64], **keywords)["plans"]:
         out = tmp_path / plan["strategy"]
-        assert_equal(plan, build_in_pieces(path, out, sizes=sizes, strategy=out.name).stats)
+        assert_equal(plan, asdict(build_in_pieces(path, out, sizes=sizes, strategy=out.name).stats))
 
 
 def test_text_is_tokenized_once(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 import packprep
 from packprep import PackprepError
 from packprep.errors import UsageError
-from packprep.pipeline import inputs
+from packprep.pipeline.inputs.find import changed_input, find_inputs
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.storage.paths import Url
@@ -132,7 +132,7 @@ def test_urls_of_files_prefixes_and_globs(store, chunk_bytes):
 
 
 def test_a_build_from_a_store_into_a_folder_inside_it(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("packprep.pipeline.build.job.default_workers", lambda: 0)
+    monkeypatch.setattr("packprep.pipeline.stages.run.default_workers", lambda: 0)
     for _ in range(2):
         manifest = build_in_pieces(
             "memory://corpus",
@@ -140,7 +140,7 @@ def test_a_build_from_a_store_into_a_folder_inside_it(store, tmp_path, monkeypat
             workers=None,
             sizes={"min_chunk_bytes": 300},
         )
-    assert manifest.inputs[1]["path"] == "memory://corpus/b/c.csv.gz"
+    assert manifest.inputs[1].path == "memory://corpus/b/c.csv.gz"
     store.get("/corpus/out", str(tmp_path / "out"), recursive=True)
     assert read_documents(tmp_path / "out") == expected_documents(TEXTS)
 
@@ -148,12 +148,12 @@ def test_a_build_from_a_store_into_a_folder_inside_it(store, tmp_path, monkeypat
 def test_a_changed_object_has_another_checksum_without_being_read(store, tmp_path):
     url, options = "memory://corpus/big.jsonl", Options(seq_len=8)
     store.pipe(url, as_jsonl(RECORDS * 20).encode())
-    found = inputs.find_inputs([url], tmp_path, options, Observer())
+    found = find_inputs([url], tmp_path, options, Observer())
     before = chunks_of(url, tmp_path)[0][0].source.checksum
-    assert before.startswith("version:") and inputs.changed_input(found) is None
+    assert before.startswith("version:") and changed_input(found) is None
     store.pipe(url, as_jsonl(RECORDS[::-1] * 20).encode())
     assert chunks_of(url, tmp_path)[0][0].source.checksum != before
-    assert inputs.changed_input(found) == url
+    assert changed_input(found) == url
 
 
 def test_standard_input(tmp_path):

@@ -13,7 +13,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from packprep.pipeline import inputs
+from packprep.pipeline.inputs.chunks import make_chunks
+from packprep.pipeline.inputs.examine import add_checksums, inspect_inputs
+from packprep.pipeline.inputs.find import find_inputs
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS
@@ -31,9 +33,9 @@ COMPRESSORS = {
 def chunks_of(given, work, chunk_bytes=1 << 20, **options):
     options, observer = Options(seq_len=64, **options), Observer()
     given = given if isinstance(given, list) else [given]
-    found = inputs.find_inputs(given, work / "out", options, observer)
-    sources = inputs.inspect_inputs(found, options, work, observer)
-    return inputs.make_chunks(sources, chunk_bytes, work, observer)
+    found = find_inputs(given, work / "out", options, observer)
+    sources = add_checksums(inspect_inputs(found, options, work, observer), observer)
+    return make_chunks(sources, chunk_bytes, work, observer)
 
 
 def read(given, chunk_bytes=1 << 20, batch_bytes=1 << 20, role="text", **options):

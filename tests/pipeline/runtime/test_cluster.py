@@ -30,7 +30,7 @@ LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 # Holds a worker inside its first encode task, with its files half written.
 STALL = """
 import itertools, pathlib, time
-from packprep.pipeline.stages.encode import Encode
+from packprep.pipeline.stages.encode.task import Encode
 # Dask loads this file twice.
 calls, honest = itertools.count(), vars(Encode).get("honest", Encode.run)
 def run(self, *arguments):
@@ -170,7 +170,8 @@ def test_after_the_driver_is_killed_the_same_command_resumes(tmp_path, dask, sou
 
 def test_a_crash_inside_a_task_is_raised_and_not_waited_for(tmp_path, dask, source):
     crash = (
-        "from packprep.pipeline.stages.encode import Encode\nEncode.run = lambda *a: Encode.run()"
+        "from packprep.pipeline.stages.encode.task import Encode\n"
+        "Encode.run = lambda *a: Encode.run()"
     )
     faulty = dask.add_worker(preload=crash)
     try:
@@ -199,6 +200,6 @@ def test_a_task_run_twice_at_once_does_no_harm(tmp_path, source, clean, monkeypa
         return receipt
 
     monkeypatch.setattr(pool, "perform", twice)
-    monkeypatch.setattr("packprep.pipeline.build.job.Pool", lambda *_, **__: pool.Pool(0))
+    monkeypatch.setattr("packprep.pipeline.stages.run.Pool", lambda *_, **__: pool.Pool(0))
     build_in_pieces(source, tmp_path / "out")
     assert stored_bytes(tmp_path / "out") == clean

@@ -1,0 +1,64 @@
+"""Finds stored segments by row or by document."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from packprep.formats.columns import DOC_IDS
+from packprep.formats.manifest import Manifest, ShardInfo
+from packprep.formats.segments import Segments, join, starts_of
+from packprep.formats.shard import Shard, read_shard
+from packprep.storage.paths import Location, on_disk
+
+
+@dataclass(frozen=True)
+class FoundSegment:
+    row: int
+    # Its number in the row, and its first token's.
+    place: int
+    start: int
+    # It alone
+    stored: Segments
+
+
+def find_row(folder: Location, manifest: Manifest, row: int) -> Iterator[FoundSegment]:
+    for first, info in _with_first_rows(manifest):
+        if first <= row < first + info.rows:
+            shard = _fetch(folder, manifest, info)
+            yield from _found(shard, np.arange(*shard.segment_offsets[row - first :][:2]), first)
+
+
+def find_document(folder: Location, manifest: Manifest, doc_id: int) -> Iterator[FoundSegment]:
+    for first, info in _with_first_rows(manifest):
+        shard = _fetch(folder, manifest, info)
+        yield from _found(shard, _of_documents(shard, doc_id, doc_id + 1), first)
+
+
+def copy_documents(folder: Location, manifest: Manifest, start: int, stop: int) -> Segments:
+    """The segments of documents `start` to `stop`, in stored order. No shard stays mapped."""
+    shards = (_fetch(folder, manifest, info) for info in manifest.shards)
+    parts = [shard.take(_of_documents(shard, start, stop)) for shard in shards]
+    return join(parts, manifest.columns)
+
+
+def _with_first_rows(manifest: Manifest) -> Iterator[tuple[int, ShardInfo]]:
+    firsts = starts_of(np.array([info.rows for info in manifest.shards]))
+    return zip(firsts.tolist(), manifest.shards, strict=True)
+
+
+def _fetch(folder: Location, manifest: Manifest, info: ShardInfo) -> Shard:
+    with on_disk(folder, info.name) as local:
+        return read_shard(local, info, manifest.columns)  # The mapping outlives a temporary file.
+
+
+def _of_documents(shard: Shard, start: int, stop: int) -> np.ndarray:
+    docs = shard.per_segment[DOC_IDS.name]
+    return np.flatnonzero((docs >= start) & (docs < stop))
+
+
+def _found(shard: Shard, indexes: np.ndarray, first_row: int) -> Iterator[FoundSegment]:
+    for index in indexes.tolist():
+        row = int(np.searchsorted(shard.segment_offsets, index, "right")) - 1
+        place, start = index - int(shard.segment_offsets[row]), int(shard.cu_seqlens[index + row])
+        yield FoundSegment(first_row + row, place, start, shard.take(np.array([index])))

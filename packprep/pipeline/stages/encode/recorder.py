@@ -1,0 +1,176 @@
+"""Fits a chunk's documents to rows of one length, and writes its files and its ledger."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+
+from packprep.errors import PackprepError
+from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, INPUT_IDS, Column
+from packprep.pipeline.accounting.ledger import Ledger
+from packprep.pipeline.accounting.notices import BAD_RECORD
+from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.documents.overflow import Fitted, aligned, fit
+from packprep.pipeline.inputs.examine import SKIP_HINT
+from packprep.pipeline.options import Options
+from packprep.pipeline.shapes.fields import getter
+from packprep.pipeline.stages.encode import files
+from packprep.pipeline.stages.encode.batches import Batch
+
+
+class RecordFault(PackprepError):
+    """(part, line within it, cause). Only the driver knows how many lines came before the part."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recorded:
+    # Its folder and first document are for the driver to fill in.
+    chunk: files.Chunk
+    ledger: Ledger
+    # The columns that its documents had, with the type that their values need
+    dtypes: dict[str, str]
+    top_id: int
+
+
+class Recorder(ExitStack):
+    """Without a per-token column among `columns`, it keeps no tokens."""
+
+    def __init__(self, options: Options, columns: list[Column], folder: Path, suffix: int) -> None:
+        super().__init__()
+        self.options, self.columns, self.folder, self.suffix = options, columns, folder, suffix
+        self.ledger = Ledger()
+        self.records = self.segments = self.tokens = self.top_id = 0
+        self.most_sequences = 1
+        self.dtypes: dict[str, str] = {}
+        self.files = {
+            name: self._open(name) for name in (files.SEGMENTS, files.RECORDS, files.TEXTS)
+        }
+        self.token_files: dict[Column, IO[Any]] = {}
+
+    def _open(self, name: str) -> IO[Any]:
+        return self.enter_context((self.folder / f"{name}-{self.suffix}").open("wb"))
+
+    def record(self, batch: Batch, documents: Documents) -> None:
+        policy = self.options.overflow_for(documents.kind)
+        fitted = fit(documents, policy, self.options)
+        self._raise_first_fault(batch, documents, fitted, policy)
+        self._store_segments(documents, fitted)
+        self._store_tokens(documents)
+        self._store_records(batch, documents, fitted)
+
+    def recorded(self) -> Recorded:
+        chunk = files.Chunk(
+            folder="",
+            suffix=self.suffix,
+            segments=self.segments,
+            most_sequences=self.most_sequences,
+            token_columns={column.name: column.dtype for column in self.token_files},
+        )
+        return Recorded(chunk=chunk, ledger=self.ledger, dtypes=self.dtypes, top_id=self.top_id)
+
+    def _raise_first_fault(
+        self, batch: Batch, documents: Documents, fitted: Fitted, policy: str
+    ) -> None:
+        faults, options = {}, self.options
+        if options.on_bad_record == "error":
+            faults = {i: f"{_sentence(why)} {SKIP_HINT}" for i, why in documents.unusable.items()}
+        if policy == "error" and fitted.overlong.any():
+            doc = int(fitted.overlong.argmax())
+            needed = fitted.needed_seq_len[doc]
+            limit = "--seq-len" if needed > options.row_capacity else "--max-doc-len"
+            faults[int(documents.records[doc])] = (
+                f"the document needs {needed:,} tokens, more than {limit} allows. "
+                f"Raise {limit}, or choose another --overflow."
+            )
+        if faults:
+            first = min(faults)
+            raise RecordFault(batch.parts[first], batch.lines[first], faults[first])
+
+    def _store_segments(self, documents: Documents, fitted: Fitted) -> None:
+        sequences, docs = fitted.sequences, documents.owners[fitted.sequences]
+        segments = np.zeros(len(docs), files.segment_dtype(self.columns))
+        segments["start"] = self.tokens + documents.tokens.bounds[sequences] + fitted.offsets
+        segments["length"] = fitted.lengths
+        segments["sequence"] = sequences - documents.first_sequences[docs]
+        own = segments["columns"]
+        for column in self.columns:
+            if column.per == "segment" and column.name in documents.columns:
+                own[column.name] = documents.columns[column.name][sequences]
+                self.dtypes[column.name] = column.dtype
+        own[DOC_IDS.name] = self.records + documents.records[docs]
+        own[DOC_OFFSETS.name] += fitted.offsets  # Beyond what an earlier build cut from the start
+        self.files[files.SEGMENTS].write(segments.view(np.uint8))
+        self.segments += len(segments)
+        self.most_sequences = int(documents.sequence_counts.max(initial=self.most_sequences))
+
+        units = aligned(fitted.lengths, self.options.align) // self.options.align
+        self.ledger.segment_lengths.add(fitted.lengths)
+        self.ledger.item_lengths.add(
+            np.add.reduceat(units, np.flatnonzero(segments["sequence"] == 0))
+        )
+
+    def _store_tokens(self, documents: Documents) -> None:
+        ids = documents.tokens.ids
+        given = documents.columns | {INPUT_IDS.name: ids}
+        for column in (column for column in self.columns if column.per == "token"):
+            values = given.get(column.name)
+            if column not in self.token_files:
+                if values is None or (
+                    column.default is not None and (values == column.default).all()
+                ):
+                    continue
+                self.token_files[column] = self._open(f"column{len(self.token_files)}")
+                self.token_files[column].write(
+                    np.full(self.tokens, column.default or 0, column.dtype)
+                )
+            values = np.full(len(ids), column.default or 0) if values is None else values
+            self.token_files[column].write(np.ascontiguousarray(values, column.dtype))
+            self.dtypes[column.name] = column.dtype
+        if INPUT_IDS in self.columns:  # Not narrowed, so the ids may be of any size.
+            self.top_id = max(self.top_id, int(ids.max(initial=0)))
+        self.tokens += len(ids)
+
+    def _store_records(self, batch: Batch, documents: Documents, fitted: Fitted) -> None:
+        own, shape = documents.records, batch.source.shape
+        records = np.zeros(len(batch.values), files.RECORD)
+        records["part"], records["line"] = batch.parts, batch.lines
+        records["length"][own] = documents.per_document(np.add, documents.tokens.lengths)
+        records["kept"][own] = fitted.kept
+        pieces = np.bincount(documents.owners[fitted.sequences], minlength=len(own))
+        records["split"][own] = pieces > documents.sequence_counts
+        reasons = {int(own[doc]): why for doc, why in fitted.dropped.items()}
+        reasons |= dict.fromkeys(documents.unusable, BAD_RECORD)
+        texts = files.RecordTexts(len(records), documents.kind, None, reasons, documents.unusable)
+        if history := documents.history:
+            texts.sources, codes = _coded(history.sources)
+            records["part"], records["line"] = codes, history.lines
+            records["length"] = history.lengths
+            texts.ids, texts.details = history.ids, history.details
+            reasons |= history.reasons
+        elif shape and "id" in shape.columns:
+            ids = map(getter(shape.columns["id"]), batch.values)
+            texts.ids = [None if value is None else str(value) for value in ids]
+        self.files[files.RECORDS].write(records)
+        self.files[files.TEXTS].write(msgspec.json.encode(texts) + b"\n")
+        self.records += len(records)
+
+        ledger, lengths, kept = self.ledger, records["length"], records["kept"]
+        ledger.input_tokens += int(lengths.sum())
+        ledger.truncated_tokens += int((lengths - kept)[kept > 0].sum())
+        ledger.dropped_tokens += int(lengths[kept == 0].sum())
+        ledger.drop_reasons.update(reasons.values())
+        ledger.notes.update(documents.notes)
+        ledger.document_lengths.add(lengths[lengths > 0])
+        ledger.needed_lengths.add(fitted.needed_seq_len[fitted.usable])
+
+
+def _coded(values: list[str]) -> tuple[list[str], list[int]]:
+    codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
+    return list(codes), [codes[value] for value in values]
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "?")) else text + "."

@@ -1,0 +1,84 @@
+"""One run of the stages. A build and a forecast both start one; a forecast stops before writing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from packprep.pipeline.inputs.chunks import make_chunks
+from packprep.pipeline.inputs.examine import add_checksums, dataset_kind, inspect_inputs
+from packprep.pipeline.inputs.source import Found, Part, Source
+from packprep.pipeline.options import Options, Settings
+from packprep.pipeline.progress.observer import Advance, Observer
+from packprep.pipeline.runtime.cluster import Cluster
+from packprep.pipeline.runtime.pool import Pool, default_workers
+from packprep.pipeline.runtime.sizes import Sizes
+from packprep.pipeline.runtime.tasks import Runtime
+from packprep.pipeline.runtime.work import SHARED, make_folder
+from packprep.pipeline.stages.encode import Encoded, encode_all
+from packprep.pipeline.stages.encode.task import Encode
+from packprep.pipeline.stages.pack import Packed, pack_all
+from packprep.pipeline.stages.preparation import Prepared, prepare
+from packprep.storage.paths import Location, write_whole
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: Sequence[Any]
+    options: Options
+    settings: Settings
+    sizes: Sizes = field(default_factory=Sizes)
+    observer: Observer = field(default_factory=Observer)
+
+
+@dataclass(frozen=True)
+class Run:
+    runtime: Runtime
+    sources: list[Source]
+    kind: str
+    prepared: Prepared
+
+    def chunks(self) -> list[tuple[Part, ...]]:
+        """All of the input."""
+        runtime = self.runtime
+        size = runtime.sizes.chunk_bytes(sum(source.bytes for source in self.sources))
+        return make_chunks(self.sources, size, runtime.work, runtime.observer)
+
+    def encode(
+        self,
+        chunks: list[tuple[Part, ...]],
+        variants: tuple[Options, ...] = (),
+        sampled: bool = False,
+    ) -> list[Encoded]:
+        prepared = self.prepared
+        if prepared.tokenizer_json:
+            file = make_folder(self.runtime.work / SHARED) / prepared.recipe.tokenizer_file
+            write_whole(file, prepared.tokenizer_json)
+        return encode_all(self.runtime, chunks, prepared.recipe, variants, sampled)
+
+    def pack(self, encoded: Encoded, options: Options, advance: Advance) -> Packed:
+        return pack_all(
+            self.runtime, encoded.chunks, options, self.prepared.recipe.columns, advance
+        )
+
+
+@contextmanager
+def start_run(
+    request: Request, found: list[Found], work: Location, checksums: bool
+) -> Iterator[Run]:
+    """The workers start up while the inputs are inspected and the tokenizer is fetched."""
+    options, observer = request.options, request.observer
+    with _executor(request, sum(item.bytes for item in found)) as executor:
+        sources = inspect_inputs(found, options, work, observer)
+        sources = add_checksums(sources, observer) if checksums else sources
+        runtime, kind = Runtime(work, executor, request.sizes, observer), dataset_kind(sources)
+        yield Run(runtime, sources, kind, prepare(sources, options, request.settings))
+
+
+def _executor(request: Request, input_bytes: int) -> Pool | Cluster:
+    if request.settings.scheduler is not None:
+        return Cluster(request.settings.scheduler, request.observer)
+    chunks = -(-input_bytes // request.sizes.chunk_bytes(input_bytes))
+    # One chunk is not worth a worker.
+    workers = min(request.settings.workers or default_workers(), chunks) if chunks > 1 else 0
+    return Pool(workers, preload=[Encode.__module__])
