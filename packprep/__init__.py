@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from packprep.moved import keep_old_paths
 from packprep.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ _HOMES = {
 }
 
 __all__ = list(_HOMES)
+keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:
