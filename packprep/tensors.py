@@ -98,6 +98,25 @@ class PartTensors(_Movable):
     _group: Any = None
 
     @property
+    def columns(self) -> dict[str, Tensor]:
+        """The batch's. One that is per token is cut to [N], in step with `input_ids`."""
+        return self._cut_columns(shift=0)
+
+    @property
+    def shift_columns(self) -> dict[str, Tensor]:
+        """As `columns`, but in step with `shift_labels`: each token has the value of the next."""
+        return self._cut_columns(shift=1)
+
+    def _cut_columns(self, shift: int) -> dict[str, Tensor]:
+        places = self._order.view(self.world_size, -1)[self.rank] + shift
+        return {
+            name: functional.pad(own, (0, self.world_size))[places]
+            if name in self.batch._per_token
+            else own
+            for name, own in self.batch.columns.items()
+        }
+
+    @property
     def loss_scale(self) -> float:
         """Times this part's summed loss, gives the step's mean once ranks average gradients."""
         return self.batch.loss_scale * self.world_size

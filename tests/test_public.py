@@ -27,7 +27,7 @@ FUNCTIONS = {
         "train_on='assistant', chat_template=None, template_var=(), template_date='2026-01-01', "
         "eos_token=None, special_tokens='text', strategy='optimal', max_docs_per_row=None, "
         "align=1, on_bad_record='error', engine='auto', seed=0, workers=None, scheduler=None, "
-        "overwrite=False"
+        "overwrite=False, keep_column=()"
     ),
     "check_model": "model, dataset, *, tokenizer=None, max_tokens=1024",
     "collate": "batches",
@@ -77,6 +77,7 @@ MEMBERS = {
     },
     "PackedPart": {
         "batch",
+        "columns",
         "cu_seqlens",
         "input_ids",
         "layout",
@@ -85,6 +86,7 @@ MEMBERS = {
         "num_targets",
         "position_ids",
         "rank",
+        "shift_columns",
         "shift_labels",
         "token_doc_ids",
         "world_size",

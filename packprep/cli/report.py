@@ -52,6 +52,8 @@ def report(manifest: Manifest) -> str:
             f"to {manifest.align}: {padding:,} tokens of padding "
             f"({percent(padding / slots)} of all slots)"
         )
+    if kept := manifest.kept_columns:
+        facts["Kept columns"] = ", ".join(f"{c.name} ({c.dtype} per {c.per})" for c in kept)
     ledger = [
         ("", "Documents", "Tokens"),
         ("Input", documents.read, tokens.input),

@@ -67,6 +67,8 @@ class Viewer:
             facts.append(("chosen", "rejected")[segment.place % 2])
         if offset := _value(segment, DOC_OFFSETS):
             facts.append(f"from its token {offset}")
+        kept = (column for column in self._manifest.kept_columns if column.per == "segment")
+        facts += [f"{column.name} {_value(segment, column)!s}" for column in kept]
         heading = printable(f"── {', '.join(facts)}, {targets.sum():,} trained")
         runs = groupby(zip(self._pieces(ids), targets, strict=True), lambda p: p[1])
         body = ""

@@ -4,7 +4,8 @@
     loss_mask   [0 1 1] [0 1]     per token
     doc_ids     [  7  ] [ 2 ]     per segment
 
-To add a column, list it in `COLUMNS` and let a kind of document supply its values.
+To add a column, list it in `COLUMNS` and let a kind of document supply its values. A user adds
+one to a single dataset with `--keep-column`.
 """
 
 from dataclasses import dataclass
@@ -36,6 +37,16 @@ DESIRABLE = Column("desirable", "segment", "bool")
 COLUMNS = [INPUT_IDS, DOC_IDS, DOC_OFFSETS, LOSS_MASK, DESIRABLE]
 
 
-def dataset_columns(labelled: bool) -> tuple[Column, ...]:
+# A kept column gets the first of these that holds all its values.
+KEPT_DTYPES = ("bool", "int64", "float32")
+RESERVED_NAMES = ("cu_seqlens", *(column.name for column in COLUMNS))
+
+
+def dataset_columns(labelled: bool, kept: tuple[Column, ...] = ()) -> tuple[Column, ...]:
     """Those that a dataset's shards may have."""
-    return tuple(column for column in COLUMNS if labelled or column != DESIRABLE)
+    return (*(column for column in COLUMNS if labelled or column != DESIRABLE), *kept)
+
+
+def wider(first: str, second: str | None) -> str:
+    """The type that holds the values of both: bool and int64 give int64."""
+    return first if second in (None, first) else max(first, str(second), key=KEPT_DTYPES.index)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from packprep.errors import PackprepError
-from packprep.formats.columns import COLUMNS, Column, dataset_columns
+from packprep.formats.columns import COLUMNS, KEPT_DTYPES, Column, dataset_columns
 from packprep.formats.from_json import converter
 from packprep.formats.statistics import Statistics
 from packprep.storage.checksum import FileInfo
@@ -62,6 +62,7 @@ class Manifest:
     kind: str
     # Whether each record has a KTO label.
     labelled: bool = False
+    kept_columns: tuple[Column, ...] = ()
     options: dict[str, Any]
     tokenizer: TokenizerInfo | None
     template: dict[str, Any] | None = None
@@ -85,7 +86,7 @@ class Manifest:
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        return dataset_columns(self.labelled)
+        return dataset_columns(self.labelled, self.kept_columns)
 
     @property
     def fingerprint(self) -> str:
@@ -96,6 +97,8 @@ class Manifest:
     def to_json(self) -> str:
         """A dataset that needs nothing new is written just as the first release wrote it."""
         entries = {key: value for key, value in asdict(self).items() if value != ()}
+        for column in entries.get("kept_columns", ()):
+            del column["padding"], column["default"], column["feature"]
         version = 2 if self.required_features else 1
         return json.dumps({"format_version": version} | entries, indent=1) + "\n"
 
@@ -137,6 +140,9 @@ def read_manifest_file(path: Location) -> Manifest:
         manifest: Manifest = converter(Manifest)(data)
         if manifest.seq_len < 1 or manifest.align < 1:
             raise ValueError("seq_len and align must be positive")
+        for column in manifest.kept_columns:
+            if column.per not in ("token", "segment") or column.dtype not in KEPT_DTYPES:
+                raise ValueError(f"the column {column.name!r} is of no known type")
         for file in (*manifest.shards, *manifest.files):
             if "/" in file.name or "\\" in file.name or file.name in ("", ".", ".."):
                 raise ValueError(f"{file.name!r} is not a file in the dataset's folder")

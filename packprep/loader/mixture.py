@@ -6,11 +6,13 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import reduce
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from packprep.errors import PackprepError, UsageError
+from packprep.formats.columns import Column, wider
 from packprep.formats.manifest import digest
 from packprep.formats.row_counts import ROW_DTYPE
 from packprep.formats.segments import Segments
@@ -78,6 +80,7 @@ class _MixedRows(RowSource):
             sources[0].layout,
             seq_len=max(source.layout.seq_len for source in sources),
             max_segments=max(source.layout.max_segments for source in sources),
+            kept=_common_columns(sources),
         )
         self.fingerprint = digest([[source.fingerprint for source in sources], quotas])
 
@@ -119,7 +122,24 @@ class _MixedRows(RowSource):
 
     def read_row(self, row_id: int) -> Segments:
         number = bisect_right(self._first_ids, row_id) - 1
-        return self._sources[number].read_row(row_id - self._first_ids[number])
+        row = self._sources[number].read_row(row_id - self._first_ids[number])
+        for column in self.layout.kept:
+            own = row.per_token if column.per == "token" else row.per_segment
+            own[column.name] = own[column.name].astype(column.dtype, copy=False)
+        return row
+
+
+def _common_columns(sources: Sequence[RowSource]) -> tuple[Column, ...]:
+    """The kept columns, each of a type that holds every dataset's values."""
+    each = [{(c.name, c.per): c.dtype for c in source.layout.kept} for source in sources]
+    for own in each:
+        if odd := own.keys() ^ each[0].keys():
+            name, per = min(odd)
+            raise PackprepError(
+                f"Only some of these datasets have a column {name!r} for each {per}, and no value "
+                "could stand in for it. Build them all with the same --keep-column."
+            )
+    return tuple(Column(*key, reduce(wider, (own[key] for own in each))) for key in each[0])
 
 
 def _check_compatible(sources: Sequence[RowSource]) -> None:

@@ -20,10 +20,11 @@ class RowLayout:
     max_segments: int
     pairs: bool
     labelled: bool
+    kept: tuple[Column, ...] = ()
 
     @cached_property
     def columns(self) -> tuple[Column, ...]:
-        return dataset_columns(self.labelled)
+        return dataset_columns(self.labelled, self.kept)
 
 
 class RowSource(ABC):

@@ -41,6 +41,7 @@ class StoredRows(RowSource):
             max_segments=manifest.stats.segments_per_row.max,
             pairs=manifest.pairs,
             labelled=manifest.labelled,
+            kept=manifest.kept_columns,
         )
         self._cache = None
         if isinstance(self.path, Url):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from packprep.errors import UsageError
+from packprep.formats.columns import RESERVED_NAMES
 
 # Offsets within a shard are 32-bit.
 MAX_SEQ_LEN = 2**30
@@ -150,6 +151,19 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
+def _check_kept(keyword: str, given: Any, _: Any) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys([given] if isinstance(given, str) else given or ()))
+    for name in names:
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+            raise UsageError(f"{flag(keyword)} is {name!r}. Give the name of a column.")
+        if name in RESERVED_NAMES:
+            raise UsageError(
+                f"{flag(keyword)} is {name!r}, which shards use for a column of their own. "
+                "Rename it in the input."
+            )
+    return names
+
+
 class _Checked:
     def __post_init__(self: Any) -> None:
         for name, option in _declared(type(self)).items():
@@ -173,6 +187,13 @@ class Options(_Checked):
         _check_pairs,
         default=(),
         keyword="field",
+    )
+    keep_columns: tuple[str, ...] = _READING.option(
+        "NAME",
+        "stores a number for each record, or for each token of a tokenized one",
+        _check_kept,
+        default=(),
+        keyword="keep_column",
     )
     format: str = _READING.choice(
         "auto|jsonl|json|csv|tsv|raw-tsv|lines|paragraphs|files", "how files hold records"
@@ -217,7 +238,9 @@ class Options(_Checked):
     )
 
     def to_json(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(asdict(self), sort_keys=True)))
+        """An unused () is left out, so that a dataset from before that option is still current."""
+        used = {name: value for name, value in asdict(self).items() if value != ()}
+        return dict(json.loads(json.dumps(used, sort_keys=True)))
 
     @property
     def row_capacity(self) -> int:

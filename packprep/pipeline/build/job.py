@@ -100,9 +100,11 @@ def _run_stages(run: Run, found: list[Found], output: Output) -> tuple[Manifest,
         lower_bound=fewest_rows(packed, encoded.ledger, options),
         first_rows=packed[0][1].first_rows,
     )
+    kept = {column.name for column in prepared.recipe.kept}
     manifest = Manifest(
         **asked,
         required_features=tuple(sorted({c.feature for c in columns if c.feature})),
+        kept_columns=tuple(column for column in columns if column.name in kept),
         shards=written.shards,
         files=written.files,
         stats=stats,

@@ -69,7 +69,7 @@ class _Examiner:
         # The first of each sort
         self.remarks: dict[str, str] = {}
         names = {name for known in KNOWN_SHAPES for names in known.needs.values() for name in names}
-        named = map(fold, options.fields.values())
+        named = map(fold, [*options.fields.values(), *options.keep_columns])
         self.known = {*names, *OTHER_TEXT_NAMES, *COLUMN_NAMES, *named}
 
     def examine(self, item: Found) -> Source | None:

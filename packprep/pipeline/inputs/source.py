@@ -58,7 +58,8 @@ class Source:
     @property
     def wanted(self) -> list[str] | None:
         """The columns to read."""
-        return list(self.shape.columns.values()) if self.shape else None
+        shape = self.shape
+        return [*shape.columns.values(), *(c.name for c in shape.kept)] if shape else None
 
     def info(self) -> InputInfo:
         shape = self.shape.name if self.shape else None

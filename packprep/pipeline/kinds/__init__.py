@@ -7,6 +7,7 @@ import numpy as np
 
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.inputs.source import Source
+from packprep.pipeline.kinds.kept import narrowest, read_per_record
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.kinds.stored import restore
 from packprep.pipeline.kinds.text import encode_text
@@ -35,4 +36,9 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
         documents = restore(values)
         recipe.options.check_kind(documents.kind, source.path)
         return documents
-    return KINDS[source.shape.kind](values, source.shape, encoder, recipe)
+    values, numbers = read_per_record(values, source.shape)
+    documents = KINDS[source.shape.kind](values, source.shape, encoder, recipe)
+    for name, own in numbers.items():
+        of_documents = narrowest([own[index] for index in documents.records.tolist()])
+        documents.columns[name] = of_documents[documents.owners]
+    return documents

@@ -10,6 +10,7 @@ from packprep.pipeline.options import Options
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     options: Options
+    kept: tuple[Column, ...] = ()
     # None if the input is token ids and nothing says whose.
     tokenizer: TokenizerInfo | None = None
     # The tokenizer's family, if a fast engine is to be used.
@@ -20,7 +21,7 @@ class Recipe:
     @property
     def columns(self) -> list[Column]:
         """All that documents may have."""
-        return COLUMNS
+        return [*COLUMNS, *self.kept]
 
     @property
     def tokenizer_file(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from packprep.errors import RecordError
 from packprep.formats.columns import LOSS_MASK
 from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.kinds.kept import narrowest, read_per_token
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.detect import Shape
@@ -45,12 +46,16 @@ def encode_tokens(
         kept = real & np.repeat(usable, whole)
         lengths = np.diff(np.concatenate([[0], np.cumsum(kept)])[batch.bounds])
         ids, mask = ids[kept], None if mask is None else mask[kept]
+    columns = {} if mask is None else {LOSS_MASK.name: mask}
+    for name, own in batch.kept.items():
+        arrays = [own[index] for index in batch.records[usable].tolist()]
+        columns[name] = narrowest(np.concatenate([np.zeros(0, bool), *arrays]))
     return Documents(
         kind=shape.stored_kind,
         tokens=Tokens(ids.astype(np.uint32), np.concatenate([[0], np.cumsum(lengths[usable])])),
         records=batch.records[usable],
         sequence_counts=np.ones(usable.sum(), np.int64),
-        columns={} if mask is None else {LOSS_MASK.name: mask},
+        columns=columns,
         unusable=batch.unusable,
         notes=+Counter({PADDING: int((lengths < whole)[usable].sum())}),
     )
@@ -65,10 +70,18 @@ class _FlatRecords:
         self.unknown = {name for role in ROLES.keys() - self.names for name in ROLES[role]}
         self.unknown -= set(self.names.values())
         self.unusable: dict[int, str] = {}
+        # Per-token kept columns: an array for each record, without its padding
+        self.kept: dict[str, dict[int, np.ndarray]] = {
+            c.name: {} for c in shape.kept if c.per == "token"
+        }
         rows, records = [], []
         for index, value in enumerate(values):
             try:
-                rows.append(self._arrays(value))
+                row = self._arrays(value)
+                for name, own in self.kept.items():
+                    real = row.get("attention_mask", np.ones_like(row["input_ids"])) != 0
+                    own[index] = read_per_token(value, name, shape, real)
+                rows.append(row)
                 records.append(index)
             except RecordError as error:
                 self.unusable[index] = str(error)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packprep.errors import PackprepError, UsageError
+from packprep.formats.columns import Column
 from packprep.pipeline.options import fold
 from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter
 from packprep.pipeline.shapes.known import ID_NAMES, KNOWN_SHAPES, OTHER_TEXT_NAMES, KnownShape
@@ -39,6 +40,10 @@ class Shape:
     """The strings of a pair both start with the text of the prompt column."""
     columnar: bool = True
     """Null keys in tools and tool arguments come from a table's schema and are removed."""
+    kept: tuple[Column, ...] = ()
+    """The columns to store beside the tokens."""
+    kept_as_text: bool = False
+    """Their numbers are written as text, since CSV has nothing else."""
 
     @property
     def stored_kind(self) -> str:

@@ -44,19 +44,19 @@ def detect_any(records: list[Any], options: Options, columnar: bool) -> tuple[Sh
     return _shape(survey, named, columnar), None if column in other.columns.values() else remark
 
 
-def _is_numbers(value: Any) -> bool:
+def is_numbers(value: Any) -> bool:
     if isinstance(value, str):  # CSV can hold a list only as text.
         return value.startswith("[") and value[1:].lstrip()[:1] in tuple("-0123456789tf")
     return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
 
 
 def _holds_numbers(survey: Survey, column: str) -> bool:
-    return any(map(_is_numbers, survey.values(column)))
+    return any(map(is_numbers, survey.values(column)))
 
 
 def _ids_column(survey: Survey) -> str | None:
     if survey.bare:
-        numbers = any(isinstance(record, list) and _is_numbers(record) for record in survey.records)
+        numbers = any(isinstance(record, list) and is_numbers(record) for record in survey.records)
         return WHOLE_RECORD if numbers else None
     for name in COLUMN_NAMES:
         if name in survey.names and _holds_numbers(survey, name):

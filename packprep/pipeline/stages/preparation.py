@@ -1,7 +1,7 @@
 """Settles which tokenizer and template a build uses."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packprep.errors import PackprepError, UsageError
@@ -25,7 +25,7 @@ class Prepared:
     remark: str | None = None
 
 
-def prepare(sources: list[Source], options: Options, settings: Settings) -> Prepared:
+def prepare(sources: list[Source], recipe: Recipe, settings: Settings) -> Prepared:
     built = [(s.path, read_manifest(as_location(s.path))) for s in sources if s.built]
     raw = [source for source in sources if source.needs_tokenizer]
     if settings.tokenizer is None and raw:
@@ -33,9 +33,9 @@ def prepare(sources: list[Source], options: Options, settings: Settings) -> Prep
             f"{raw[0].path} is not tokenized. Give --tokenizer: a Hub name such as "
             "openai-community/gpt2, a model folder, or a tokenizer.json."
         )
-    _refuse_unused(sources, options, settings, bool(raw))
+    _refuse_unused(sources, recipe.options, settings, bool(raw))
     prepared = (
-        _load(raw, built, options, settings) if settings.tokenizer else _inherit(built, options)
+        _load(raw, built, recipe, settings) if settings.tokenizer else _inherit(built, recipe)
     )
     info = prepared.recipe.tokenizer
     for path, manifest in built:
@@ -74,10 +74,10 @@ def _may_have_a_mask(source: Source) -> bool:
     return (source.shape.kind if source.built else source.shape.stored_kind) != "text"
 
 
-def _inherit(built: list[tuple[str, Manifest]], options: Options) -> Prepared:
+def _inherit(built: list[tuple[str, Manifest]], recipe: Recipe) -> Prepared:
     path, info = next(((p, m.tokenizer) for p, m in built if m.tokenizer), ("", None))
     return Prepared(
-        recipe=Recipe(options=options, tokenizer=info),
+        recipe=replace(recipe, tokenizer=info),
         tokenizer_json=(as_location(path) / TOKENIZER).read_bytes() if info else None,
         template=_shared_template(built),
         earlier=[manifest for _, manifest in built],
@@ -90,7 +90,7 @@ def _shared_template(built: list[tuple[str, Manifest]]) -> dict[str, Any] | None
 
 
 def _load(
-    raw: list[Source], built: list[tuple[str, Manifest]], options: Options, settings: Settings
+    raw: list[Source], built: list[tuple[str, Manifest]], recipe: Recipe, settings: Settings
 ) -> Prepared:
     name, chat_template, engine = str(settings.tokenizer), settings.chat_template, settings.engine
     chats = [source for source in raw if source.shape and source.shape.templated]
@@ -115,15 +115,15 @@ def _load(
         used += " (no fast engine is proved for this tokenizer)"
     identity = json.dumps([templates, spec.named_tokens], sort_keys=True).encode()
     return Prepared(
-        recipe=Recipe(
-            options=options,
+        recipe=replace(
+            recipe,
             tokenizer=spec.info,
             family=family,
             named_tokens=spec.named_tokens,
             templates=templates if chats else {},
         ),
         tokenizer_json=spec.json,
-        template={"hash": checksum_of(identity), "date": options.template_date}
+        template={"hash": checksum_of(identity), "date": recipe.options.template_date}
         if chats
         else _shared_template(built),
         earlier=[manifest for _, manifest in built],

@@ -7,7 +7,9 @@ from typing import Any
 
 from packprep.pipeline.inputs.chunks import make_chunks
 from packprep.pipeline.inputs.examine import add_checksums, dataset_kind, inspect_inputs
+from packprep.pipeline.inputs.kept import choose_kept
 from packprep.pipeline.inputs.source import Found, Part, Source
+from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options, Settings
 from packprep.pipeline.progress.observer import Advance, Observer
 from packprep.pipeline.runtime.cluster import Cluster
@@ -70,9 +72,11 @@ def start_run(
     options, observer = request.options, request.observer
     with _executor(request, sum(item.bytes for item in found)) as executor:
         sources = inspect_inputs(found, options, work, observer)
+        kind = dataset_kind(sources)
+        sources, kept = choose_kept(sources, options.keep_columns)
         sources = add_checksums(sources, observer) if checksums else sources
-        runtime, kind = Runtime(work, executor, request.sizes, observer), dataset_kind(sources)
-        yield Run(runtime, sources, kind, prepare(sources, options, request.settings))
+        prepared = prepare(sources, Recipe(options=options, kept=kept), request.settings)
+        yield Run(Runtime(work, executor, request.sizes, observer), sources, kind, prepared)
 
 
 def _executor(request: Request, input_bytes: int) -> Pool | Cluster:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from packprep.errors import PackprepError
+from packprep.formats.columns import wider
 from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.inputs.source import Part
 from packprep.pipeline.kinds.recipe import Recipe
@@ -41,7 +42,7 @@ class Encoded:
             self.lines[part.source.number] += read.lines
             self.records[part.source.number] += read.records
             self.docs += read.records
-        self.dtypes |= own.dtypes
+        self.dtypes |= {name: wider(t, self.dtypes.get(name)) for name, t in own.dtypes.items()}
         self.top_id = max(self.top_id, own.top_id)
         self.ledger.update(own.ledger)
 

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, INPUT_IDS, Column
+from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, INPUT_IDS, Column, wider
 from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.accounting.notices import BAD_RECORD
 from packprep.pipeline.documents.document import Documents
@@ -60,6 +60,8 @@ class Recorder(ExitStack):
         self._store_segments(documents, fitted)
         self._store_tokens(documents)
         self._store_records(batch, documents, fitted)
+        for name, values in documents.columns.items():
+            self.dtypes[name] = wider(values.dtype.name, self.dtypes.get(name))
 
     def recorded(self) -> Recorded:
         chunk = files.Chunk(
@@ -69,7 +71,9 @@ class Recorder(ExitStack):
             most_sequences=self.most_sequences,
             token_columns={column.name: column.dtype for column in self.token_files},
         )
-        return Recorded(chunk=chunk, ledger=self.ledger, dtypes=self.dtypes, top_id=self.top_id)
+        unwritten = {c.name for c in self.columns if c.per == "token" and c not in self.token_files}
+        dtypes = {name: dtype for name, dtype in self.dtypes.items() if name not in unwritten}
+        return Recorded(chunk=chunk, ledger=self.ledger, dtypes=dtypes, top_id=self.top_id)
 
     def _raise_first_fault(
         self, batch: Batch, documents: Documents, fitted: Fitted, policy: str
@@ -99,7 +103,6 @@ class Recorder(ExitStack):
         for column in self.columns:
             if column.per == "segment" and column.name in documents.columns:
                 own[column.name] = documents.columns[column.name][sequences]
-                self.dtypes[column.name] = column.dtype
         own[DOC_IDS.name] = self.records + documents.records[docs]
         own[DOC_OFFSETS.name] += fitted.offsets  # Beyond what an earlier build cut from the start
         self.files[files.SEGMENTS].write(segments.view(np.uint8))
@@ -128,7 +131,6 @@ class Recorder(ExitStack):
                 )
             values = np.full(len(ids), column.default or 0) if values is None else values
             self.token_files[column].write(np.ascontiguousarray(values, column.dtype))
-            self.dtypes[column.name] = column.dtype
         if INPUT_IDS in self.columns:  # Not narrowed, so the ids may be of any size.
             self.top_id = max(self.top_id, int(ids.max(initial=0)))
         self.tokens += len(ids)
