@@ -8,6 +8,7 @@ from itertools import islice
 
 from packprep.pipeline.options import fold
 from packprep.pipeline.readers.base import Form, Span, Unreadable
+from packprep.pipeline.readers.decoding import spell_out_invalid
 from packprep.pipeline.readers.delimited import parse_cells, row_ends
 
 # A header further down than this is not looked for.
@@ -19,6 +20,8 @@ _LineAndCells = tuple[int, list[str]]
 
 def find_header(span: Span, head: bytes, format: str, known: Collection[str]) -> Form:
     """`known` holds the column names that mean something to the build."""
+    # A title, or the name of a column that is not used, need not be readable.
+    head = spell_out_invalid(head)
     delimiters = {"csv": ",;\t|", "tsv": "\t,;|", "raw-tsv": "\t"}[format]
     best: tuple[tuple[int, ...], Form] = ((), span.form)
     for delimiter in delimiters:
@@ -35,8 +38,7 @@ def find_header(span: Span, head: bytes, format: str, known: Collection[str]) ->
 def _rows(head: bytes, form: Form) -> list[_LineAndCells]:
     rows, start, line = [], 0, 1
     for end in islice(row_ends(head, form), _ROWS):
-        # A title or a column that is not used may be in any encoding.
-        cells = parse_cells(head[start:end].decode(errors="replace").encode(), form)
+        cells = parse_cells(head[start:end], form)
         if not isinstance(cells, Unreadable) and _filled(cells):
             rows.append((line, cells))
         line += head.count(b"\n", start, end)

@@ -8,7 +8,8 @@ from typing import Any
 
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import Form, Reader, Records, Span, Unreadable, choose_cut
-from packprep.pipeline.readers.streams import BOM, Stream, explain_bytes
+from packprep.pipeline.readers.decoding import RECORD_START, decode
+from packprep.pipeline.readers.streams import Stream
 
 # Spreadsheets stop at 16,384 columns.
 _MOST_CELLS = 100_000
@@ -25,7 +26,7 @@ def _row_pattern(form: Form) -> re.Pattern[bytes]:
         opening = rb' *+"' if form.spaced else b'"'
         cell = rb'(?:%b(?:[^"]++|"")*+"|(?!%b))%b' % (opening, opening, cell)
     row = rb"%b(?:%b%b)*+" % (cell, delimiter, cell) if delimiter else cell
-    return re.compile(rb"(?:%b)?+%b(?:\n|\Z)" % (BOM, row))
+    return re.compile(RECORD_START + row + rb"(?:\n|\Z)")
 
 
 def row_ends(data: bytes | bytearray, form: Form) -> Iterator[int]:
@@ -41,12 +42,9 @@ def _cut(data: bytearray, size: int, form: Form) -> int:
 
 
 def parse_cells(row: bytes, form: Form) -> list[str] | Unreadable:
-    if len(row) > limits.RECORD_BYTES:
-        return limits.TOO_LARGE
-    try:
-        text = row.removeprefix(BOM).decode().removesuffix("\n").rstrip("\r")
-    except UnicodeDecodeError as error:
-        return explain_bytes(error)
+    if isinstance(text := decode(row), Unreadable):
+        return text
+    text = text.removesuffix("\n").rstrip("\r")
     delimiter = form.delimiter or _NEVER
     if len(text) > limits.JSON_VALUES and _bare_delimiters(text, delimiter, form) > _MOST_CELLS:
         return Unreadable(f"the row has over {_MOST_CELLS:,} cells, the limit. Check --format.")

@@ -7,14 +7,15 @@ from itertools import pairwise
 
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import Form, Reader, Records, Span, choose_cut
+from packprep.pipeline.readers.decoding import RECORD_START
 from packprep.pipeline.readers.json_records import Malformed, parse_all, parse_json, structure
-from packprep.pipeline.readers.streams import BOM, Stream, Unbounded
+from packprep.pipeline.readers.streams import Stream, Unbounded
 
-_SPACE = re.compile(rb"(?:[ \t\r\n]++|" + BOM + rb")*+")
+_SPACE = re.compile(rb"(?:%b[ \t\r\n]*+)*+" % RECORD_START)
 _CUT_OFF = "the file ends before the JSON array does. Download or write it again."
 
 
-def _ends(data: bytes | bytearray, array: bool) -> Iterator[int]:
+def record_ends(data: bytes | bytearray, array: bool) -> Iterator[int]:
     """Where records end. In an array that is before a comma, which then starts the next block."""
     base, marks, found = int(array and data.startswith(b",")), 0, False
     for places, steps, depths in structure(data):
@@ -32,7 +33,7 @@ def _ends(data: bytes | bytearray, array: bool) -> Iterator[int]:
 
 
 def _cut(array: bool, data: bytearray, size: int, form: Form) -> int:
-    ends = _ends(data, array)
+    ends = record_ends(data, array)
     return choose_cut((end for end in ends if not array or data[end] == ord(",")), size)
 
 
@@ -66,7 +67,7 @@ class _Parser:
         )
 
     def _in_sequence(self, block: bytes) -> list[tuple[int, int]]:
-        edges = [0, *_ends(block, array=False)]
+        edges = [0, *record_ends(block, array=False)]
         places = [(_skip_space(block, start), stop) for start, stop in pairwise(edges)]
         if (rest := _skip_space(block, edges[-1])) < len(block):
             self._require_json(block, places)
@@ -78,7 +79,7 @@ class _Parser:
 
     def _in_array(self, block: bytes) -> list[tuple[int, int]]:
         places, start = [], _skip_space(block, 0) + 1
-        for end in _ends(block, array=True):
+        for end in record_ends(block, array=True):
             start = _skip_space(block, start)
             self.closed = block[end] == ord("]")
             # A comma before the closing bracket hides no record, so it is let pass.

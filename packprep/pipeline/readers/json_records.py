@@ -12,9 +12,9 @@ import numpy as np
 
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.readers.streams import BOM, explain_bytes
+from packprep.pipeline.readers.decoding import decode
 
-_decode = msgspec.json.Decoder().decode
+_parse_fast = msgspec.json.Decoder().decode
 _QUOTE, _COMMA, _OPEN, _CLOSE = 1, 2, 3, 4
 _MARKS = {b'"': _QUOTE, b",": _COMMA, b"[": _OPEN, b"{": _OPEN, b"]": _CLOSE, b"}": _CLOSE}
 _CLASSES = bytes(_MARKS.get(bytes([byte]), 0) for byte in range(256))
@@ -34,7 +34,7 @@ def parse_all(records: list[bytes]) -> list[Any]:
     values = None
     if max(map(len, records), default=0) <= limits.JSON_VALUES:
         with suppress(ValueError, RecursionError):
-            values = containers = list(map(_decode, records))
+            values = containers = list(map(_parse_fast, records))
     if values is None:
         values = list(map(parse_json, records))
         containers = [value for value in values if isinstance(value, list | dict)]
@@ -50,19 +50,19 @@ def parse_json(record: bytes) -> Any:
     if len(record) > limits.JSON_VALUES and (fault := _too_costly(record)):
         return fault
     try:
-        return _decode(record)
+        return _parse_fast(record)
     except (ValueError, RecursionError):
         pass
+    if isinstance(text := decode(record.rstrip()), Unreadable):
+        return text
     # Python's parser takes NaN and Infinity, which Python's writer emits, and explains faults best.
     try:
-        value = json.loads(record.removeprefix(BOM).rstrip().decode())
+        value = json.loads(text)
         json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         message = f"not valid JSON ({cause} at column {error.colno}). Mend the record."
         return Malformed(message, error.lineno - 1)
-    except UnicodeDecodeError as error:
-        return explain_bytes(error)
     except UnicodeEncodeError as error:
         half = ord(error.object[error.start])
         return Unreadable(f"\\u{half:04x} is half of a surrogate pair, not a character. Remove it.")

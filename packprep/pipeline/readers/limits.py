@@ -8,6 +8,8 @@ RECORD_BYTES = 512 << 20
 JSON_VALUES = 10_000_000
 # Well below Python's recursion limit, so the outcome does not depend on the caller's stack.
 JSON_DEPTH = 200
+# Stands in for a line that was too long to keep. No record that can be decoded starts so.
+LONG_LINE = b"\xffline too long"
 
 TOO_LARGE = Unreadable(f"the record is over {RECORD_BYTES >> 20} MiB, the limit. Split it.")
 TOO_MANY = Unreadable(f"the record holds over {JSON_VALUES:,} JSON values, the limit. Split it.")

@@ -4,11 +4,13 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from packprep.pipeline.readers.base import Reader, Records, Span
+from packprep.pipeline.readers.decoding import are_filled
 from packprep.pipeline.readers.json_records import parse_all
-from packprep.pipeline.readers.streams import BOM, HEAD_BYTES, Stream, cut_lines, open_file
+from packprep.pipeline.readers.streams import HEAD_BYTES, Stream, cut_lines, open_file
 from packprep.pipeline.readers.text import parse_text
 
 
@@ -35,15 +37,11 @@ def _read(
     def batch(block: bytes) -> Records:
         nonlocal count
         raw = io.BytesIO(block).readlines()
-        filled = [
-            i
-            for i, line in enumerate(raw)
-            if not line.isspace() and (len(line) > 5 or line.removeprefix(BOM).strip())
-        ]
+        filled = are_filled(raw)
         before, count = count, count + len(raw)
         return Records(
-            values=parse([raw[i] for i in filled]),
-            lines=[before + i + 1 for i in filled],
+            values=parse(list(compress(raw, filled))),
+            lines=list(compress(range(before + 1, count + 1), filled)),
             lines_read=count,
             bytes_read=stream.bytes_read,
         )

@@ -1,39 +1,23 @@
 """Tells from a file's first bytes and its name which reader it needs, and how it was saved."""
 
-import codecs
-import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from packprep.errors import PackprepError
 from packprep.pipeline.readers import compression
 from packprep.pipeline.readers.arrow import FILE_MAGIC, STREAM_MAGIC
 from packprep.pipeline.readers.base import Form, Span, Unreadable
 from packprep.pipeline.readers.csv_header import find_header
+from packprep.pipeline.readers.decoding import Binary, codec_of, head_as_utf8
 from packprep.pipeline.readers.endings import TEXT_FORMATS, format_by_name, is_compressed_name
-from packprep.pipeline.readers.json_records import parse_json
-from packprep.pipeline.readers.streams import BOM, HEAD_BYTES, Stream, damaged
+from packprep.pipeline.readers.json_array import record_ends
+from packprep.pipeline.readers.json_records import Malformed, parse_json
+from packprep.pipeline.readers.streams import HEAD_BYTES, Stream, damaged, from_old_mac
 
-# The longer marks come first: UTF-32's starts like UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_ARCHIVE = re.compile(
-    rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar[\0 ]", re.DOTALL
-)
 _POINTER = b"version https://git-lfs."
 _TABLES = ("csv", "tsv", "raw-tsv")
 _LONG_HEAD = 4 << 20
-
-
-class Binary(PackprepError):
-    """The file is neither text nor a table. In a folder of source files that is no fault."""
 
 
 def sniff(
@@ -49,17 +33,15 @@ def sniff(
     if format != "files" and (table := _table_format(span, head, named)):
         return replace(span, format=table, form=form)
 
-    encoding = _encoding(span, head, encoding)
-    if encoding != "utf-8":
-        head = head.decode(encoding, "replace").encode()
-    head = head.removeprefix(BOM)
+    encoding = codec_of(span.name, head, encoding)
+    head = head_as_utf8(head, encoding)
     if head.startswith(_POINTER):
         raise Binary(f"{span.name}: a Git LFS pointer, not the data. Run `git lfs pull`.")
     newline = _newline(head, (named if format == "auto" else format) in _TABLES)
     form = Form(compression=form.compression, encoding=encoding, newline=newline)
     span = span if form == span.form else replace(span, form=form)
     if newline == "\r":
-        head = head.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        head = b"".join(from_old_mac([head]))
 
     chosen = format if format != "auto" else _guess(span, head, named)
     if chosen in _TABLES:
@@ -82,40 +64,6 @@ def _table_format(span: Span, head: bytes, named: str | None) -> str | None:
     if head.startswith((FILE_MAGIC + b"\0\0", STREAM_MAGIC)):
         return "arrow"
     return named if named in ("parquet", "arrow") and not head.startswith(_POINTER) else None
-
-
-def _encoding(span: Span, head: bytes, given: str | None) -> str:
-    if head.startswith(tuple(_MARKS)):
-        return next(name for mark, name in _MARKS.items() if head.startswith(mark))
-    if given and given.startswith(("utf-16-", "utf-32-")):
-        return given
-    start = head[:4096]
-    if b"\0" not in start:
-        return given or "utf-8"
-    # A stray zero in text, as fixed-width exports leave
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if (even + odd) * 8 < len(start) and _is_text(start.replace(b"\0", b""), given or "utf-8"):
-        return given or "utf-8"
-    # In UTF-16 without a mark, the zeros of spaces and line ends all fall on one side.
-    guess = "utf-16-le" if odd > even else "utf-16-be"
-    if max(even, odd) > max(8 * min(even, odd), len(start) // 50, 1) and _is_text(start, guess):
-        return guess
-    if _ARCHIVE.match(head):
-        raise Binary(f"{span.name}: an archive or a workbook. Unpack it, or save it as CSV.")
-    if format_by_name(span.name) in ("jsonl", "json") and head.lstrip().startswith((b"{", b"[")):
-        return given or "utf-8"
-    raise Binary(
-        f"{span.name}: binary data in no format that packprep reads. If it is text, "
-        "name its encoding, as in --encoding utf-16-le."
-    )
-
-
-def _is_text(start: bytes, encoding: str) -> bool:
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(start)
-    except UnicodeError:
-        return False
-    return not re.search("[\0-\x08]", text)
 
 
 def _newline(head: bytes, table: bool) -> str:
@@ -151,7 +99,8 @@ def _json_layout(span: Span, head: bytes, named_lines: bool, forced: bool) -> st
     if head.startswith(b"{") and forced:
         return "json-objects"
     if head.startswith(b"[") and not head.partition(b"\n")[2].strip():
-        head = _gather(Stream(span).text(_LONG_HEAD), _LONG_HEAD).removeprefix(BOM).lstrip()
+        head = _gather(Stream(span).text(_LONG_HEAD), _LONG_HEAD)
+        head = head[head.find(b"[") :]
     first, _, rest = head.partition(b"\n")
     first, rest = first.strip(), rest.strip()
     if named_lines and first != b"[" and _starts_with_line_record(rest):
@@ -182,9 +131,6 @@ def _is_one_record(value: Any) -> bool:
 
 def _starts_with_object(head: bytes) -> bool:
     """One that spans lines, or that another follows on its line."""
-    text = head.decode("latin-1")
-    try:
-        _, end = json.JSONDecoder().raw_decode(text)
-    except (ValueError, RecursionError):
-        return False
-    return "\n" in text[:end] or text[end:].lstrip(" ").startswith("{")
+    end = next(record_ends(head, array=False), 0)
+    first, rest = head[:end], head[end:].lstrip(b" ")
+    return not isinstance(parse_json(first), Malformed) and (b"\n" in first or rest[:1] == b"{")

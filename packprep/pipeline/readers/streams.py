@@ -1,23 +1,20 @@
 """A span as UTF-8 text in blocks of whole records, wherever and however its file is stored."""
 
-import codecs
 import io
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from packprep.pipeline.readers import limits
-from packprep.pipeline.readers.base import END, Cut, Form, Span, Unreadable
+from packprep.pipeline.readers.base import END, Cut, Form, Span
 from packprep.pipeline.readers.compression import Damaged, decompress
+from packprep.pipeline.readers.decoding import RECORD_START, to_utf8
 from packprep.storage.paths import as_location, is_url
 
-BOM = codecs.BOM_UTF8
-# Stands in for a line that was too long to keep. It is not UTF-8, so no real record equals it.
-LONG_LINE = b"\xffline too long\n"
 HEAD_BYTES = 1 << 16
 _MOST_AT_ONCE = 4 << 20
-
-# What cannot be decoded becomes invalid UTF-8, so that it is reported with its record.
-codecs.register_error("packprep", lambda error: ("\udfff", error.end))
+# In a JSON array, a bracket or a comma comes before the record.
+_BEFORE_RECORD = re.compile(RECORD_START + rb"\[?,?\s*")
 
 
 class Unbounded(Exception):
@@ -33,18 +30,6 @@ def open_file(path: str, ahead: int = HEAD_BYTES) -> IO[bytes]:
 
 def cut_lines(data: bytearray, size: int, form: Form) -> int:
     return data.rfind(b"\n", 0, size) + 1 or data.find(b"\n", size) + 1
-
-
-def explain_bytes(error: UnicodeDecodeError) -> Unreadable:
-    bad = error.object[error.start : error.start + 2]
-    if error.object.startswith(LONG_LINE[:-1]):
-        return limits.TOO_LARGE
-    if b"\xed\xa0" <= bad <= b"\xed\xbf":
-        return Unreadable("a character is not valid in the file's encoding. Check --encoding.")
-    return Unreadable(
-        f"byte 0x{bad[0]:02x} is not valid UTF-8. Save the file as UTF-8, or name its encoding, "
-        "as in --encoding cp1252."
-    )
 
 
 def damaged(span: Span, why: object) -> Exception:
@@ -78,12 +63,9 @@ class Stream:
                 yield piece
 
     def text(self, size: int) -> Iterator[bytes]:
-        """As UTF-8. A byte order mark is still there."""
-        form, pieces = self.span.form, self.raw(size)
-        if form.encoding != "utf-8":
-            decoded = codecs.iterdecode(pieces, form.encoding, "packprep")
-            pieces = (piece.encode(errors="surrogatepass") for piece in decoded)
-        return _from_old_mac(pieces) if form.newline == "\r" else pieces
+        """As UTF-8, with a line feed in each line end."""
+        pieces = to_utf8(self.raw(size), self.span.form.encoding)
+        return from_old_mac(pieces) if self.span.form.newline == "\r" else pieces
 
     def blocks(self, cut: Cut, size: int) -> Iterator[bytes]:
         """Whole records, about `size` bytes at a time. The last block is whatever is left."""
@@ -112,7 +94,7 @@ class Stream:
                 wanted = min(2 * len(buffer), limits.RECORD_BYTES + 1)
             elif cut is cut_lines:
                 buffer.clear()
-                yield LONG_LINE
+                yield limits.LONG_LINE + b"\n"
                 rest = next((piece for piece in pieces if b"\n" in piece), b"")
                 buffer += rest.partition(b"\n")[2]
                 wanted = usual
@@ -124,10 +106,7 @@ class Stream:
 
 
 def _first_line(buffer: bytearray) -> int:
-    """In a JSON array, a bracket or a comma comes before the record."""
-    start = bytes(buffer[:HEAD_BYTES]).removeprefix(BOM)
-    record = start.removeprefix(b"[").removeprefix(b",").lstrip()
-    return 1 + start.count(b"\n", 0, len(start) - len(record))
+    return 1 + _BEFORE_RECORD.match(buffer, 0, HEAD_BYTES)[0].count(b"\n")  # type: ignore[index]
 
 
 def _take(buffer: bytearray, size: int) -> bytes:
@@ -137,7 +116,7 @@ def _take(buffer: bytearray, size: int) -> bytes:
     return block
 
 
-def _from_old_mac(pieces: Iterator[bytes]) -> Iterator[bytes]:
+def from_old_mac(pieces: Iterable[bytes]) -> Iterator[bytes]:
     after_return = False
     for piece in pieces:
         rest = piece.removeprefix(b"\n") if after_return else piece

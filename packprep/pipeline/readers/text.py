@@ -5,21 +5,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from packprep.pipeline.readers import limits
-from packprep.pipeline.readers.base import Form, Reader, Records, Span, choose_cut
-from packprep.pipeline.readers.streams import BOM, Stream, explain_bytes
+from packprep.pipeline.readers.base import Form, Reader, Records, Span, Unreadable, choose_cut
+from packprep.pipeline.readers.decoding import RECORD_START, decode
+from packprep.pipeline.readers.streams import Stream
 
 _BREAK = re.compile(rb"\n[ \t\r]*+\n")
 # Lines that are not blank, without the last one's end.
-_PARAGRAPH = re.compile(rb"^(?:[ \t\r]*+[^\n]++)(?:\n[ \t\r]*+[^\n]++)*+", re.MULTILINE)
+_PARAGRAPH = re.compile(rb"(?m)^%b[ \t\r]*+[^\n]++(?:\n[ \t\r]*+[^\n]++)*+" % RECORD_START)
 
 
 def parse_text(data: bytes | bytearray) -> Any:
-    if len(data) > limits.RECORD_BYTES:
-        return limits.TOO_LARGE
-    try:
-        return {"text": data.removeprefix(BOM).decode().replace("\r\n", "\n")}
-    except UnicodeDecodeError as error:
-        return explain_bytes(error)
+    text = decode(data)
+    return text if isinstance(text, Unreadable) else {"text": text.replace("\r\n", "\n")}
 
 
 def _cut_paragraphs(data: bytearray, size: int, form: Form) -> int:
@@ -33,7 +30,7 @@ def _read_paragraphs(
 
     def batch(block: bytes) -> Records:
         nonlocal count
-        values, lines, at, block = [], [], 0, block.removeprefix(BOM)
+        values, lines, at = [], [], 0
         for match in _PARAGRAPH.finditer(block):
             count += block.count(b"\n", at, match.start())
             at = match.start()

@@ -1,0 +1,108 @@
+r"""Bytes to text, for every reader. A file is cut into records as UTF-8, and each is decoded alone.
+
+    b"\xef\xbb\xbfcaf\xc3\xa9" -> "café"        b"caf\xe9" -> a bad record that advises --encoding
+
+A byte order mark may start any record, since `cat` leaves one for each file. Elsewhere it is text.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator
+
+from packprep.errors import PackprepError
+from packprep.pipeline.readers import limits
+from packprep.pipeline.readers.base import Unreadable
+from packprep.pipeline.readers.endings import format_by_name
+
+_MARK = codecs.BOM_UTF8
+# Begins a pattern that finds records before they are decoded.
+RECORD_START = rb"(?:%b)?+" % _MARK
+_ARCHIVE = re.compile(rb"(?s)PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar[\0 ]")
+_PEEK = 4096
+_NOT_TEXT = re.compile("[\x01-\x08\x0e-\x19\udfff]")
+
+# An error stays one, as invalid UTF-8, until `decode` refuses its record. Python's own handlers
+# lose the error, or raise on damaged UTF-16 and so take the later records with it.
+_DEFER = "packprep.defer"
+codecs.register_error(_DEFER, lambda error: ("\udfff", error.end))
+
+
+class Binary(PackprepError):
+    """The file is neither text nor a table. In a folder of source files that is no fault."""
+
+
+def codec_of(name: str, head: bytes, given: str | None) -> str:
+    """A file's mark outranks `given`, which is --encoding. `head` is its start, decompressed."""
+    found, usual = json.detect_encoding(head), given or "utf-8"
+    if found == "utf-8-sig":
+        return "utf-8"
+    if found in ("utf-16", "utf-32"):
+        # These codecs keep the mark, whose bytes count where a file is cut into chunks.
+        return f"{found}-le" if head.startswith(b"\xff") else f"{found}-be"
+    if _is_text(head[:_PEEK], usual):
+        return usual
+    if found.startswith("utf-16") and _is_utf16_text(head[:_PEEK], found):
+        return found
+    if _ARCHIVE.match(head):
+        raise Binary(f"{name}: an archive or a workbook. Unpack it, or save it as CSV.")
+    if format_by_name(name) in ("jsonl", "json") and head.lstrip().startswith((b"{", b"[")):
+        return usual  # Its damaged records are bad records.
+    raise Binary(
+        f"{name}: binary data in no format that packprep reads. If it is text, "
+        "name its encoding, as in --encoding utf-16-le or utf-16-be."
+    )
+
+
+def _is_text(start: bytes, codec: str) -> bool:
+    """It has no zeros, or the few that fixed-width exports leave."""
+    text = codecs.getincrementaldecoder(codec)(_DEFER).decode(start)
+    zeros = text.count("\0")
+    return not zeros or (zeros * 8 < len(start) and not _NOT_TEXT.search(text))
+
+
+def _is_utf16_text(start: bytes, codec: str) -> bool:
+    """The four bytes that named the codec also fit binary data, and text of the other byte order.
+
+    The one has control characters, and the other no space, line end or opening bracket.
+    """
+    text = codecs.getincrementaldecoder(codec)(_DEFER).decode(start)
+    return not ("\0" in text or _NOT_TEXT.search(text)) and bool(re.search(r"[ \r\n]|^[\[{]", text))
+
+
+def to_utf8(pieces: Iterable[bytes], codec: str) -> Iterator[bytes]:
+    if codec == "utf-8":
+        return iter(pieces)
+    texts = codecs.iterdecode(pieces, codec, _DEFER)
+    return (text.encode(errors="surrogatepass") for text in texts)
+
+
+def head_as_utf8(head: bytes, codec: str) -> bytes:
+    return b"".join(to_utf8([head], codec)).removeprefix(_MARK)
+
+
+def are_filled(lines: list[bytes]) -> list[bool]:
+    """Which lines are not blank."""
+    return [not (line.removeprefix(_MARK) or b" ").isspace() for line in lines]
+
+
+def spell_out_invalid(data: bytes) -> bytes:
+    r"""For names, never for documents: the byte 0xe9 becomes the four characters `\xe9`."""
+    return data.decode(errors="backslashreplace").encode()
+
+
+def decode(record: bytes | bytearray) -> str | Unreadable:
+    if len(record) > limits.RECORD_BYTES:
+        return limits.TOO_LARGE
+    try:
+        return record.removeprefix(_MARK).decode()
+    except UnicodeDecodeError as error:
+        bad = error.object[error.start : error.start + 2]
+    if record.startswith(limits.LONG_LINE):
+        return limits.TOO_LARGE
+    if b"\xed\xa0" <= bad <= b"\xed\xbf":
+        return Unreadable("a character is not valid in the file's encoding. Check --encoding.")
+    return Unreadable(
+        f"byte 0x{bad[0]:02x} is not valid UTF-8. Save the file as UTF-8, or name its encoding, "
+        "as in --encoding cp1252."
+    )
