@@ -76,6 +76,8 @@ class Records:
 # (text that starts with a record, size, form) -> where the last record within `size` bytes ends,
 # or else the first record, or 0 if even that is not whole.
 Cut = Callable[[bytearray, int, Form], int]
+# A block's values, and their lines
+Parsed = tuple[list[Any], list[int]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from packprep.pipeline.readers.endings import format_by_name
 
 _MARK = codecs.BOM_UTF8
 # Begins a pattern that finds records before they are decoded.
-RECORD_START = rb"(?:%b)?+" % _MARK
+RECORD_START = rb"(?:%b)*+" % _MARK
 _ARCHIVE = re.compile(rb"(?s)PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar[\0 ]")
 _PEEK = 4096
 _NOT_TEXT = re.compile("[\x01-\x08\x0e-\x19\udfff]")
@@ -40,13 +40,19 @@ def codec_of(name: str, head: bytes, given: str | None) -> str:
     if found in ("utf-16", "utf-32"):
         # These codecs keep the mark, whose bytes count where a file is cut into chunks.
         return f"{found}-le" if head.startswith(b"\xff") else f"{found}-be"
-    if _is_text(head[:_PEEK], usual):
+    text = _peek(head, usual)
+    # Fixed-width exports leave a few zeros in text.
+    few_zeros = text.count("\0") * 8 < min(len(head), _PEEK)
+    if "\0" not in text or (few_zeros and not _NOT_TEXT.search(text)):
         return usual
-    if found.startswith("utf-16") and _is_utf16_text(head[:_PEEK], found):
+    # The four bytes that name UTF-16 also fit binary data, which decodes to control characters,
+    # and text of the other byte order, which decodes to no space, line end or opening bracket.
+    text = _peek(head, found) if found.startswith("utf-16") else ""
+    if "\0" not in text and not _NOT_TEXT.search(text) and re.search(r"[ \r\n]|^[\[{]", text):
         return found
     if _ARCHIVE.match(head):
         raise Binary(f"{name}: an archive or a workbook. Unpack it, or save it as CSV.")
-    if format_by_name(name) in ("jsonl", "json") and head.lstrip().startswith((b"{", b"[")):
+    if format_by_name(name) in ("jsonl", "json") and re.match(rb"\s*[\[{][^\0]", head):
         return usual  # Its damaged records are bad records.
     raise Binary(
         f"{name}: binary data in no format that packprep reads. If it is text, "
@@ -54,20 +60,8 @@ def codec_of(name: str, head: bytes, given: str | None) -> str:
     )
 
 
-def _is_text(start: bytes, codec: str) -> bool:
-    """It has no zeros, or the few that fixed-width exports leave."""
-    text = codecs.getincrementaldecoder(codec)(_DEFER).decode(start)
-    zeros = text.count("\0")
-    return not zeros or (zeros * 8 < len(start) and not _NOT_TEXT.search(text))
-
-
-def _is_utf16_text(start: bytes, codec: str) -> bool:
-    """The four bytes that named the codec also fit binary data, and text of the other byte order.
-
-    The one has control characters, and the other no space, line end or opening bracket.
-    """
-    text = codecs.getincrementaldecoder(codec)(_DEFER).decode(start)
-    return not ("\0" in text or _NOT_TEXT.search(text)) and bool(re.search(r"[ \r\n]|^[\[{]", text))
+def _peek(head: bytes, codec: str) -> str:
+    return codecs.getincrementaldecoder(codec)(_DEFER).decode(head[:_PEEK])
 
 
 def to_utf8(pieces: Iterable[bytes], codec: str) -> Iterator[bytes]:
@@ -81,8 +75,7 @@ def head_as_utf8(head: bytes, codec: str) -> bytes:
     return b"".join(to_utf8([head], codec)).removeprefix(_MARK)
 
 
-def are_filled(lines: list[bytes]) -> list[bool]:
-    """Which lines are not blank."""
+def not_blank(lines: list[bytes]) -> list[bool]:
     return [not (line.removeprefix(_MARK) or b" ").isspace() for line in lines]
 
 
@@ -95,7 +88,7 @@ def decode(record: bytes | bytearray) -> str | Unreadable:
     if len(record) > limits.RECORD_BYTES:
         return limits.TOO_LARGE
     try:
-        return record.removeprefix(_MARK).decode()
+        return record.decode().lstrip("\ufeff")
     except UnicodeDecodeError as error:
         bad = error.object[error.start : error.start + 2]
     if record.startswith(limits.LONG_LINE):

@@ -2,14 +2,15 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from packprep.pipeline.readers import limits
-from packprep.pipeline.readers.base import Form, Reader, Records, Span, Unreadable, choose_cut
+from packprep.pipeline.readers.base import Form, Parsed, Unreadable, choose_cut
 from packprep.pipeline.readers.decoding import RECORD_START, decode
-from packprep.pipeline.readers.streams import Stream
+from packprep.pipeline.readers.streams import Stream, block_reader
 
 # Spreadsheets stop at 16,384 columns.
 _MOST_CELLS = 100_000
@@ -87,29 +88,24 @@ def _record(cells: list[str], form: Form) -> Any:
     return dict(zip(form.header, cells, strict=False))
 
 
-def _read(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Records]:
-    stream, form, count = Stream(span), span.form, 0
+def _parse(stream: Stream, block: bytes) -> Parsed:
+    span, form = stream.span, stream.span.form
+    edges = [0, *row_ends(block, form)]
+    *row_lines, next_line = stream.count_lines(block, edges)
+    if edges[-1] < len(block):
+        cause = f"a quote is never closed, or the file is cut off. {_quote_advice(form)}"
+        raise span.error(cause, next_line)
     # Files that were joined by `cat` repeat it.
     header = list(form.header) if len(form.header) > 1 else None
-
-    def batch(block: bytes) -> Records:
-        nonlocal count
-        values, lines, start = [], [], 0
-        for end in row_ends(block, form):
-            cells, line = parse_cells(block[start:end], form), count + 1
-            count += block.count(b"\n", start, end)
-            start = end
-            if span.lines_before + line <= form.header_line or cells == header:
-                continue
-            if isinstance(cells, Unreadable) or any(map(str.strip, cells)):
-                values.append(cells if isinstance(cells, Unreadable) else _record(cells, form))
-                lines.append(line)
-        if start < len(block):
-            cause = f"a quote is never closed, or the file is cut off. {_quote_advice(form)}"
-            raise span.error(cause, count + 1)
-        return Records(values=values, lines=lines, lines_read=count, bytes_read=stream.bytes_read)
-
-    yield from map(batch, stream.blocks(_cut, batch_bytes))
+    values, lines = [], []
+    for (start, end), line in zip(pairwise(edges), row_lines, strict=True):
+        cells = parse_cells(block[start:end], form)
+        if span.lines_before + line <= form.header_line or cells == header:
+            continue
+        if isinstance(cells, Unreadable) or any(map(str.strip, cells)):
+            values.append(cells if isinstance(cells, Unreadable) else _record(cells, form))
+            lines.append(line)
+    return values, lines
 
 
-DELIMITED = Reader(cut=_cut, read=_read)
+DELIMITED = block_reader(_cut, _parse)

@@ -1,18 +1,26 @@
-"""JSON whose records may span lines: one array, or objects one after another. Both are streamed."""
+"""JSON whose records may span lines: one array, or objects one after another.
+
+Neither is parsed whole. Brackets and commas tell where records end: `[{"a": 1}|, {"a": 2}|]`.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
 from packprep.pipeline.readers import limits
-from packprep.pipeline.readers.base import Form, Reader, Records, Span, choose_cut
+from packprep.pipeline.readers.base import Form, Parsed, choose_cut
 from packprep.pipeline.readers.decoding import RECORD_START
 from packprep.pipeline.readers.json_records import Malformed, parse_all, parse_json, structure
-from packprep.pipeline.readers.streams import Stream, Unbounded
+from packprep.pipeline.readers.streams import Stream, Unbounded, block_reader
 
 _SPACE = re.compile(rb"(?:%b[ \t\r\n]*+)*+" % RECORD_START)
-_CUT_OFF = "the file ends before the JSON array does. Download or write it again."
+_CUT_OFF = Malformed("the file ends before the JSON array does. Download or write it again.")
+_STRAY_BRACE = Malformed("not valid JSON (a stray '}'). Remove it.")
+_AFTER_END = Malformed("not valid JSON (text follows the end of the JSON array). Remove it.")
+
+# Each record's start and stop, where the rest of the block starts, and what is wrong with that
+_Layout = tuple[list[tuple[int, int]], int, Malformed | None]
 
 
 def record_ends(data: bytes | bytearray, array: bool) -> Iterator[int]:
@@ -41,80 +49,43 @@ def _skip_space(block: bytes, at: int) -> int:
     return _SPACE.match(block, at).end()  # type: ignore[union-attr]
 
 
-class _Parser:
-    def __init__(self, span: Span, array: bool) -> None:
-        self.span, self.array = span, array
-        self.stream = Stream(span)
-        self.lines = 0
-        self.closed = False
-
-    def batch(self, block: bytes) -> Records:
-        try:
-            places = self._in_array(block) if self.array else self._in_sequence(block)
-        except Unbounded as error:
-            raise self.span.error(str(error), self.lines + 1) from None
-        values = parse_all([block[start:stop] for start, stop in places])
-        lines, at = [], 0
-        for (start, _), value in zip(places, values, strict=True):
-            self.lines += block.count(b"\n", at, start)
-            at = start
-            lines.append(self.lines + 1)
-            if isinstance(value, Malformed):
-                raise self.span.error(value.cause, self.lines + 1 + value.line)
-        self.lines += block.count(b"\n", at)
-        return Records(
-            values=values, lines=lines, lines_read=self.lines, bytes_read=self.stream.bytes_read
-        )
-
-    def _in_sequence(self, block: bytes) -> list[tuple[int, int]]:
-        edges = [0, *record_ends(block, array=False)]
-        places = [(_skip_space(block, start), stop) for start, stop in pairwise(edges)]
-        if (rest := _skip_space(block, edges[-1])) < len(block):
-            self._require_json(block, places)
-            fault = parse_json(block[rest:])
-            if not isinstance(fault, Malformed):
-                fault = Malformed(getattr(fault, "cause", "not a JSON object. Remove it."))
-            raise self._error(block, rest, fault)
-        return places
-
-    def _in_array(self, block: bytes) -> list[tuple[int, int]]:
-        places, start = [], _skip_space(block, 0) + 1
-        for end in record_ends(block, array=True):
-            start = _skip_space(block, start)
-            self.closed = block[end] == ord("]")
-            # A comma before the closing bracket hides no record, so it is let pass.
-            if start < end or not self.closed:
-                places.append((start, end))
-            start = end + 1
-            if block[end] != ord(","):
-                break
-        else:
-            return [*places, (_skip_space(block, start), len(block))]
-        if self.closed and _skip_space(block, start) == len(block):
-            return places
-        self._require_json(block, places)
-        cause = "text follows the end of the JSON array" if self.closed else "a stray '}'"
-        at = _skip_space(block, start) if self.closed else start
-        raise self._error(block, at, Malformed(f"not valid JSON ({cause}). Remove it."))
-
-    def _require_json(self, block: bytes, places: list[tuple[int, int]]) -> None:
-        """An earlier fault may have put the brackets out of step, and is then the one to name."""
-        for start, stop in places:
-            if isinstance(fault := parse_json(block[start:stop]), Malformed):
-                raise self._error(block, start, fault)
-
-    def _error(self, block: bytes, at: int, fault: Malformed) -> Exception:
-        return self.span.error(fault.cause, self.lines + block.count(b"\n", 0, at) + fault.line + 1)
+def _in_sequence(block: bytes) -> _Layout:
+    edges = [0, *record_ends(block, array=False)]
+    places = [(_skip_space(block, start), stop) for start, stop in pairwise(edges)]
+    if (rest := _skip_space(block, edges[-1])) == len(block):
+        return places, rest, None
+    if not isinstance(fault := parse_json(block[rest:]), Malformed):
+        fault = Malformed(getattr(fault, "cause", "not a JSON object. Remove it."))
+    return places, rest, fault
 
 
-def _read(
-    array: bool, span: Span, columns: Sequence[str] | None, batch_bytes: int
-) -> Iterator[Records]:
-    parser = _Parser(span, array)
-    yield from map(parser.batch, parser.stream.blocks(partial(_cut, array), batch_bytes))
-    if array and span.last and not parser.closed:
-        raise span.error(_CUT_OFF, parser.lines + 1)
+def _in_array(block: bytes, at_end: bool) -> _Layout:
+    places, start = [], _skip_space(block, _skip_space(block, 0) + 1)
+    for end in record_ends(block, array=True):
+        # A comma before the closing bracket hides no record, so it is let pass.
+        if start < end or block[end] != ord("]"):
+            places.append((start, end))
+        start = _skip_space(block, end + 1)
+        if block[end] == ord("}"):
+            return places, end, _STRAY_BRACE
+        if block[end] == ord("]"):
+            return places, start, _AFTER_END if start < len(block) else None
+    return [*places, (start, len(block))], len(block), _CUT_OFF if at_end else None
 
 
-JSON_ARRAY = Reader(cut=partial(_cut, True), read=partial(_read, True))
-JSON_OBJECTS = Reader(cut=partial(_cut, False), read=partial(_read, False))
+def _parse(array: bool, stream: Stream, block: bytes) -> Parsed:
+    try:
+        places, rest, fault = _in_array(block, stream.at_end) if array else _in_sequence(block)
+    except Unbounded as error:
+        raise stream.span.error(str(error), stream.lines_read + 1) from None
+    values = parse_all([block[start:stop] for start, stop in places])
+    lines = stream.count_lines(block, [*(start for start, _ in places), rest])
+    # A fault in a record may put the brackets out of step, so it is the one to name.
+    for line, value in zip(lines, [*values, fault], strict=True):
+        if isinstance(value, Malformed):
+            raise stream.span.error(value.cause, line + value.line)
+    return values, lines[:-1]
+
+
+JSON_ARRAY = block_reader(partial(_cut, True), partial(_parse, True))
+JSON_OBJECTS = block_reader(partial(_cut, False), partial(_parse, False))

@@ -1,16 +1,16 @@
-"""Files with one record a line: JSON Lines and plain text."""
+"""Files with one record a line: JSON Lines and plain text. Blank lines are passed over."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
-from packprep.pipeline.readers.base import Reader, Records, Span
-from packprep.pipeline.readers.decoding import are_filled
+from packprep.pipeline.readers.base import Parsed
+from packprep.pipeline.readers.decoding import not_blank
 from packprep.pipeline.readers.json_records import parse_all
-from packprep.pipeline.readers.streams import HEAD_BYTES, Stream, cut_lines, open_file
+from packprep.pipeline.readers.streams import HEAD_BYTES, Stream, block_reader, cut_lines, open_file
 from packprep.pipeline.readers.text import parse_text
 
 
@@ -26,35 +26,18 @@ def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, i
             start = stop
 
 
-def _read(
-    parse: Callable[[list[bytes]], list[Any]],
-    span: Span,
-    columns: Sequence[str] | None,
-    batch_bytes: int,
-) -> Iterator[Records]:
-    stream, count = Stream(span), 0
-
-    def batch(block: bytes) -> Records:
-        nonlocal count
-        raw = io.BytesIO(block).readlines()
-        filled = are_filled(raw)
-        before, count = count, count + len(raw)
-        return Records(
-            values=parse(list(compress(raw, filled))),
-            lines=list(compress(range(before + 1, count + 1), filled)),
-            lines_read=count,
-            bytes_read=stream.bytes_read,
-        )
-
-    # Not a loop here, which would keep a huge record's bytes alive while it is tokenized.
-    yield from map(batch, stream.blocks(cut_lines, batch_bytes))
+def _parse(parse_lines: Callable[[list[bytes]], list[Any]], stream: Stream, block: bytes) -> Parsed:
+    lines = io.BytesIO(block).readlines()
+    filled, numbers = not_blank(lines), count(stream.lines_read + 1)
+    stream.lines_read += len(lines)
+    return parse_lines(list(compress(lines, filled))), list(compress(numbers, filled))
 
 
 def _parse_texts(lines: list[bytes]) -> list[Any]:
     return [parse_text(line.removesuffix(b"\n").removesuffix(b"\r")) for line in lines]
 
 
-JSON_LINES = Reader(split=_split, cut=cut_lines, read=partial(_read, parse_all))
+JSON_LINES = replace(block_reader(cut_lines, partial(_parse, parse_all)), split=_split)
 # What a Python iterable gave, kept as JSON Lines.
 OBJECTS = replace(JSON_LINES, unit="record")
-TEXT_LINES = Reader(split=_split, cut=cut_lines, read=partial(_read, _parse_texts))
+TEXT_LINES = replace(block_reader(cut_lines, partial(_parse, _parse_texts)), split=_split)

@@ -1,7 +1,7 @@
 """Tells from a file's first bytes and its name which reader it needs, and how it was saved."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -26,11 +26,11 @@ def sniff(
     """`span` with its format and form. `head` is the start of the stored file."""
     form = Form(compression=compression.compression_of(head))
     if form.compression:
-        head = _gather(Stream(replace(span, form=form)).raw(HEAD_BYTES), HEAD_BYTES)
+        head = bytes(Stream(replace(span, form=form)).head(HEAD_BYTES))
     elif len(head) < compression.MAGIC_BYTES and is_compressed_name(span.name):
         raise damaged(span, f"it has only {len(head)} bytes")
     named = format_by_name(span.name)
-    if format != "files" and (table := _table_format(span, head, named)):
+    if format != "files" and (table := _table_format(head, named)):
         return replace(span, format=table, form=form)
 
     encoding = codec_of(span.name, head, encoding)
@@ -51,14 +51,7 @@ def sniff(
     return span if chosen == span.format else replace(span, format=chosen)
 
 
-def _gather(pieces: Iterator[bytes], size: int) -> bytes:
-    head = bytearray()
-    while len(head) < size and (piece := next(pieces, None)) is not None:
-        head += piece
-    return bytes(head[:size])
-
-
-def _table_format(span: Span, head: bytes, named: str | None) -> str | None:
+def _table_format(head: bytes, named: str | None) -> str | None:
     if head.startswith(b"PAR1") and (named not in TEXT_FORMATS or b"\0" in head):
         return "parquet"
     if head.startswith((FILE_MAGIC + b"\0\0", STREAM_MAGIC)):
@@ -93,14 +86,14 @@ def _guess(span: Span, head: bytes, named: str | None) -> str:
 
 
 def _json_layout(span: Span, head: bytes, named_lines: bool, forced: bool) -> str:
+    """A record a line ("jsonl"), one array ("json") or indented objects ("json-objects")."""
     head = head.lstrip()
     if not head.startswith((b"{", b"[")):
         return "jsonl"
     if head.startswith(b"{") and forced:
         return "json-objects"
     if head.startswith(b"[") and not head.partition(b"\n")[2].strip():
-        head = _gather(Stream(span).text(_LONG_HEAD), _LONG_HEAD)
-        head = head[head.find(b"[") :]
+        head = b"[" + Stream(span).head(_LONG_HEAD).partition(b"[")[2]
     first, _, rest = head.partition(b"\n")
     first, rest = first.strip(), rest.strip()
     if named_lines and first != b"[" and _starts_with_line_record(rest):
@@ -132,5 +125,6 @@ def _is_one_record(value: Any) -> bool:
 def _starts_with_object(head: bytes) -> bool:
     """One that spans lines, or that another follows on its line."""
     end = next(record_ends(head, array=False), 0)
-    first, rest = head[:end], head[end:].lstrip(b" ")
+    # Only the syntax matters here, so a faulty character must not hide it.
+    first, rest = re.sub(rb"[\x80-\xff]", b"?", head[:end]), head[end:].lstrip(b" ")
     return not isinstance(parse_json(first), Malformed) and (b"\n" in first or rest[:1] == b"{")

@@ -1,12 +1,16 @@
-"""A span as UTF-8 text in blocks of whole records, wherever and however its file is stored."""
+"""A span as UTF-8 text in blocks of whole records, wherever and however its file is stored.
+
+`Stream.raw` decompresses, `text` recodes, `blocks` ends where the format's Cut says.
+"""
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import IO
 
 from packprep.pipeline.readers import limits
-from packprep.pipeline.readers.base import END, Cut, Form, Span
+from packprep.pipeline.readers.base import Cut, Form, Parsed, Reader, Records, Span
 from packprep.pipeline.readers.compression import Damaged, decompress
 from packprep.pipeline.readers.decoding import RECORD_START, to_utf8
 from packprep.storage.paths import as_location, is_url
@@ -41,8 +45,10 @@ def damaged(span: Span, why: object) -> Exception:
 class Stream:
     def __init__(self, span: Span) -> None:
         self.span = span
-        # Stored bytes passed so far
-        self.bytes_read = 0
+        # Stored bytes passed so far, and lines parsed
+        self.bytes_read = self.lines_read = 0
+        # The block at hand is what was left at the end of the file.
+        self.at_end = False
 
     def raw(self, size: int) -> Iterator[bytes]:
         """Decompressed, in pieces of about `size` bytes."""
@@ -57,8 +63,7 @@ class Stream:
                     raise damaged(span, error) from error
                 return
             file.seek(span.start)
-            left = END if span.stop == END else span.stop - span.start
-            while piece := file.read(min(size, left - self.bytes_read)):
+            while piece := file.read(min(size, span.stop - span.start - self.bytes_read)):
                 self.bytes_read += len(piece)
                 yield piece
 
@@ -67,6 +72,13 @@ class Stream:
         pieces = to_utf8(self.raw(size), self.span.form.encoding)
         return from_old_mac(pieces) if self.span.form.newline == "\r" else pieces
 
+    def head(self, size: int) -> bytearray:
+        """The first `size` bytes of the text."""
+        buffer = bytearray()
+        _fill(buffer, self.text(size), size)
+        del buffer[size:]
+        return buffer
+
     def blocks(self, cut: Cut, size: int) -> Iterator[bytes]:
         """Whole records, about `size` bytes at a time. The last block is whatever is left."""
         buffer, pieces = bytearray(), self.text(size)
@@ -74,18 +86,17 @@ class Stream:
         wanted = usual = size + size // 2
         lines = 0
         while True:
-            while len(buffer) < wanted and (piece := next(pieces, None)) is not None:
-                buffer += piece
-            ended = len(buffer) < wanted
+            _fill(buffer, pieces, wanted)
             try:
                 end = cut(buffer, size, self.span.form) if len(buffer) >= usual else 0
             except Unbounded as error:
-                raise self.span.error(str(error), lines + _first_line(buffer)) from None
+                raise self._error(str(error), lines, buffer) from None
             if end:
                 lines += 0 if cut is cut_lines else buffer.count(b"\n", 0, end)
                 yield _take(buffer, end)
                 wanted = usual
-            elif ended:
+            elif len(buffer) < wanted:
+                self.at_end = self.span.last
                 if buffer:
                     yield _take(buffer, len(buffer))
                 return
@@ -100,13 +111,37 @@ class Stream:
                 wanted = usual
             else:
                 hint = "If it is not meant to be so long, look for a stray quote or check --format."
-                raise self.span.error(
-                    f"{limits.TOO_LARGE.cause} {hint}", lines + _first_line(buffer)
-                )
+                raise self._error(f"{limits.TOO_LARGE.cause} {hint}", lines, buffer)
+
+    def _error(self, cause: str, lines_before: int, buffer: bytearray) -> Exception:
+        before = _BEFORE_RECORD.match(buffer, 0, HEAD_BYTES)[0]  # type: ignore[index]
+        return self.span.error(cause, lines_before + before.count(b"\n") + 1)
+
+    def count_lines(self, block: bytes, starts: Iterable[int]) -> list[int]:
+        """Passes the block, and gives the line of each of these places in it."""
+        lines, at = [], 0
+        for start in starts:
+            self.lines_read += block.count(b"\n", at, start)
+            lines.append(self.lines_read + 1)
+            at = start
+        self.lines_read += block.count(b"\n", at)
+        return lines
 
 
-def _first_line(buffer: bytearray) -> int:
-    return 1 + _BEFORE_RECORD.match(buffer, 0, HEAD_BYTES)[0].count(b"\n")  # type: ignore[index]
+def block_reader(cut: Cut, parse: Callable[[Stream, bytes], Parsed]) -> Reader:
+    def read(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Records]:
+        stream = Stream(span)
+        # A loop over the blocks would keep a huge record's bytes alive while it is tokenized.
+        for values, lines in map(partial(parse, stream), stream.blocks(cut, batch_bytes)):
+            lines_read, bytes_read = stream.lines_read, stream.bytes_read
+            yield Records(values=values, lines=lines, lines_read=lines_read, bytes_read=bytes_read)
+
+    return Reader(cut=cut, read=read)
+
+
+def _fill(buffer: bytearray, pieces: Iterator[bytes], size: int) -> None:
+    while len(buffer) < size and (piece := next(pieces, None)) is not None:
+        buffer += piece
 
 
 def _take(buffer: bytearray, size: int) -> bytes:
