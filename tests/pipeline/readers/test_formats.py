@@ -139,6 +139,7 @@ def test_zstd_with_a_long_window_or_a_skippable_frame(tmp_path):
 def test_a_compressed_file_that_is_cut_anywhere_is_an_error(tmp_path, name):
     first = COMPRESSORS[name](as_jsonl(RECORDS[:2]).encode())
     data = first + first
+    assert texts(save(tmp_path / "a.jsonl.gz", data)) == TEXTS[:2] * 2
     damaged = first + b"?" + first[1:]
     for bad in [damaged, *(data[:size] for size in range(len(data)) if size != len(first))]:
         with pytest.raises(PackprepError, match=r"a\.jsonl\.gz: "):
@@ -192,6 +193,7 @@ def _zipped():
         ("a.json", ARRAY[:-2], "ends before the JSON array does"),
         ("a.json", ARRAY.replace('"n": 100,', '"n": 1"00,'), "line 403: not valid JSON"),
         ("a.json", '[{"text": "a"}\n]\n\n[{"text": "b"}]', "line 4: .*text follows the end"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}}\n]', "line 2: .*a stray '}'"),
         ("a.json", '{"data": [{"text": "a"}]}', "If 'data' holds the records"),
         ("a.txt", JSONL, "Pass --format jsonl .* or --format lines"),
         ("a.dat", "some words\n", "Pass --format"),
@@ -199,7 +201,7 @@ def _zipped():
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.arrow", as_arrow(RECORDS)[:-99], "not a whole Arrow file"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 @pytest.mark.parametrize("chunk_bytes", [300, 1 << 20])
 def test_faults_that_cannot_be_skipped_name_the_cause(tmp_path, name, data, message, chunk_bytes):

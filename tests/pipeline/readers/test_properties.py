@@ -1,13 +1,19 @@
 """Random and damaged files, against the standard library's parsers."""
 
+import bz2
 import contextlib
 import csv
+import gzip
 import io
 import json
+import lzma
 import random
 import re
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -94,6 +100,10 @@ def attempt(path, data, chunk_bytes):
         return None
 
 
+def flagged(got):
+    return [Unreadable if isinstance(text, Unreadable) else text for text in got]
+
+
 def text_of(record):
     found = [v for k, v in record.items() if k.strip().lower() == "text"]
     return found[0] if found else None
@@ -107,7 +117,7 @@ def test_a_damaged_json_array_is_read_as_python_reads_it_or_refused(tmp_path):
             records = json.loads(re.sub(r",\s*]\s*$", "]", data.decode(errors="replace")))
         except ValueError:
             # Without its first bracket, it is no array but so many bad lines.
-            assert not got or any(isinstance(text, Unreadable) for text in got)
+            assert got is None or Unreadable in flagged(got) or not data.strip()
             continue
         assert got is not None and len(got) == len(records)
         for text, record in zip(got, records, strict=True):
@@ -116,21 +126,53 @@ def test_a_damaged_json_array_is_read_as_python_reads_it_or_refused(tmp_path):
     assert accepted > 20
 
 
+def json_lines(data):
+    expected = []
+    for line in filter(bytes.strip, data.split(b"\n")):
+        expected.append(Unreadable)
+        with contextlib.suppress(ValueError):
+            value = json.loads(line.decode())
+            expected[-1] = text_of(value) if isinstance(value, dict) else None
+    return expected
+
+
 def test_damage_to_json_lines_costs_only_the_damaged_lines(tmp_path):
     compared = 0
     for data, size in mutations(as_jsonl(RECORDS).encode(), 400):
-        expected = []
-        for line in filter(bytes.strip, data.split(b"\n")):
-            expected.append(Unreadable)
-            with contextlib.suppress(ValueError):
-                value = json.loads(line.decode())
-                expected[-1] = text_of(value) if isinstance(value, dict) else None
         if (got := attempt(tmp_path / "a.jsonl", data, size)) is not None:
-            assert [
-                Unreadable if isinstance(text, Unreadable) else text for text in got
-            ] == expected
+            assert flagged(got) == json_lines(data)
             compared += 1
     assert compared > 380
+
+
+def test_damage_to_utf16_costs_only_the_lines_that_python_cannot_read(tmp_path):
+    whole, intact = as_jsonl(RECORDS).encode("utf-16-le"), 0
+    # The first line, which tells the format, is spared.
+    first, end, rest = whole.partition(b"\n\0")
+    for damaged, size in mutations(rest, 200):
+        data = b"\xff\xfe" + first + end + damaged
+        text = data.decode("utf-16", "replace").encode().replace("\ufffd".encode(), b"\xff")
+        got = texts(save(tmp_path / "a.jsonl", data), chunk_bytes=size)
+        assert flagged(got) == json_lines(text)
+        intact += got[-1] == TEXTS[-1]
+    assert intact > 50
+
+
+def assert_read_as(reference, path, data, errors):
+    """What the reference reads whole must give its texts, and the rest must not pass as whole."""
+    read_whole = refused = 0
+    for damaged, size in mutations(data, 300):
+        got = attempt(path, damaged, size)
+        try:
+            expected = reference(damaged)
+        except errors:
+            assert got in (None, TEXTS) or Unreadable in flagged(got), damaged
+            refused += 1
+        else:
+            assert got is not None and flagged(got) == expected, damaged
+            read_whole += 1
+    assert attempt(path, data, 40) == TEXTS
+    return read_whole, refused
 
 
 def test_a_damaged_csv_is_read_as_python_reads_it_or_flagged(tmp_path):
@@ -138,32 +180,71 @@ def test_a_damaged_csv_is_read_as_python_reads_it_or_flagged(tmp_path):
     compared = 0
     for data, size in mutations(body, 400):
         got = attempt(tmp_path / "a.csv", header + b"\n" + data, size)
-        if got is not None and not any(isinstance(text, Unreadable) for text in got):
+        try:
             rows = csv.reader(io.StringIO(data.decode().replace("\r", "\1")), strict=True)
-            expected = [row[1] for row in rows if "".join(row).strip("\1")]
-            assert [text.replace("\r", "\1") for text in got] == expected
+            rows = [row for row in rows if "".join(row).strip("\1")]
+        except (csv.Error, UnicodeError):
+            rows = None
+        if rows is None or any(len(row) != 3 for row in rows):
+            assert got is None or Unreadable in flagged(got), data
+        # The csv module may refuse a return outside quotes, which the reference hides from it.
+        elif b"\r" not in data or Unreadable not in flagged(got):
+            assert [text.replace("\r", "\1") for text in got] == [row[1] for row in rows]
             compared += 1
     assert compared > 50
 
 
-@pytest.mark.parametrize("name", ["gzip", "bzip2", "xz"])
-def test_damage_under_a_checksum_never_changes_a_record(tmp_path, name):
-    for data, size in mutations(COMPRESSORS[name](as_jsonl(RECORDS).encode()), 100):
-        got = attempt(tmp_path / "a.jsonl.gz", data, size)
-        assert got in (None, TEXTS) or all(isinstance(text, Unreadable) for text in got)
+def json_objects(data):
+    text, found = data.decode().strip(" \r\n"), []
+    while text:
+        value, end = json.JSONDecoder().raw_decode(text)
+        found.append(text_of(value))
+        text = text[end:].lstrip(" \r\n")
+    return found
+
+
+def test_damaged_json_objects_are_read_as_python_reads_them_or_flagged(tmp_path):
+    data = "".join(json.dumps(record, indent=1) for record in RECORDS).encode()
+    errors = (ValueError, AttributeError)
+    assert min(assert_read_as(json_objects, tmp_path / "a.json", data, errors)) > 20
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_damage_under_a_checksum_never_changes_a_record(tmp_path, module):
+    path, whole = tmp_path / "a.jsonl.gz", module.compress(as_jsonl(RECORDS).encode())
+    assert attempt(path, whole, 40) == attempt(path, whole + bytes(4), 40) == TEXTS
+    for data, size in mutations(whole, 100):
+        got = attempt(path, data, size)
+        # Without its first bytes, it is not compressed but so many bad lines.
+        assert got in (None, TEXTS) or set(flagged(got)) == {Unreadable}
+
+
+def unzstd(data):
+    frame = zstandard.ZstdDecompressor().decompressobj()
+    text = frame.decompress(data)
+    if not frame.eof or frame.unused_data:
+        raise zstandard.ZstdError
+    return json_lines(text)
+
+
+def test_zstd_without_a_checksum_gives_what_it_holds(tmp_path):
+    data = COMPRESSORS["zstd"](as_jsonl(RECORDS).encode())
+    assert min(assert_read_as(unzstd, tmp_path / "a.jsonl.zst", data, zstandard.ZstdError)) > 10
 
 
 @pytest.mark.parametrize(
-    ("name", "data"),
+    ("name", "data", "load"),
     [
-        ("a.parquet", as_parquet(RECORDS, row_group_size=5, compression="none")),
-        ("a.arrow", as_arrow(RECORDS, rows=5)),
-        ("a.csv", as_csv(RECORDS).encode("utf-16")),
-        ("a.jsonl.zst", COMPRESSORS["zstd"](as_jsonl(RECORDS).encode())),
-        ("a.json", "".join(json.dumps(record, indent=1) for record in RECORDS).encode()),
+        ("a.parquet", as_parquet(RECORDS, row_group_size=5, compression="none"), pq.read_table),
+        ("a.arrow", as_arrow(RECORDS, rows=5), lambda file: pa.ipc.open_stream(file).read_all()),
     ],
-    ids=["parquet", "arrow", "utf-16", "zstd", "objects"],
+    ids=["parquet", "arrow"],
 )
-def test_other_damage_gives_records_or_a_message(tmp_path, name, data):
-    outcomes = [attempt(tmp_path / name, *mutation) for mutation in mutations(data, 200)]
-    assert attempt(tmp_path / name, data, 40) == TEXTS and None in outcomes
+def test_a_damaged_table_is_read_as_pyarrow_reads_it_or_flagged(tmp_path, name, data, load):
+    def reference(damaged):
+        table = load(pa.BufferReader(damaged))
+        table.validate(full=True)
+        return table["text"].to_pylist()
+
+    errors = (pa.ArrowException, OSError, KeyError, UnicodeError)
+    assert min(assert_read_as(reference, tmp_path / name, data, errors)) > 20
