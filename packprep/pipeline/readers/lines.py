@@ -8,10 +8,9 @@ from itertools import compress, count
 from typing import Any
 
 from packprep.pipeline.readers.base import Parsed
-from packprep.pipeline.readers.decoding import not_blank
+from packprep.pipeline.readers.decoding import decode, not_blank
 from packprep.pipeline.readers.json_records import parse_all
 from packprep.pipeline.readers.streams import HEAD_BYTES, Stream, block_reader, cut_lines, open_file
-from packprep.pipeline.readers.text import parse_text
 
 
 def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
@@ -34,7 +33,10 @@ def _parse(parse_lines: Callable[[list[bytes]], list[Any]], stream: Stream, bloc
 
 
 def _parse_texts(lines: list[bytes]) -> list[Any]:
-    return [parse_text(line.removesuffix(b"\n").removesuffix(b"\r")) for line in lines]
+    return [
+        {"text": text.removesuffix("\n").removesuffix("\r")} if isinstance(text, str) else text
+        for text in map(decode, lines)
+    ]
 
 
 JSON_LINES = replace(block_reader(cut_lines, partial(_parse, parse_all)), split=_split)

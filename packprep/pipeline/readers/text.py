@@ -14,7 +14,7 @@ _BREAK = re.compile(rb"\n[ \t\r]*+\n")
 _PARAGRAPH = re.compile(rb"(?m)^%b[ \t\r]*+[^\n]++(?:\n[ \t\r]*+[^\n]++)*+" % RECORD_START)
 
 
-def parse_text(data: bytes | bytearray) -> Any:
+def _document(data: bytes | bytearray) -> Any:
     text = decode(data)
     return {"text": text.replace("\r\n", "\n")} if isinstance(text, str) else text
 
@@ -25,12 +25,12 @@ def _cut_paragraphs(data: bytearray, size: int, form: Form) -> int:
 
 def _parse_paragraphs(stream: Stream, block: bytes) -> Parsed:
     found = list(_PARAGRAPH.finditer(block))
-    values = [parse_text(match[0].removesuffix(b"\r")) for match in found]
+    values = [_document(match[0].removesuffix(b"\r")) for match in found]
     return values, stream.count_lines(block, (match.start() for match in found))
 
 
 def _read_file(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Records]:
-    value = parse_text(Stream(span).head(limits.RECORD_BYTES + 1))
+    value = _document(Stream(span).head(limits.RECORD_BYTES + 1))
     yield Records(values=[value], lines=[1], lines_read=1, bytes_read=span.bytes)
 
 
