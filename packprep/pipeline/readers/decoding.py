@@ -40,10 +40,12 @@ def codec_of(name: str, head: bytes, given: str | None) -> str:
     if found in ("utf-16", "utf-32"):
         # These codecs keep the mark, whose bytes count where a file is cut into chunks.
         return f"{found}-le" if head.startswith(b"\xff") else f"{found}-be"
-    text = _peek(head, usual)
-    # Fixed-width exports leave a few zeros in text.
-    few_zeros = text.count("\0") * 8 < min(len(head), _PEEK)
-    if "\0" not in text or (few_zeros and not _NOT_TEXT.search(text)):
+    text, size = _peek(head, usual), min(len(head), _PEEK)
+    if "\0" not in text:
+        return usual
+    # Fixed-width exports leave a few zeros in text. Hindi in UTF-16 has few too, but is half tabs.
+    zeros, breaks = text.count("\0"), len(re.findall(r"[\t-\r]", text))
+    if zeros < size / 8 and zeros + breaks < size / 2 and not _NOT_TEXT.search(text):
         return usual
     # The four bytes that name UTF-16 also fit binary data, which decodes to control characters,
     # and text of the other byte order, which decodes to no space, line end or opening bracket.

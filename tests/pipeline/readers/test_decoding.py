@@ -50,7 +50,7 @@ def test_utf16_without_a_mark_that_starts_in_latin_1(tmp_path, codec):
         "雨が降る",
         "Привет мир",
         "สวัสดี ครับ",
-        "यह एक किताब है",
+        "नमस्ते दुनिया",
     ],
     ids=range(6),
 )
