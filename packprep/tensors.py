@@ -66,6 +66,15 @@ class BatchTensors(_Movable):
         if self.doc_offsets is None:  # Made by hand, or pickled before the field existed.
             vars(self)["doc_offsets"] = torch.full_like(self.doc_ids, DOC_OFFSETS.padding)
 
+    @classmethod
+    def _of(cls, stored: dict[str, Tensor], others: dict[str, Any]) -> Self:
+        """Undoes `stored_columns`. It skips __init__, which takes a tenth of a batch's time."""
+        batch = object.__new__(cls)
+        vars(batch).update(others, columns=stored)
+        for name in _FIELDS:
+            vars(batch)[name] = stored.pop(name, None)
+        return batch
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **state)
 
@@ -128,15 +137,8 @@ _FIELDS -= {"input_ids"}
 
 def stored_columns(batch: BatchTensors) -> dict[str, Tensor]:
     """All that the batch carries beside its ids and labels, whether as a field or in `columns`."""
-    own = {name: getattr(batch, name) for name in _FIELDS if getattr(batch, name) is not None}
+    own = {name: value for name in _FIELDS if (value := getattr(batch, name)) is not None}
     return own | batch.columns
-
-
-def as_fields(columns: dict[str, Tensor]) -> dict[str, Any]:
-    """Undoes `stored_columns`: the keywords that put each column in its place in a batch."""
-    return {name: columns.pop(name) for name in _FIELDS.intersection(columns)} | {
-        "columns": columns
-    }
 
 
 def token_segments(batch: BatchTensors) -> Tensor:
@@ -164,13 +166,12 @@ def pad_to_multiple(batch: BatchTensors, multiple: int) -> BatchTensors:
         )
         for name, own in stored_columns(batch).items()
     }
-    return replace(
-        batch,
-        input_ids=functional.pad(batch.input_ids, (0, extra)),
-        labels=functional.pad(batch.labels, (0, extra), value=IGNORE),
-        position_ids=torch.cat([batch.position_ids, counting]),
-        cu_seqlens=functional.pad(batch.cu_seqlens, (0, 1), value=tokens + extra),
-        max_seqlen=max(batch.max_seqlen, extra),
-        align=1,
-        **as_fields(columns),
-    )
+    changed = {
+        "input_ids": functional.pad(batch.input_ids, (0, extra)),
+        "labels": functional.pad(batch.labels, (0, extra), value=IGNORE),
+        "position_ids": torch.cat([batch.position_ids, counting]),
+        "cu_seqlens": functional.pad(batch.cu_seqlens, (0, 1), value=tokens + extra),
+        "max_seqlen": max(batch.max_seqlen, extra),
+        "align": 1,
+    }
+    return BatchTensors._of(columns, vars(batch) | changed)

@@ -48,7 +48,7 @@ def largest_id(source: RowSource, embeddings: int) -> int:
     if source.tokenizer and source.tokenizer.vocab_size <= embeddings:
         return source.tokenizer.vocab_size - 1
     row_ids = source.row_ids(np.arange(min(len(source), _SCANNED_ROWS)), None).tolist()
-    return max(int(row.per_token[INPUT_IDS.name].max()) for row in map(source.read_row, row_ids))
+    return max(int(source.read_rows([row])[0].per_token[INPUT_IDS.name].max()) for row in row_ids)
 
 
 def compare_positions(

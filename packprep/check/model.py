@@ -13,7 +13,7 @@ from torch import Tensor
 from packprep.adapters.transformers_attention import NAME, UnbuiltPackprepMask
 from packprep.adapters.transformers_inputs import model_positions
 from packprep.check.fit import compare_positions, compare_tokenizers, largest_id
-from packprep.check.sample import row_with_longest_segment, sample_batch
+from packprep.check.sample import longest_segment, sample_batch
 from packprep.errors import UsageError
 from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import PackedDataset, source_of
@@ -63,11 +63,9 @@ def check_model(
     if isinstance(tokenizer, str):
         raise UsageError("check_model takes a loaded tokenizer, not its name.")
     source = source_of(dataset, "check_model")
-    long_row = row_with_longest_segment(source)
+    longest, long_row = longest_segment(source)
     problems, notes = compare_tokenizers(model, source, tokenizer)
-    limit, position_problems, position_notes = compare_positions(
-        model, source, int(long_row.lengths.max())
-    )
+    limit, position_problems, position_notes = compare_positions(model, source, longest)
     problems, notes = problems + position_problems, notes + position_notes
 
     batch = sample_batch(source, long_row, max_tokens, limit)

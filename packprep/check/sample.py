@@ -3,7 +3,7 @@
 import numpy as np
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.segments import Segments, join, take
+from packprep.formats.segments import take
 from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowSource
@@ -11,30 +11,31 @@ from packprep.loader.source import RowSource
 _FEWEST_SEGMENTS, _MOST_SEGMENTS = 4, 16
 
 
-def row_with_longest_segment(source: RowSource) -> Segments:
+def longest_segment(source: RowSource) -> tuple[int, int]:
+    """Its length, and its row."""
     # Long segments are in the rows that cost the most attention.
     row_ids = source.row_ids(np.arange(min(len(source), 2**20)), None)
     dearest = row_ids[np.argsort(source.row_counts(row_ids)["squared_lengths"])[-256:]]
-    return max(map(source.read_row, sorted(dearest.tolist())), key=lambda row: row.lengths.max())
+    found = (
+        (int(source.read_rows([row])[0].lengths.max()), row) for row in sorted(dearest.tolist())
+    )
+    return max(found, key=lambda pair: pair[0])
 
 
-def sample_batch(
-    source: RowSource, long_row: Segments, max_tokens: int, longest: int
-) -> PackedBatch:
+def sample_batch(source: RowSource, long_row: int, max_tokens: int, longest: int) -> PackedBatch:
     """Segments of real rows, in their order, cut to fit the budget of tokens."""
     if max_tokens < 2 * _MOST_SEGMENTS:
         raise UsageError(f"max_tokens is {max_tokens}. Give {2 * _MOST_SEGMENTS} or more.")
-    rows: list[Segments] = []
     # A dataset of under four segments comes round again.
-    for row_id in source.row_ids(np.arange(_FEWEST_SEGMENTS), (0,)).tolist():
-        if sum(len(row.lengths) for row in rows) < _FEWEST_SEGMENTS:
-            rows.append(source.read_row(row_id))
-    pool = join([*rows, long_row], source.layout.columns)
-    usual = len(pool.lengths) - len(long_row.lengths)
-    chosen = np.arange(min(usual, _MOST_SEGMENTS))
+    row_ids = source.row_ids(np.arange(_FEWEST_SEGMENTS), (0,))
+    counts = source.row_counts(row_ids)["segments"].cumsum()
+    last = int(np.searchsorted(counts, _FEWEST_SEGMENTS))
+    pool = source.read_rows([*row_ids[: last + 1].tolist(), long_row])[0]
+    chosen = np.arange(min(counts[last], _MOST_SEGMENTS))
     # Windows, chunks and scaled positions act only on long segments.
-    if long_row.lengths.max() > pool.lengths[chosen].max():
-        chosen = np.append(chosen[: _MOST_SEGMENTS - 1], usual + long_row.lengths.argmax())
+    extreme = counts[last] + pool.lengths[counts[last] :].argmax()
+    if pool.lengths[extreme] > pool.lengths[chosen].max():
+        chosen = np.append(chosen[: _MOST_SEGMENTS - 1], extreme)
 
     cut = min(longest, max_tokens)
     while pool.lengths[chosen].clip(max=cut).sum() > max_tokens:
@@ -42,7 +43,7 @@ def sample_batch(
     # From the end, where a chat's targets are.
     lengths = pool.lengths[chosen].clip(max=cut)
     pieces = take(pool, chosen, pool.lengths.cumsum()[chosen] - lengths, lengths)
-    batch = assemble([pieces], source.layout)
+    batch = assemble(pieces, source.layout)
     if batch.num_targets == 0:
         raise PackprepError("The sampled rows have no targets, so there is no loss to compare.")
     return batch

@@ -38,8 +38,7 @@ def find_document(folder: Location, manifest: Manifest, doc_id: int) -> Iterator
 def copy_documents(folder: Location, manifest: Manifest, start: int, stop: int) -> Segments:
     """The segments of documents `start` to `stop`, in stored order. No shard stays mapped."""
     shards = (_fetch(folder, manifest, info) for info in manifest.shards)
-    parts = [shard.take(_of_documents(shard, start, stop)) for shard in shards]
-    return join(parts, manifest.columns)
+    return join([shard.take(_of_documents(shard, start, stop)) for shard in shards])
 
 
 def _with_first_rows(manifest: Manifest) -> Iterator[tuple[int, ShardInfo]]:

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packprep.formats.columns import Column
-
 
 class Segments(NamedTuple):
     """lengths [3, 2], per_token {"input_ids": [a, b, c, d, e]}, per_segment {"doc_ids": [7, 2]}"""
@@ -26,25 +24,11 @@ def take(source: Any, indexes: np.ndarray, starts: np.ndarray, lengths: np.ndarr
     )
 
 
-def join(parts: Sequence[Segments], columns: Sequence[Column]) -> Segments:
-    """A column that only some of the parts have takes its default in the others."""
+def join(parts: Sequence[Segments]) -> Segments:
+    """Of parts that have the same columns."""
     lengths, *tables = zip(*parts, strict=True)
-    joined = Segments(np.concatenate(lengths, dtype=np.int64), {}, {})
-    for column in columns:
-        per_token = column.per == "token"
-        pieces = [table.get(column.name) for table in tables[not per_token]]
-        if column.default is not None:
-            if all(piece is None for piece in pieces):
-                continue
-            sizes = (own.sum() if per_token else len(own) for own in lengths)
-            pieces = [
-                np.full(size, column.default, column.dtype) if piece is None else piece
-                for piece, size in zip(pieces, sizes, strict=True)
-            ]
-        (joined.per_token if per_token else joined.per_segment)[column.name] = np.concatenate(
-            pieces
-        )
-    return joined
+    columns = ({name: np.concatenate([t[name] for t in own]) for name in own[0]} for own in tables)
+    return Segments(np.concatenate(lengths, dtype=np.int64), *columns)
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:

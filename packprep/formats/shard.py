@@ -20,25 +20,23 @@ from packprep.formats.segments import Segments, starts_of, take
 class Shard:
     """Row r holds tokens `token_offsets[r]:token_offsets[r + 1]`, and likewise segments."""
 
-    token_offsets: np.ndarray
-    segment_offsets: np.ndarray
+    path: Path
+    token_count: int
+    segment_count: int
+    # Of int32. A memoryview gives single values quicker than an array does.
+    token_offsets: memoryview
+    segment_offsets: memoryview
     # Each row's own 0 and segment ends, so row r starts at `segment_offsets[r] + r`.
-    cu_seqlens: np.ndarray
+    cu_seqlens: memoryview
     # Each column's values, which a slice gives as an array.
     per_token: dict[str, Any]
     per_segment: dict[str, Any]
 
-    def segments(self) -> Segments:
-        """All of them, still mapped."""
-        zeros = self.segment_offsets[1:-1] + np.arange(1, len(self.segment_offsets) - 1)
-        lengths = np.delete(np.diff(self.cu_seqlens), zeros - 1).astype(np.int64)
-        return Segments(lengths, self.per_token, self.per_segment)
-
     def take(self, indexes: np.ndarray) -> Segments:
         """Copies these segments, in time that does not depend on the others."""
         rows = np.searchsorted(self.segment_offsets, indexes, "right") - 1
-        starts, stops = self.cu_seqlens[indexes + rows], self.cu_seqlens[indexes + rows + 1]
-        return take(self, indexes, self.token_offsets[rows] + starts, stops - starts)
+        starts, stops = np.take(self.cu_seqlens, [indexes + rows, indexes + rows + 1])
+        return take(self, indexes, np.take(self.token_offsets, rows) + starts, stops - starts)
 
 
 @dataclass(frozen=True)
@@ -93,9 +91,12 @@ def read_shard(folder: Path, info: ShardInfo, columns: Sequence[Column]) -> Shar
         if any(len(set(map(len, table.values()))) > 1 for table in tables.values()):
             raise ValueError("its columns differ in length")
         return Shard(
-            token_offsets=_view(batch[INPUT_IDS.name].offsets),
-            segment_offsets=_view(batch[DOC_IDS.name].offsets),
-            cu_seqlens=_view(batch["cu_seqlens"].values),
+            path=path,
+            token_count=len(tables["token"][INPUT_IDS.name]),
+            segment_count=len(tables["segment"][DOC_IDS.name]),
+            token_offsets=_view(batch[INPUT_IDS.name].offsets).data,
+            segment_offsets=_view(batch[DOC_IDS.name].offsets).data,
+            cu_seqlens=_view(batch["cu_seqlens"].values).astype(np.int32, copy=False).data,
             per_token=tables["token"],
             per_segment=tables["segment"],
         )

@@ -12,7 +12,7 @@ from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, INPUT_IDS, LOSS_MASK,
 from packprep.formats.documents import FATES, iter_documents
 from packprep.formats.manifest import DOCUMENTS, MANIFEST, ROW_COUNTS, Manifest, ShardInfo
 from packprep.formats.row_counts import ROW_DTYPE
-from packprep.formats.segments import starts_of
+from packprep.formats.segments import Segments, starts_of
 from packprep.formats.shard import Shard, count_rows, read_shard
 from packprep.storage.checksum import FileInfo, describe_file
 from packprep.storage.paths import Location, on_disk, read_range
@@ -87,13 +87,15 @@ class _Verifier:
 
     def _shard(self, shard: Shard, info: ShardInfo) -> None:
         manifest, options = self.manifest, self.manifest.options
-        segments, firsts = np.diff(shard.segment_offsets), shard.segment_offsets[:-1]
+        row_offsets, cu_seqlens = np.asarray(shard.segment_offsets), np.asarray(shard.cu_seqlens)
+        segments, firsts = np.diff(row_offsets), row_offsets[:-1]
         _require(segments.min() > 0, "a row is empty")
         zeros = firsts + np.arange(info.rows)
-        _require(not shard.cu_seqlens[zeros].any(), "cu_seqlens does not start at 0")
-        ends = shard.cu_seqlens[zeros + segments]
+        _require(not cu_seqlens[zeros].any(), "cu_seqlens does not start at 0")
+        ends = cu_seqlens[zeros + segments]
         _require((ends == np.diff(shard.token_offsets)).all(), "cu_seqlens misses a row's end")
-        lengths, per_token, per_segment = stored = shard.segments()
+        lengths = np.delete(np.diff(cu_seqlens), zeros[1:] - 1).astype(np.int64)
+        per_token, per_segment = shard.per_token, shard.per_segment
         docs, offsets = per_segment[DOC_IDS.name], per_segment[DOC_OFFSETS.name]
         _require(lengths.min() > 0, "cu_seqlens does not rise")
         padded = np.add.reduceat(lengths + -lengths % manifest.align, firsts)
@@ -119,7 +121,7 @@ class _Verifier:
                 (plain | np.logical_or.reduceat(mask, starts)).all(), "a segment has no target"
             )
 
-        counts = count_rows(stored, shard.segment_offsets)
+        counts = count_rows(Segments(lengths, per_token, per_segment), row_offsets)
         for name in ("segments", "tokens", "targets"):
             _require(
                 counts[name].sum() == getattr(info, name), f"its {name} differ from the manifest"

@@ -9,7 +9,6 @@
 This runs for each batch, where a NumPy call costs as much as copying a row, so it makes few.
 """
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,10 +17,10 @@ import torch
 
 from packprep.errors import PackprepError
 from packprep.formats.columns import INPUT_IDS, LOSS_MASK
-from packprep.formats.segments import Segments, join
+from packprep.formats.segments import Segments
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowLayout
-from packprep.tensors import IGNORE, as_fields
+from packprep.tensors import IGNORE
 
 # Filler comes in short segments: attention over them is cheap, and any model has their positions.
 _FILLER_SEGMENT = 64
@@ -36,13 +35,12 @@ class Step(NamedTuple):
 
 
 def assemble(
-    rows: Sequence[Segments],
+    flat: Segments,
     layout: RowLayout,
     static_rows: int | None = None,
     step: Step | None = None,
 ) -> PackedBatch:
     """No rows give a batch of padding alone. `static_rows` fixes every shape."""
-    flat = join(rows or [_no_row(layout)], layout.columns)
     real_segments = len(flat.lengths)
     if layout.align > 1:
         flat = _align(flat, layout)
@@ -51,7 +49,7 @@ def assemble(
     mask = flat.per_token.pop(LOSS_MASK.name, None)
     if static_rows is not None:
         flat = _fill(flat, layout, *_static_shape(layout, static_rows))
-    elif not rows:
+    elif not real_segments:
         flat = _fill(flat, layout, _filler_length(layout), 1)
     lengths, per_token, per_segment = flat
     ids = per_token.pop(INPUT_IDS.name)
@@ -75,34 +73,28 @@ def assemble(
         targets = int(np.count_nonzero(mask))
 
     step_targets, step_segments, world_size = step or (targets, real_segments, 1)
-    return PackedBatch(
-        input_ids=torch.from_numpy(ids),
-        labels=torch.from_numpy(labels),
-        position_ids=torch.from_numpy(positions),
-        cu_seqlens=torch.from_numpy(cu_seqlens.astype(np.int32)),
-        max_seqlen=lengths.item(lengths.argmax()) if static_rows is None else layout.seq_len,
-        num_targets=targets,
-        step_targets=step_targets,
-        step_segments=step_segments,
-        world_size=world_size,
-        align=layout.align,
-        pairs=layout.pairs,
-        static_shapes=static_rows is not None,
-        _per_token=frozenset(per_token),
-        **as_fields(
-            {name: torch.from_numpy(own) for name, own in (per_token | per_segment).items()}
-        ),
-    )
+    others = {
+        "input_ids": torch.from_numpy(ids),
+        "labels": torch.from_numpy(labels),
+        "position_ids": torch.from_numpy(positions),
+        "cu_seqlens": torch.from_numpy(cu_seqlens.astype(np.int32)),
+        "max_seqlen": lengths.item(lengths.argmax()) if static_rows is None else layout.seq_len,
+        "num_targets": targets,
+        "step_targets": step_targets,
+        "step_segments": step_segments,
+        "world_size": world_size,
+        "align": layout.align,
+        "pairs": layout.pairs,
+        "static_shapes": static_rows is not None,
+        "_per_token": frozenset(per_token),
+    }
+    stored = {name: torch.from_numpy(own) for name, own in (per_token | per_segment).items()}
+    return PackedBatch._of(stored, others)
 
 
 @lru_cache(4)
 def _counting(size: int) -> np.ndarray:
     return np.arange(size)
-
-
-def _no_row(layout: RowLayout) -> Segments:
-    empty = {c.name: np.zeros(0, c.dtype) for c in layout.columns if c.default is None}
-    return Segments(np.zeros(0, np.int64), empty, empty)
 
 
 def _align(flat: Segments, layout: RowLayout) -> Segments:
@@ -155,7 +147,8 @@ def _pad(
             old, new, count, where = flat.per_segment, padded.per_segment, len(lengths), segments
         else:
             continue
-        new[column.name] = np.empty(count, old[column.name].dtype)
-        new[column.name].fill(column.padding)
-        new[column.name][where] = old[column.name]
+        new[column.name] = values = np.zeros(count, old[column.name].dtype)
+        if column.padding:
+            values.fill(column.padding)
+        values[where] = old[column.name]
     return padded

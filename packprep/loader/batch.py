@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,6 @@ from packprep.tensors import (
     PADDING_DOC,
     BatchTensors,
     PartTensors,
-    as_fields,
     stored_columns,
     token_segments,
 )
@@ -104,22 +104,26 @@ def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
                 "Batch them separately."
             )
     columns = {name: torch.cat([own[name] for own in each]) for name in each[0]}
-    start, boundaries = 0, [batches[0].cu_seqlens[:1]]
+    # In NumPy, whose calls on arrays this small are much the quicker.
+    start, boundaries = 0, [np.zeros(1, np.int32)]
     for batch in batches:
-        boundaries.append(batch.cu_seqlens[1:] + start)
-        start += len(batch.input_ids)
+        boundaries.append(batch.cu_seqlens.cpu().numpy()[1:] + start)
+        start += batch.input_ids.numel()
+    doc_ids = columns[DOC_IDS.name]
     targets = sum(batch.num_targets for batch in batches)
-    return PackedBatch(
-        input_ids=torch.cat([batch.input_ids for batch in batches]),
-        labels=torch.cat([batch.labels for batch in batches]),
-        position_ids=torch.cat([batch.position_ids for batch in batches]),
-        cu_seqlens=torch.cat(boundaries),
-        max_seqlen=max(batch.max_seqlen for batch in batches),
-        num_targets=targets,
-        step_targets=targets,
-        step_segments=int((columns[DOC_IDS.name] != PADDING_DOC).sum()),
-        align=math.gcd(*(batch.align for batch in batches)),
-        pairs=any(batch.pairs for batch in batches),
-        _per_token=batches[0]._per_token,
-        **as_fields(columns),
-    )
+    others = {
+        "input_ids": torch.cat([batch.input_ids for batch in batches]),
+        "labels": torch.cat([batch.labels for batch in batches]),
+        "position_ids": torch.cat([batch.position_ids for batch in batches]),
+        "cu_seqlens": torch.from_numpy(np.concatenate(boundaries)).to(doc_ids.device),
+        "max_seqlen": max(batch.max_seqlen for batch in batches),
+        "num_targets": targets,
+        "step_targets": targets,
+        "step_segments": int(np.count_nonzero(doc_ids.cpu().numpy() != PADDING_DOC)),
+        "align": math.gcd(*(batch.align for batch in batches)),
+        "pairs": any(batch.pairs for batch in batches),
+        "_per_token": batches[0]._per_token,
+        "world_size": 1,
+        "static_shapes": False,
+    }
+    return PackedBatch._of(columns, others)

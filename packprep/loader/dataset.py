@@ -45,7 +45,7 @@ class PackedDataset(Dataset[PackedBatch]):
         index, source, rows = operator.index(index), self._source, len(self._source)
         if not -rows <= index < rows:
             raise IndexError(f"There is no row {index:,}: the dataset has {rows:,} rows.")
-        return assemble([source.read_row(source.row_id_at(index % rows))], source.layout)
+        return assemble(source.read_rows([source.row_id_at(index % rows)])[0], source.layout)
 
     def __iter__(self) -> Iterator[PackedBatch]:
         return (self[index] for index in range(len(self)))

@@ -1,9 +1,8 @@
-"""From the plan of a batch to the batch, in this process or through workers."""
+"""From a batch's row ids to the batch, in this process or through workers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -13,19 +12,17 @@ from packprep.loader.assemble import Step, assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowLayout, RowSource
 
-_RUN = 8
-
-
-class RowsToFetch(NamedTuple):
-    row_ids: list[int]
-    step: Step
+# Without workers, this many rows are read at once. More would not stay in the processor's cache.
+_RUN_ROWS = 32
+# A batch's row ids, and its step's totals
+RowsToFetch = tuple[list[int], Step]
 
 
 @dataclass(frozen=True)
 class _Fetched:
     """What a worker sends. Stored rows cross a pipe far faster than tensors cross shared memory."""
 
-    rows: list[Segments]
+    rows: Segments
     layout: RowLayout
     static_rows: int | None
     step: Step
@@ -48,17 +45,19 @@ class Fetcher(Dataset[_Fetched]):
     prefetch_factor: int
     pin_memory: bool
 
-    def __getitem__(self, plan: RowsToFetch) -> _Fetched:
-        rows = [self.source.read_row(row_id) for row_id in plan.row_ids]
-        return _Fetched(rows, self.source.layout, self.static_rows, plan.step)
+    def __getitem__(self, wanted: RowsToFetch) -> _Fetched:
+        row_ids, step = wanted
+        return _Fetched(
+            self.source.read_rows(row_ids)[0], self.source.layout, self.static_rows, step
+        )
 
-    def batches(self, plans: Iterator[RowsToFetch]) -> Iterator[PackedBatch]:
+    def batches(self, wanted: Iterator[RowsToFetch], rows_per_batch: int) -> Iterator[PackedBatch]:
         if not self.num_workers and not self.pin_memory:
-            return self._batches_here(plans)
+            return self._batches_here(wanted, -(-_RUN_ROWS // rows_per_batch))
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=plans,
+            sampler=wanted,
             num_workers=self.num_workers,
             prefetch_factor=self.prefetch_factor if self.num_workers else None,
             pin_memory=self.pin_memory,
@@ -66,9 +65,8 @@ class Fetcher(Dataset[_Fetched]):
         )
         return (item.batch() if isinstance(item, _Fetched) else item for item in loader)
 
-    def _batches_here(self, plans: Iterator[RowsToFetch]) -> Iterator[PackedBatch]:
-        read, layout = self.source.read_row, self.source.layout
-        # Each batch's tensors flush the processor's caches, so rows are found in runs between them.
-        while run := [(list(map(read, ids)), step) for ids, step in islice(plans, _RUN)]:
-            for rows, step in run:
-                yield assemble(rows, layout, self.static_rows, step)
+    def _batches_here(self, wanted: Iterator[RowsToFetch], count: int) -> Iterator[PackedBatch]:
+        while run := list(islice(wanted, count)):
+            row_ids, steps = zip(*run, strict=True)
+            for rows, step in zip(self.source.read_rows(*row_ids), steps, strict=True):
+                yield assemble(rows, self.source.layout, self.static_rows, step)

@@ -97,8 +97,8 @@ class PackedLoader:
         if self._assumed_alone:
             require_no_new_ranks()
         self._current_run = run = object()
-        plans = islice(self._plans(self._epoch, self._rows_done), self._batches_done, None)
-        for batch in self._fetcher.batches(plans):
+        wanted = islice(self._rows_to_fetch(self._epoch, self._rows_done), self._batches_done, None)
+        for batch in self._fetcher.batches(wanted, self.rows_per_batch):
             if self._current_run is not run:
                 raise UsageError(
                     "The loader was restored or iterated anew during this loop, which would now "
@@ -204,7 +204,7 @@ class PackedLoader:
                 own = slice(at, at + step)
                 yield ids[own], costs[own], Step(targets, segments, self.world_size)
 
-    def _plans(self, epoch: int, start: int) -> Iterator[RowsToFetch]:
+    def _rows_to_fetch(self, epoch: int, start: int) -> Iterator[RowsToFetch]:
         size = self.rows_per_batch
         share = size * self.accumulation_steps
         for ids, costs, step in self._steps(epoch, start):
@@ -216,7 +216,7 @@ class PackedLoader:
             else:  # What `split_evenly` gives, sooner.
                 own = ids[self.rank * share : (self.rank + 1) * share].tolist()
             for at in range(0, share, size):
-                yield RowsToFetch(own[at : at + size], step)
+                yield own[at : at + size], step
 
 
 def _at_least(least: int, name: str, value: int) -> int:

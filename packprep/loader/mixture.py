@@ -15,7 +15,7 @@ from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import Column, wider
 from packprep.formats.manifest import digest
 from packprep.formats.row_counts import ROW_DTYPE
-from packprep.formats.segments import Segments
+from packprep.formats.shard import Shard
 from packprep.loader.dataset import PackedDataset, source_of
 from packprep.loader.source import RowSource
 
@@ -120,13 +120,9 @@ class _MixedRows(RowSource):
         for source, (first, stop) in zip(self._sources, pairwise(self._first_ids), strict=True):
             source.prefetch(row_ids[(first <= row_ids) & (row_ids < stop)] - first)
 
-    def read_row(self, row_id: int) -> Segments:
+    def find_row(self, row_id: int) -> tuple[Shard, int]:
         number = bisect_right(self._first_ids, row_id) - 1
-        row = self._sources[number].read_row(row_id - self._first_ids[number])
-        for column in self.layout.kept:
-            own = row.per_token if column.per == "token" else row.per_segment
-            own[column.name] = own[column.name].astype(column.dtype, copy=False)
-        return row
+        return self._sources[number].find_row(row_id - self._first_ids[number])
 
 
 def _common_columns(sources: Sequence[RowSource]) -> tuple[Column, ...]:

@@ -8,7 +8,9 @@ import numpy as np
 
 from packprep.formats.columns import Column, dataset_columns
 from packprep.formats.manifest import TokenizerInfo
+from packprep.formats.rows import copy_rows
 from packprep.formats.segments import Segments
+from packprep.formats.shard import Shard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,8 @@ class RowSource(ABC):
         """Records of `ROW_DTYPE`."""
 
     @abstractmethod
-    def read_row(self, row_id: int) -> Segments: ...
+    def find_row(self, row_id: int) -> tuple[Shard, int]:
+        """The row's shard, mapped, and its number there."""
 
     @abstractmethod
     def prefetch(self, row_ids: np.ndarray) -> None:
@@ -60,3 +63,8 @@ class RowSource(ABC):
     @abstractmethod
     def tokenizer_json(self) -> bytes | None:
         """The stored file of `tokenizer`."""
+
+    def read_rows(self, *batches: list[int]) -> list[Segments]:
+        """For each list of row ids, a copy of those rows end to end."""
+        rows = [self.find_row(row_id) for row_ids in batches for row_id in row_ids]
+        return copy_rows(rows, self.layout.columns, self.layout.seq_len, list(map(len, batches)))

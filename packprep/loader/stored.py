@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.formats.columns import DOC_IDS, INPUT_IDS
 from packprep.formats.manifest import MANIFEST, TOKENIZER, read_manifest
 from packprep.formats.row_counts import RowCounts
-from packprep.formats.segments import Segments
 from packprep.formats.shard import Shard, read_shard
 from packprep.loader.cache import ShardCache
 from packprep.loader.order import WindowedPass, shuffled
@@ -127,31 +125,9 @@ class StoredRows(RowSource):
                 )
             self._stamp = stamp
 
-    def read_row(self, row_id: int) -> Segments:
+    def find_row(self, row_id: int) -> tuple[Shard, int]:
         number = bisect_right(self._first_rows, row_id) - 1
-        shard = self._mapped.get(number) or self._map(number)
-        row = row_id - self._first_rows[number]
-        start, stop = shard.token_offsets.item(row), shard.token_offsets.item(row + 1)
-        first, last = shard.segment_offsets.item(row), shard.segment_offsets.item(row + 1)
-        per_token = {name: own[start:stop] for name, own in shard.per_token.items()}
-        per_segment = {name: own[first:last] for name, own in shard.per_segment.items()}
-        ids, doc_ids = per_token[INPUT_IDS.name], per_segment[DOC_IDS.name]
-        bounds = shard.cu_seqlens[first + row : last + row + 1]
-        lengths = bounds[1:] - bounds[:-1]
-        # Kernels trust boundaries, and a wrong one makes them read and write other memory.
-        if not (
-            start >= 0
-            and first >= 0
-            and 0 < len(ids) == stop - start <= self.layout.seq_len
-            and 0 < len(doc_ids) == last - first == len(lengths)
-            and min(listed := lengths.tolist()) > 0
-            and sum(listed) == len(ids)
-        ):
-            raise PackprepError(
-                f"{self.path / self.manifest.shards[number].name}: the boundaries of its row "
-                f"{row:,} are damaged. Copy the shard again, or build the dataset again."
-            )
-        return Segments(lengths, per_token, per_segment)
+        return self._mapped.get(number) or self._map(number), row_id - self._first_rows[number]
 
     def _map(self, number: int) -> Shard:
         shard = self._open(number)

@@ -101,8 +101,9 @@ class Recorder(ExitStack):
         segments["sequence"] = sequences - documents.first_sequences[docs]
         own = segments["columns"]
         for column in self.columns:
-            if column.per == "segment" and column.name in documents.columns:
-                own[column.name] = documents.columns[column.name][sequences]
+            if column.per == "segment":
+                values = documents.columns.get(column.name)
+                own[column.name] = (column.default or 0) if values is None else values[sequences]
         own[DOC_IDS.name] = self.records + documents.records[docs]
         own[DOC_OFFSETS.name] += fitted.offsets  # Beyond what an earlier build cut from the start
         self.files[files.SEGMENTS].write(segments.view(np.uint8))
