@@ -4,10 +4,16 @@ import bz2
 import gzip
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<bzip2>BZh\d(?:1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\x00)"
@@ -17,6 +23,14 @@ _MAGIC = re.compile(
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 # This much of a file's start tells its compression.
 MAGIC_BYTES = 10
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+    # `zstd --long` writes windows beyond the usual limit.
+    "zstd": partial(
+        zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}
+    ),
+}
 
 
 class Damaged(Exception):
@@ -32,11 +46,7 @@ def decompress(file: IO[bytes], compression: str, size: int) -> Iterator[bytes]:
     """Pieces of about `size` bytes, however far the data expands."""
     if compression == "gzip":
         return _gzip(file, size)
-    if compression == "zstd":
-        return _streams(file, _Zstd, size)
-    return _streams(
-        file, lzma.LZMADecompressor if compression == "xz" else bz2.BZ2Decompressor, size
-    )
+    return _streams(file, _DECOMPRESSORS[compression], size)
 
 
 def _gzip(file: IO[bytes], size: int) -> Iterator[bytes]:
@@ -60,46 +70,8 @@ def _streams(file: IO[bytes], start: Callable[[], Any], size: int) -> Iterator[b
                 raise Damaged("it ends in the middle of a stream")
             try:
                 piece, data = stream.decompress(data, size), b""
-            except (OSError, lzma.LZMAError) as error:
+            except (OSError, lzma.LZMAError, zstd.ZstdError) as error:
                 raise Damaged(error) from error
             if piece:
                 yield piece
         rest = stream.unused_data
-
-
-class _Zstd:
-    """One frame, with the interface of the others. zstandard's own reader accepts a cut file."""
-
-    # Input is the only way to bound the output: this much can become 32 MB.
-    _STEP = 1024
-
-    def __init__(self) -> None:
-        import zstandard
-
-        self._error = zstandard.ZstdError
-        self._frame = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
-        self._input = memoryview(b"")
-
-    @property
-    def eof(self) -> bool:
-        return self._frame.eof
-
-    @property
-    def needs_input(self) -> bool:
-        return not self._input
-
-    @property
-    def unused_data(self) -> bytes:
-        return self._frame.unused_data + self._input
-
-    def decompress(self, data: bytes, size: int) -> bytes:
-        self._input = memoryview(data) if data else self._input
-        pieces = []
-        while self._input and size > 0 and not self.eof:
-            step, self._input = self._input[: self._STEP], self._input[self._STEP :]
-            try:
-                pieces.append(self._frame.decompress(step))
-            except self._error as error:
-                raise Damaged(error) from error
-            size -= len(pieces[-1])
-        return b"".join(pieces)
