@@ -151,12 +151,10 @@ class _Verifier:
             if not self.manifest.pairs:
                 self.offsets -= _weighted(docs, _offset_sum(np.zeros_like(kept), kept))
             self.table.update(fates.tolist())
-            self.table.update(
-                read=len(docs),
-                input=int(lengths.sum()),
-                lost_by_cut=int((lengths - kept)[truncated].sum()),
-                lost_whole=int(lengths[kept == 0].sum()),
-            )
+            self.table["read"] += len(docs)
+            self.table["input tokens"] += int(lengths.sum())
+            self.table["truncated tokens"] += int((lengths - kept)[truncated].sum())
+            self.table["dropped tokens"] += int(lengths[kept == 0].sum())
             self.reasons.update(filter(None, group["reason"].to_pylist()))
         _require(self.signature % 2**64 == 0, "some document's tokens differ from the shards'")
         # A truncated document may start at any offset.
@@ -169,7 +167,7 @@ class _Verifier:
             _require(claimed == found, f"{name} is {claimed}, but the data gives {found}")
         tokens = stats.tokens
         lost = tokens.truncated + tokens.dropped
-        _require(table["input"] == tokens.packed + lost, "the token ledger does not balance")
+        _require(table["input tokens"] == tokens.packed + lost, "the token ledger does not balance")
         _require(stats.lower_bound_rows <= self.rows, "the lower bound is above the rows")
         names = [shard.name for shard in self.manifest.shards]
         _require(names == sorted(set(names)), "the shards are not listed once each, in order")
@@ -177,22 +175,17 @@ class _Verifier:
     def _figures(self) -> Iterator[tuple[str, object, object]]:
         stats, table, shards = self.manifest.stats, self.table, self.manifest.shards
         packed = sum(shard.tokens for shard in shards)
-        documents = {name: table[name] for name in ("read", "split", "truncated", "dropped")}
-        tokens = {
-            "input": table["input"],
-            "packed": packed,
-            "truncated": table["lost_by_cut"],
-            "dropped": table["lost_whole"],
-            "targets": sum(shard.targets for shard in shards),
-        }
+        tokens = {name: table[f"{name} tokens"] for name in ("input", "truncated", "dropped")}
+        tokens |= {"packed": packed, "targets": sum(shard.targets for shard in shards)}
         yield "rows", stats.rows, self.rows
         yield "fill", stats.fill, packed / (self.rows * self.manifest.seq_len)
         yield "segments_per_row.max", stats.segments_per_row.max, self.most_segments
         yield "drop_reasons", stats.drop_reasons, dict(self.reasons)
         yield "documents.packed", stats.documents.packed, table["read"] - table["dropped"]
-        for section, figures in (("documents", documents), ("tokens", tokens)):
-            for name, found in figures.items():
-                yield f"{section}.{name}", getattr(getattr(stats, section), name), found
+        for name in ("read", "split", "truncated", "dropped"):
+            yield f"documents.{name}", getattr(stats.documents, name), table[name]
+        for name, found in tokens.items():
+            yield f"tokens.{name}", getattr(stats.tokens, name), found
 
 
 def _check_arrow(path: Path, columns: Sequence[Column]) -> None:

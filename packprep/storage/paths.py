@@ -105,9 +105,6 @@ class Url:
     def download(self, file: Path) -> None:
         self._call("get_file", str(file))
 
-    def copy_to(self, target: "Url") -> None:
-        self._call("cp_file", target.text)
-
     def unlink(self, missing_ok: bool = False) -> None:
         try:
             self._call("rm_file")
@@ -197,6 +194,18 @@ def write_whole(file: Location, data: bytes) -> None:
         draft = file.with_name(f"draft-{os.getpid()}-{file.name}")
         draft.write_bytes(data)
         draft.replace(file)
+
+
+def move(source: Location, target: Location) -> None:
+    """Within a disk, within a store, or from a disk to a store."""
+    if isinstance(target, Path):
+        Path(str(source)).replace(target)
+        return
+    if isinstance(source, Url):
+        source._call("cp_file", target.text)
+    else:
+        target.upload(source)
+    source.unlink()
 
 
 @contextmanager

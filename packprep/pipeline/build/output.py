@@ -29,7 +29,7 @@ from packprep.pipeline.runtime.work import (
     make_folder,
     names_in,
 )
-from packprep.storage.paths import Location, Url, write_whole
+from packprep.storage.paths import Location, Url, move, write_whole
 
 # Once this exists the new dataset is complete, and any later run finishes moving it into place.
 _JOURNAL = "publish.json"
@@ -121,12 +121,7 @@ class Output:
         (self.work / _JOURNAL).unlink()
 
     def _move(self, file: str, name: str) -> None:
-        source, target = self.work / file, self.folder / name
-        if isinstance(source, Url):
-            source.copy_to(Url(str(target)))
-            source.unlink()
-        else:
-            source.replace(str(target))
+        move(self.work / file, self.folder / name)
 
     def clear_work(self) -> None:
         clear(self.work, *names_in(self.work) - {LEASE, _JOURNAL})

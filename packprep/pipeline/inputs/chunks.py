@@ -52,7 +52,7 @@ def _can_split(source: Source, chunk_bytes: int) -> bool:
 def _split(source: Source, chunk_bytes: int) -> list[Span]:
     split = READERS[source.format].split
     assert split is not None
-    return [source.span(*place) for place in split(source.location, chunk_bytes, source.path)]
+    return [source.span(*place) for place in split(source.span(), chunk_bytes)]
 
 
 def _weight(span: Span) -> int:

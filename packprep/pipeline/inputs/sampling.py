@@ -47,7 +47,7 @@ def _units(source: Source, size: int) -> list[Part]:
     split = READERS[source.format].split
     if not (split and source.form.plain):
         return [Part(source, source.span())]
-    return [Part(source, source.span(*at)) for at in split(source.location, size, source.path)]
+    return [Part(source, source.span(*at)) for at in split(source.span(), size)]
 
 
 def _windows(sources: list[Source], share: float, rng: random.Random) -> Iterator[Part]:

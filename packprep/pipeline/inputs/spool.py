@@ -3,8 +3,6 @@
 Plain text is only scanned for the ends of its records. The rest is copied to plain pieces.
 """
 
-import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,63 +10,47 @@ from typing import Any
 
 import msgspec
 
-from packprep.pipeline.inputs.listing import absolute
 from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.base import BATCH_BYTES, END, Form, Span
 from packprep.pipeline.readers.streams import Stream
-from packprep.pipeline.runtime.work import DRAFTS, INPUT, RECEIPT, fingerprint, make_folder
-from packprep.storage.paths import Location, Url, write_whole
-
-
-class Draft:
-    """A local file that becomes a working file whole, or not at all."""
-
-    def __init__(self, work: Location) -> None:
-        self.work = work
-        folder = None if isinstance(work, Url) else str(make_folder(work / DRAFTS))
-        descriptor, name = tempfile.mkstemp(prefix="packprep-", dir=folder)
-        os.close(descriptor)
-        self.path = Path(name)
-
-    def keep(self, name: str) -> str:
-        target = make_folder(self.work / INPUT) / name
-        if isinstance(target, Url):
-            target.upload(self.path)
-        else:
-            # Workers on a cluster may run as another user.
-            self.path.chmod(target.parent.stat().st_mode & 0o666)
-            self.path.replace(target)
-        return absolute(str(target))
-
-    def __enter__(self) -> "Draft":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.path.unlink(missing_ok=True)
+from packprep.pipeline.runtime.work import (
+    INPUT,
+    RECEIPT,
+    draft_folder,
+    fingerprint,
+    make_folder,
+)
+from packprep.storage.paths import Location, move, write_whole
 
 
 def divide(source: Source, span: Span, size: int, work: Location, advance: Advance) -> list[Span]:
     """Spans of about `size` bytes that hold the records of `span`. They are kept for resuming."""
-    name = fingerprint([source, span, size])
-    index = make_folder(make_folder(work / INPUT) / name) / RECEIPT
+    folder = make_folder(make_folder(work / INPUT) / fingerprint([source, span, size]))
+    index = folder / RECEIPT
     if index.exists():
         advance(span.bytes)
         return msgspec.json.decode(index.read_bytes(), type=list[Span])
-    names = (f"{name}/{number}" for number in range(END))
-    if READERS[span.format].cut:
-        spans = list(_divide_text(span, size, work, names, advance))
-    else:
-        spans = list(_divide_table(span, source.wanted, size, work, names, advance))
+    with draft_folder(work) as draft:
+        cut = READERS[span.format].cut
+        pieces = (
+            _divide_text(span, size, draft / "piece", advance)
+            if cut
+            else _divide_table(span, source.wanted, size, draft / "piece", advance)
+        )
+        spans = []
+        for number, piece in enumerate(pieces):
+            if piece.path != span.path:  # A copy, which must be moved before the next is written.
+                move(Path(piece.path), folder / str(number))
+                piece = replace(piece, path=str(folder / str(number)))
+            spans.append(piece)
     spans = [replace(part, last=part is spans[-1]) for part in spans]
     write_whole(index, msgspec.json.encode(spans))
     return spans
 
 
-def _divide_text(
-    span: Span, size: int, work: Location, names: Iterator[str], advance: Advance
-) -> Iterator[Span]:
+def _divide_text(span: Span, size: int, copy: Path, advance: Advance) -> Iterator[Span]:
     stream, cut = Stream(span), READERS[span.format].cut
     assert cut is not None
     # Blocks stay small, however large the pieces, since several files may be divided at once.
@@ -91,20 +73,13 @@ def _divide_text(
         if span.form.plain:
             yield replace(part, start=start, bytes=sum(map(len, piece(first))), stop=stop)
             continue
-        with Draft(work) as draft:
-            with draft.path.open("wb") as file:
-                file.writelines(piece(first))
-            path = draft.keep(next(names))
-        yield replace(part, path=path, start=0, stop=END, bytes=stop - start)
+        with copy.open("wb") as file:
+            file.writelines(piece(first))
+        yield replace(part, path=str(copy), start=0, stop=END, bytes=stop - start)
 
 
 def _divide_table(
-    span: Span,
-    columns: Sequence[str] | None,
-    size: int,
-    work: Location,
-    names: Iterator[str],
-    advance: Advance,
+    span: Span, columns: Sequence[str] | None, size: int, copy: Path, advance: Advance
 ) -> Iterator[Span]:
     import pyarrow as pa
 
@@ -112,17 +87,15 @@ def _divide_table(
     assert read is not None
     steps = read(span, columns, min(max(size // 4, 1), BATCH_BYTES))
     for first in steps:
-        with Draft(work) as draft:
-            with draft.path.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
-                step: Any = first
-                while step is not None:
-                    writer.write_batch(step)
-                    step = next(steps, None) if file.tell() < size else None
-            written = draft.path.stat().st_size
-            path = draft.keep(next(names))
+        with copy.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+            step: Any = first
+            while step is not None:
+                writer.write_batch(step)
+                step = next(steps, None) if file.tell() < size else None
+        written = copy.stat().st_size
         advance(min(written, left))
         left -= min(written, left)
         yield replace(
-            span, path=path, format="arrow", form=Form(), start=0, stop=END, bytes=written
+            span, path=str(copy), format="arrow", form=Form(), start=0, stop=END, bytes=written
         )
     advance(left)

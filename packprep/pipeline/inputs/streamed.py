@@ -16,12 +16,12 @@ from typing import IO, Any
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.inputs import hub
 from packprep.pipeline.inputs.source import Found
-from packprep.pipeline.inputs.spool import Draft
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.limits import TOO_DEEP
+from packprep.pipeline.runtime.work import INPUT, draft_folder, make_folder
 from packprep.storage.checksum import describe_file
-from packprep.storage.paths import Location
+from packprep.storage.paths import Location, move
 
 # Guesses that decide how many workers start
 _UNKNOWN_BYTES = 512 << 20
@@ -112,12 +112,13 @@ def from_python(value: Any, options: Options, observer: Observer) -> Found:
 
 def capture(item: Found, work: Location) -> tuple[Found, str]:
     """The input as a working file, and its checksum. That names the file, so a build can resume."""
-    with Draft(work) as draft:
-        with draft.path.open("wb") as file:
+    with draft_folder(work) as draft:
+        with (draft / "copy").open("wb") as file:
             {"arrow": _write_table, "python": _write_records}.get(item.format, _copy)(item, file)
-        info = describe_file(draft.path)
-        location = draft.keep(info.checksum.partition(":")[2])
-    return replace(item, location=location, stamps=((info.bytes, None),)), info.checksum
+        info = describe_file(draft / "copy")
+        target = make_folder(work / INPUT) / info.checksum.partition(":")[2]
+        move(draft / "copy", target)
+    return replace(item, location=str(target), stamps=((info.bytes, None),)), info.checksum
 
 
 def _copy(item: Found, file: IO[bytes]) -> None:

@@ -72,12 +72,11 @@ def _check(column: Any) -> None:
         (column.view(as_bytes[column.type]) if is_text else column).validate(full=True)
 
 
-def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
+def _split(span: Span, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
     """Passing over rows is free only in a mapped file whose buffers are not compressed."""
-    span = Span(path=path, name=name, format="arrow", start=0, stop=END, bytes=0)
-    stored = as_location(path).stat().st_size
+    stored = as_location(span.path).stat().st_size
     whole = iter([(0, END, stored)])
-    if is_url(path) or stored <= chunk_bytes:
+    if is_url(span.path) or stored <= chunk_bytes:
         return whole
     spans, start, stop, size, total = [], 0, 0, 0, 0
     with _open(span) as batches:

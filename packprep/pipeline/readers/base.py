@@ -84,8 +84,8 @@ Parsed = tuple[list[Any], list[int]]
 class Reader:
     # (span, the columns needed or None for all, batch bytes) -> batches
     read: Callable[[Span, Sequence[str] | None, int], Iterator[Records]]
-    # For a plain file: (path, bytes wanted per span, name) -> (start, stop, bytes) of each span
-    split: Callable[[str, int, str], Iterator[tuple[int, int, int]]] | None = None
+    # For a plain file: (all of it, bytes wanted per span) -> (start, stop, bytes) of each span
+    split: Callable[[Span, int], Iterator[tuple[int, int, int]]] | None = None
     # A file that `split` cannot divide is read through: text with `cut`, a table with `steps`,
     # which is like `read` but gives Arrow batches.
     cut: Cut | None = None

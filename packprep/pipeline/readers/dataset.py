@@ -33,11 +33,11 @@ class StoredSpan(NamedTuple):
     token_starts: np.ndarray
 
 
-def _split(path: str, chunk_bytes: int, *_: Any) -> Iterator[tuple[int, int, int]]:
+def _split(span: Span, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
     from packprep.formats.documents import iter_documents
 
     start = stop = size = 0
-    for group in iter_documents(as_location(path), columns=["packed_length"]):
+    for group in iter_documents(as_location(span.path), columns=["packed_length"]):
         ends = size + np.cumsum(_weight(numbers_of(group["packed_length"])))
         first, stop, passed = stop, stop + len(ends), 0
         while (index := int(np.searchsorted(ends, passed + chunk_bytes))) < len(ends):

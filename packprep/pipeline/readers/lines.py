@@ -7,14 +7,14 @@ from functools import partial
 from itertools import compress, count
 from typing import Any
 
-from packprep.pipeline.readers.base import Parsed
+from packprep.pipeline.readers.base import Parsed, Span
 from packprep.pipeline.readers.decoding import decode, not_blank
 from packprep.pipeline.readers.json_records import parse_all
 from packprep.pipeline.readers.streams import HEAD_BYTES, Stream, block_reader, cut_lines, open_file
 
 
-def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
-    with open_file(path) as file:
+def _split(span: Span, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
+    with open_file(span.path) as file:
         start, size = 0, file.seek(0, io.SEEK_END)
         while start < size:
             file.seek(min(start + chunk_bytes, size) - 1)

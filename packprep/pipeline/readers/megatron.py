@@ -90,8 +90,8 @@ class _Index:
                 at = end
 
 
-def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
-    index, start = _Index(path, name), 0
+def _split(span: Span, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
+    index, start = _Index(span.path, span.name), 0
     for bounds in index.runs(0, index.documents, chunk_bytes):
         yield start, start + len(bounds) - 1, int(bounds[-1] - bounds[0])
         start += len(bounds) - 1

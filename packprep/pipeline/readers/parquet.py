@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from packprep.pipeline.readers.base import END, Reader, Span
+from packprep.pipeline.readers.base import Reader, Span
 from packprep.pipeline.readers.tables import open_table, read_table, wanted_names
 
 # The metadata understates rows that share a dictionary entry, so steps start small.
@@ -23,8 +23,8 @@ def _open(span: Span) -> Iterator[Any]:
         yield file
 
 
-def _split(path: str, chunk_bytes: int, name: str) -> Iterator[tuple[int, int, int]]:
-    with _open(Span(path=path, name=name, format="parquet", start=0, stop=END, bytes=0)) as file:
+def _split(span: Span, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
+    with _open(span) as file:
         start = size = 0
         for index in range(file.num_row_groups):
             size += max(0, file.metadata.row_group(index).total_byte_size)

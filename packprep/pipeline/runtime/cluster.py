@@ -66,10 +66,8 @@ class Cluster:
         self, tasks: Sequence[Task[Receipt]], work: Location, advance: Advance
     ) -> Iterator[Receipt]:
         def submit(number: int, task: Task) -> Any:
-            remote = _RemoteTask(task, work, __version__)
-            return self._client.submit(
-                remote, key=f"{task.stage}-{secrets.token_hex(8)}", priority=-number
-            )
+            key = f"{task.stage}-{secrets.token_hex(8)}"
+            return self._client.submit(_RemoteTask(task, work), key=key, priority=-number)
 
         def report(task: Task[Receipt], future: Any) -> Receipt:
             from distributed import KilledWorker
@@ -112,8 +110,8 @@ class Cluster:
 class _RemoteTask:
     """One object, because Dask would take a dataclass argument apart."""
 
-    def __init__(self, task: Task, work: Location, version: str) -> None:
-        self.task, self.work, self.version = task, work, version
+    def __init__(self, task: Task, work: Location) -> None:
+        self.task, self.work, self.version = task, work, __version__
 
     def __call__(self) -> Any:
         """An error travels as a result: Dask's client hangs on a traceback it cannot rebuild."""

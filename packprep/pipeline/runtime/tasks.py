@@ -4,9 +4,6 @@ Its folder is named by a hash of the fields, such as `encode/9f2c.../`. So resum
 the folders that have a receipt, and work on other input or under other options is never found.
 """
 
-import secrets
-import shutil
-import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +17,7 @@ import msgspec
 from packprep.errors import PackprepError
 from packprep.pipeline.progress.observer import Advance, Observer
 from packprep.pipeline.runtime.sizes import Sizes
-from packprep.pipeline.runtime.work import DRAFTS, RECEIPT, fingerprint, make_folder
+from packprep.pipeline.runtime.work import RECEIPT, draft_folder, fingerprint, make_folder
 from packprep.storage.paths import Location, Url
 
 _T = TypeVar("_T")
@@ -84,15 +81,9 @@ def perform(task: Task[Receipt], work: Location, advance: Advance) -> Receipt:
         advance(amount)
 
     if not is_done(task, work):
-        drafts = tempfile.gettempdir() if isinstance(work, Url) else make_folder(work / DRAFTS)
-        draft = Path(str(drafts), f"packprep-{secrets.token_hex(8)}")
-        draft.mkdir()
-        try:
-            receipt = task.run(work, draft, report)
-            (draft / RECEIPT).write_bytes(msgspec.json.encode(receipt))
+        with draft_folder(work) as draft:
+            (draft / RECEIPT).write_bytes(msgspec.json.encode(task.run(work, draft, report)))
             _commit(draft, folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     advance(task.weight - reported)
     # The hook makes Counters, which msgspec does not know.
     stored = (folder / RECEIPT).read_bytes()

@@ -8,8 +8,9 @@ drafts/                   what is unfinished or being deleted, and never read
 
 import secrets
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,6 +36,18 @@ def make_folder(folder: Location) -> Location:
     if isinstance(folder, Path):
         folder.mkdir(exist_ok=True)
     return folder
+
+
+@contextmanager
+def draft_folder(work: Location) -> Iterator[Path]:
+    """A local folder to write in. What has not been moved out of it by the end is removed."""
+    parent = tempfile.gettempdir() if isinstance(work, Url) else make_folder(work / DRAFTS)
+    # Not mkdtemp, whose folders no other user can read: a cluster's workers may be one.
+    (folder := Path(str(parent), f"packprep-{secrets.token_hex(8)}")).mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def names_in(folder: Location) -> set[str]:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,7 +31,7 @@ class Recorded:
     # Its folder and first document are for the driver to fill in.
     chunk: files.Chunk
     ledger: Ledger
-    # The columns that its documents had, with the type that their values need
+    # The columns that hold more than their default, with the type that their values need
     dtypes: dict[str, str]
     top_id: int
 
@@ -57,11 +58,13 @@ class Recorder(ExitStack):
         policy = self.options.overflow_for(documents.kind)
         fitted = fit(documents, policy, self.options)
         self._raise_first_fault(batch, documents, fitted, policy)
+        for column in self.columns:
+            values = documents.columns.get(column.name)
+            if values is not None and (column.default is None or (values != column.default).any()):
+                self.dtypes[column.name] = wider(values.dtype.name, self.dtypes.get(column.name))
         self._store_segments(documents, fitted)
         self._store_tokens(documents)
         self._store_records(batch, documents, fitted)
-        for name, values in documents.columns.items():
-            self.dtypes[name] = wider(values.dtype.name, self.dtypes.get(name))
 
     def recorded(self) -> Recorded:
         chunk = files.Chunk(
@@ -71,9 +74,7 @@ class Recorder(ExitStack):
             most_sequences=self.most_sequences,
             token_columns={column.name: column.dtype for column in self.token_files},
         )
-        unwritten = {c.name for c in self.columns if c.per == "token" and c not in self.token_files}
-        dtypes = {name: dtype for name, dtype in self.dtypes.items() if name not in unwritten}
-        return Recorded(chunk=chunk, ledger=self.ledger, dtypes=dtypes, top_id=self.top_id)
+        return Recorded(chunk=chunk, ledger=self.ledger, dtypes=self.dtypes, top_id=self.top_id)
 
     def _raise_first_fault(
         self, batch: Batch, documents: Documents, fitted: Fitted, policy: str
@@ -119,19 +120,14 @@ class Recorder(ExitStack):
     def _store_tokens(self, documents: Documents) -> None:
         ids = documents.tokens.ids
         given = documents.columns | {INPUT_IDS.name: ids}
-        for column in (column for column in self.columns if column.per == "token"):
-            values = given.get(column.name)
-            if column not in self.token_files:
-                if values is None or (
-                    column.default is not None and (values == column.default).all()
-                ):
-                    continue
-                self.token_files[column] = self._open(f"column{len(self.token_files)}")
-                self.token_files[column].write(
-                    np.full(self.tokens, column.default or 0, column.dtype)
-                )
-            values = np.full(len(ids), column.default or 0) if values is None else values
-            self.token_files[column].write(np.ascontiguousarray(values, column.dtype))
+        for column in self.columns:
+            if column.per == "token" and column.name in (INPUT_IDS.name, *self.dtypes):
+                default = partial(np.full, fill_value=column.default or 0, dtype=column.dtype)
+                if column not in self.token_files:
+                    self.token_files[column] = self._open(f"column{len(self.token_files)}")
+                    self.token_files[column].write(default(self.tokens))
+                values = given[column.name] if column.name in given else default(len(ids))
+                self.token_files[column].write(np.ascontiguousarray(values, column.dtype))
         if INPUT_IDS in self.columns:  # Not narrowed, so the ids may be of any size.
             self.top_id = max(self.top_id, int(ids.max(initial=0)))
         self.tokens += len(ids)

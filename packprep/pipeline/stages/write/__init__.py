@@ -1,10 +1,8 @@
 """Write: gather each shard's tokens, and write the tables. Working files go once they are used."""
 
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from packprep.formats.columns import Column
 from packprep.formats.manifest import DOCUMENTS, ROW_COUNTS, ShardInfo
 from packprep.formats.row_counts import ROW_DTYPE, write_row_counts
 from packprep.pipeline.runtime.tasks import Runtime
-from packprep.pipeline.runtime.work import remove_files, write_shared
+from packprep.pipeline.runtime.work import draft_folder, remove_files, write_shared
 from packprep.pipeline.stages.encode import Encoded
 from packprep.pipeline.stages.encode.files import SEGMENTS, Chunk
 from packprep.pipeline.stages.pack import Packed
@@ -20,7 +18,7 @@ from packprep.pipeline.stages.pack.task import BY_CHUNK, PLACED, share
 from packprep.pipeline.stages.write.shards import COUNTS, Scatter, WriteShard
 from packprep.pipeline.stages.write.table import WriteTable
 from packprep.storage.checksum import FileInfo, describe_file
-from packprep.storage.paths import Url
+from packprep.storage.paths import Url, move
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,13 +98,11 @@ def _scatter(runtime: Runtime, packed: Packed) -> list[tuple[Chunk, ...]]:
 
 
 def _write_row_counts(runtime: Runtime, writes: list[WriteShard]) -> FileInfo:
-    target = runtime.work / ROW_COUNTS
     parts = (
         np.frombuffer((runtime.work / t.name / COUNTS).read_bytes(), ROW_DTYPE) for t in writes
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        file = target if isinstance(target, Path) else Path(scratch, ROW_COUNTS)
-        write_row_counts(file, parts, sum(task.weight for task in writes))
-        if isinstance(target, Url):
-            target.upload(file)
-        return describe_file(file)
+    with draft_folder(runtime.work) as draft:
+        write_row_counts(draft / ROW_COUNTS, parts, sum(task.weight for task in writes))
+        info = describe_file(draft / ROW_COUNTS)
+        move(draft / ROW_COUNTS, runtime.work / ROW_COUNTS)
+    return info
