@@ -1,4 +1,7 @@
-"""Fast, exact sequence packing for LLM training."""
+"""Fast, exact sequence packing for LLM training.
+
+`build` packs records into a folder, `PackedArrowDataset` opens it, and `PackedLoader` batches it.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -2,7 +2,7 @@
 
 
 class PackprepError(Exception):
-    """Bad data or a failed check. The message names the place, the cause and the fix."""
+    """A mistake that you can mend. The message names the place, the cause and the fix."""
 
 
 class UsageError(PackprepError, ValueError):

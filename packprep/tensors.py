@@ -36,28 +36,23 @@ class _Movable:
 # Not a dict: trainers drop a dict's unknown keys, and the boundaries would go with them.
 @dataclass(frozen=True, kw_only=True, eq=False)
 class BatchTensors(_Movable):
-    """T tokens in S segments. Padding forms segments of its own, so every token is covered."""
+    """`PackedBatch` says what each field holds."""
 
-    input_ids: Tensor  # int64 [T]
-    labels: Tensor  # int64 [T], unshifted; -100 at segment starts, masked tokens and padding
-    position_ids: Tensor  # int64 [T], from 0 in each segment
-    cu_seqlens: Tensor  # int32 [S + 1], from 0 to T
+    input_ids: Tensor
+    labels: Tensor
+    position_ids: Tensor
+    cu_seqlens: Tensor
     max_seqlen: int
-    doc_ids: Tensor  # int64 [S], -1 for padding
-    # int64 [S], where each segment starts in its document; -1 for padding
+    doc_ids: Tensor
     doc_offsets: Tensor = None  # type: ignore[assignment]
-    desirable: Tensor | None = None  # bool [S], where the records had a KTO label
-    # The stored columns that have no field here, each [S] or [T]
+    desirable: Tensor | None = None
     columns: dict[str, Tensor] = field(default_factory=dict)
     num_targets: int
-    # Totals of the optimizer step, over all its ranks and batches. Without a loader, this batch's.
     step_targets: int
     step_segments: int
     world_size: int = 1
-    # Every real segment starts at a multiple of this, and T is one.
     align: int = 1
     static_shapes: bool = False
-    # Whether real segments come as chosen, rejected.
     pairs: bool = False
     # The columns that are [T]. Shapes cannot tell, since T may equal S.
     _per_token: frozenset[str] = frozenset()
@@ -86,15 +81,13 @@ class BatchTensors(_Movable):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PartTensors(_Movable):
-    """N tokens of a batch. Every rank's part has the same N."""
+    """`PackedPart` says what each field holds."""
 
-    input_ids: Tensor  # int64 [N]
-    position_ids: Tensor  # int64 [N], as in the whole batch
-    shift_labels: Tensor  # int64 [N], what each token predicts, or -100
-    # int64 [N], the index of each token's segment in the batch, or -1 for padding. Not the record's
-    # number, which a pair's sides and a split document's pieces share.
+    input_ids: Tensor
+    position_ids: Tensor
+    shift_labels: Tensor
     token_doc_ids: Tensor
-    cu_seqlens: Tensor  # int32, from 0 to N: where this rank's share of each segment ends
+    cu_seqlens: Tensor
     max_seqlen: int
     num_targets: int
     batch: BatchTensors

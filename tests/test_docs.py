@@ -18,16 +18,19 @@ import pytest
 
 import packprep
 from packprep.cli.main import COMMANDS, command_parser, run
-from tests.building import CHATML, TINY, tiny
+from tests.building import CHATML, TINY, hub_file, tiny
 from tests.cli.calling import flags_of
 from tests.flag_table import table_of_flags
 from tests.pages import PAGES, anchors, blocks, prose, section
-from tests.support import ROOT
+from tests.support import ROOT, shared
 
 README, REFERENCE = PAGES[0], ROOT / "docs/reference.md"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOT_RUN = [block for page in PAGES for block in blocks(page) if block.why_not_run]
-WITH_EXAMPLES = [page for page in PAGES[1:] if any(not b.why_not_run for b in blocks(page))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+WITH_EXAMPLES = [
+    page for page in PAGES[1:] if page != TUTORIAL and any(not b.why_not_run for b in blocks(page))
+]
 
 
 def run_command(line):
@@ -95,6 +98,44 @@ def test_examples_run(page, after_readme, tmp_path):
     run_page(page, shutil.copytree(after_readme[0], tmp_path / "user"))
 
 
+def test_the_tutorial_runs_on_the_real_file_and_tokenizer(tmp_path):
+    from tests.training import tiny_model
+
+    shutil.copy(shared("sft/gsm8k_test.jsonl"), tmp_path / "gsm8k.jsonl")
+    model = tiny_model(vocab_size=49152, max_position_embeddings=1024)
+    model.save_pretrained(tmp_path / MODEL)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hub_file(MODEL, file), tmp_path / MODEL)
+    names = run_page(TUTORIAL, tmp_path)
+    assert not names["model"].lm_head.weight.equal(model.lm_head.weight)
+    for member in ("input_ids", "position_ids", "labels"):
+        cells = " | ".join(map(str, getattr(names["row"], member).tolist()))
+        assert f"| `{member}` | {cells} |" in TUTORIAL.read_text()
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    trees = (ast.parse(file.read_text()) for file in (ROOT / "packprep").rglob("*.py"))
+    texts = [n.value for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant)]
+    quotes = re.findall(r"^\| `([^`]+)`", (ROOT / "docs/errors.md").read_text(), re.M)
+    assert quotes and [q for q in quotes if not any(q in str(text) for text in texts)] == []
+
+
+def test_the_layers_are_drawn_as_they_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    layers = [line for own in contracts["contracts"] for line in own.get("layers", ())]
+    page = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("## ")[0]
+    drawn = "".join(re.findall(r"```text\n(.*?)```", page, re.S)).splitlines()
+    assert [line.split("  ")[0] for line in drawn] == layers
+
+
+@pytest.mark.parametrize("name", packprep.__all__)
+def test_help_explains_every_argument(name):
+    public = getattr(packprep, name)
+    words = set(re.findall(r"\w+", public.__doc__))
+    arguments = () if name == "PackprepError" else inspect.signature(public).parameters
+    assert [a for a in arguments if a not in words and not a.startswith("_")] == []
+
+
 def test_a_wrong_sample_output_is_noticed(tmp_path):
     (tmp_path / "page.md").write_text("```console\n$ seq 3\n...\n4\n```\n")
     with pytest.raises(AssertionError, match="now prints"):
@@ -111,7 +152,7 @@ def test_examples_that_cannot_run_here_fit_the_interface(block):
             elif program == "python":
                 assert (ROOT / words[0]).is_file()
             else:
-                assert program in ("dask", "pip") or os.access(ROOT / program, os.X_OK)
+                assert program in ("curl", "dask", "pip") or os.access(ROOT / program, os.X_OK)
         return
     for node in ast.walk(ast.parse(block.code)):
         if isinstance(node, ast.Attribute) and (owner := owner_of(node)):

@@ -1,1 +1,1 @@
-"""Shards to batches."""
+"""Shards to batches: `loader` picks row ids, a `source` copies the rows, `assemble` adds labels."""

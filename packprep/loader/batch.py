@@ -29,7 +29,21 @@ from packprep.tensors import (
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PackedBatch(BatchTensors):
-    """T tokens in S segments. Padding forms segments of its own, so every token is covered."""
+    """Rows end to end: T tokens in S segments. Padding forms segments of its own.
+
+    Attributes:
+        input_ids, position_ids: int64 [T]. Positions start at 0 in each segment.
+        labels: int64 [T], unshifted; -100 at segment starts, masked tokens and padding.
+        cu_seqlens, max_seqlen: int32 [S + 1], 0 and then each segment's end; the longest segment.
+        doc_ids, doc_offsets: int64 [S], each segment's document and place in it; -1 for padding.
+        desirable: bool [S] where the records had a KTO label, or else None.
+        columns: Each column of --keep-column by name, [S] or [T]; 0 for padding.
+        num_targets: How many labels are not -100.
+        step_targets, step_segments: Totals of the optimizer step, over `world_size` ranks.
+        align: Every real segment starts at a multiple of this, and T is one.
+        static_shapes: Whether all of the loader's batches have this one's shapes.
+        pairs: Whether real segments come as chosen, rejected.
+    """
 
     def for_transformers(self, config: Any = None) -> dict[str, Any]:
         """Arguments for a transformers model. `config` adapts the positions to that model."""
@@ -62,7 +76,16 @@ class PackedBatch(BatchTensors):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PackedPart(PartTensors):
-    """N tokens of a batch. Every rank's part has the same N."""
+    """One context-parallel rank's N tokens of a batch. Every rank's part has the same N.
+
+    Attributes:
+        input_ids, position_ids: int64 [N], as in the whole batch.
+        shift_labels, num_targets: int64 [N], what each token predicts or -100; how many are not.
+        token_doc_ids: int64 [N], the index of each token's segment in the batch; -1 for padding.
+            Not the record's number, which a pair's sides and a split document's pieces share.
+        cu_seqlens, max_seqlen: Where this rank's share of each segment ends; the longest share.
+        batch, rank, world_size, layout: What it was cut from, and how.
+    """
 
     batch: PackedBatch
 
@@ -93,7 +116,7 @@ class PackedPart(PartTensors):
 
 
 def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
-    """Joins rows or batches end to end. A `collate_fn` for any DataLoader."""
+    """Joins rows or `batches` end to end. A `collate_fn` for any DataLoader."""
     if not batches or not all(isinstance(batch, PackedBatch) for batch in batches):
         raise UsageError("collate takes a list of one or more rows, such as [ds[0], ds[1]].")
     each = list(map(stored_columns, batches))

@@ -66,10 +66,12 @@ class PackedDataset(Dataset[PackedBatch]):
 
 
 class PackedArrowDataset(PackedDataset):
-    """The folder or URL that `packprep build` wrote. `ds[i]` is row i, as a batch of one row.
+    """The rows that `packprep build` wrote to `path`. `ds[i]` is row i, as a batch of one row.
 
-    With `shuffle_window`, a loader shuffles that many shards at a time instead of all rows at once.
-    Remote shards are kept in `cache_dir`, which all processes share, up to `cache_bytes`.
+    Args:
+        shuffle_window: A loader shuffles this many shards at a time, instead of all rows at once.
+        cache_dir, cache_bytes: Where a URL's shards are kept, and within what size. All processes
+            of a machine share the folder, which is ~/.cache/packprep by default.
     """
 
     def __init__(

@@ -20,11 +20,21 @@ _ROWS_PLANNED_AT_ONCE = 4096
 
 
 class PackedLoader:
-    """A step is `accumulation_steps` batches on each rank. A `for` finishes the current epoch.
+    """Yields one rank's batches of a dataset or a mix. A `for` finishes the current epoch.
 
     Only a step's total of rows decides which rows it holds; ranks and workers merely divide them.
-    With `context_parallel`, a size or a DeviceMesh, each group of ranks counts as one rank here,
-    and its members get parts of the same batches.
+
+    Args:
+        rows_per_batch, accumulation_steps: A step is this many rows times batches on each rank.
+        seed, shuffle: Each epoch has a new order, which follows from the seed.
+        rank, world_size: By default torch.distributed's. Give the data-parallel ones.
+        drop_last: Drop an incomplete last step, instead of padding it.
+        balance: Divide each step's rows so that the ranks' attention costs about the same.
+        static_shapes: Pad every batch to one shape, for torch.compile.
+        num_workers, prefetch_factor, pin_memory: As in torch's DataLoader.
+        context_parallel: A size or a DeviceMesh. Each group of ranks then counts as one rank, and
+            its members get a `PackedPart` each of the same batches.
+        layout: How those parts are cut: contiguous, ring or zigzag.
     """
 
     def __init__(
@@ -55,11 +65,8 @@ class PackedLoader:
         self._assumed_alone = world_size is None and not has_process_group()
         self.rows_per_batch = _at_least(1, "rows_per_batch", rows_per_batch)
         self.accumulation_steps = _at_least(1, "accumulation_steps", accumulation_steps)
-        self._seed, self._shuffle, self._balance = (
-            operator.index(seed),
-            bool(shuffle),
-            bool(balance),
-        )
+        self._seed = operator.index(seed)
+        self._shuffle, self._balance = bool(shuffle), bool(balance)
         self._step_rows = self.world_size * self.accumulation_steps * self.rows_per_batch
         self._least_step_rows = self._step_rows if drop_last else 1
         if len(dataset) < self._least_step_rows:

@@ -12,7 +12,7 @@ from packprep.tensors import IGNORE, shifted_labels, token_segments
 def segment_logprobs(logits: Tensor, batch: PackedBatch) -> Tensor:
     """[S]: the summed log-probability of each segment's targets; 0 for padding.
 
-    `logits` are unshifted, [T, vocabulary] or [1, T, vocabulary].
+    `logits` are the model's for `batch`, unshifted: [T, vocabulary] or [1, T, vocabulary].
     """
     tokens = len(batch.labels)
     if logits.shape[:-1] not in ((tokens,), (1, tokens)):

@@ -25,8 +25,9 @@ _MAX_ROWS = 2**31  # The interleaving multiplies two row counts in 64 bits.
 def mix(
     datasets: Sequence[PackedDataset], weights: Sequence[float], *, rows: int | None = None
 ) -> "Mixture":
-    """Each dataset supplies its weight's share of the rows.
+    """Several datasets as one, which goes wherever a dataset goes.
 
+    `weights` are shares of the rows: under [3, 1], the first dataset gives three rows in four.
     An epoch has `rows` rows; by default, just enough to show every row of every dataset.
     """
     if isinstance(datasets, PackedDataset) or not datasets:

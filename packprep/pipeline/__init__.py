@@ -1,1 +1,1 @@
-"""Records to documents to rows: the stages of a build."""
+"""Files to shards. Start at `api`, or at `stages`; docs/architecture.md draws the whole way."""

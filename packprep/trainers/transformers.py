@@ -8,7 +8,7 @@ from packprep.loader.batch import PackedBatch, collate
 
 
 def collate_for_transformers(rows: Sequence[PackedBatch], config: Any = None) -> dict[str, Any]:
-    """A `data_collator` for `transformers.Trainer`."""
+    """A `data_collator` that joins `rows`. Some models need their `config` for the positions."""
     batch = collate(rows)
     if batch.pairs or batch.desirable is not None:
         raise UsageError(
