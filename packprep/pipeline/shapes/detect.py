@@ -7,8 +7,13 @@ from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import Column
 from packprep.pipeline.options import fold
 from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter
-from packprep.pipeline.shapes.known import ID_NAMES, KNOWN_SHAPES, OTHER_TEXT_NAMES, KnownShape
-from packprep.pipeline.shapes.roles import BODY_ROLES, KINDS, ROLES
+from packprep.pipeline.shapes.known import (
+    BODY_ROLES,
+    KNOWN_SHAPES,
+    OTHER_TEXT_NAMES,
+    ROLES,
+    KnownShape,
+)
 from packprep.pipeline.shapes.survey import Survey
 
 Match = tuple[KnownShape, dict[str, str]]
@@ -55,11 +60,9 @@ class Shape:
 
 def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool = True) -> Shape:
     """The shape of `records`. Pass `columnar=False` for JSON, whose null keys are the author's."""
-    if kind not in KINDS:
-        raise UsageError(f"--kind {kind} is not one of {', '.join(KINDS)}")
     survey = Survey(records)
     named = _named_columns(survey, fields)
-    user_id = named.pop("id", None) or next(filter(survey.has, ID_NAMES), None)
+    user_id = named.pop("id", None) or survey.id_column()
     known, columns = _choose(survey, kind, named)
     labelled = "label" in columns and ("label" in named or bool(survey.values(columns["label"])))
 
@@ -73,7 +76,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     if known.kind != "text" and not structured:
         name += " (through the chat template)" if templated else " (as plain text)"
     if user_id is not None:
-        columns["id"] = survey.spelling(user_id)
+        columns["id"] = user_id
     return Shape(
         name=name,
         kind="preference" if known.paired else "chat" if templated else wanted,
@@ -94,14 +97,8 @@ def _named_columns(survey: Survey, fields: dict[str, str]) -> dict[str, str]:
             raise UsageError(f"--field {role}={column}: the role must be one of {', '.join(ROLES)}")
         if column == UNUSED and not survey.has(column):
             survey.ignored.add(fold(role))
-            continue
-        named[fold(role)] = survey.spelling(column)
-        # Optional columns may first appear later in the file, but a typing slip is likelier.
-        if not survey.has(column):
-            raise PackprepError(
-                f"--field {role}={column} names a column that the first records lack "
-                f"({survey.listing()}); name one of these"
-            )
+        else:
+            named[fold(role)] = survey.require(role, column)
     return named
 
 
@@ -113,10 +110,7 @@ def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
         if form == "string" and kind in ("auto", "text"):
             return KnownShape("text", "text", {}), {"text": WHOLE_RECORD}
 
-    fitting = [(known, _columns(known, survey, named)) for known in KNOWN_SHAPES]
-    matches = [
-        (known, cols) for known, cols in fitting if cols and _allowed(kind, known, cols, survey)
-    ]
+    matches = _matches(survey, kind, named)
     pairs = [match for match in matches if match[0].paired]
     singles = _distinct([match for match in matches if not match[0].paired])
     if pairs:
@@ -141,6 +135,11 @@ def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
     flags = "; ".join(f"{flag} for {k}" for k, flag in _FLAGS.items() if kind in ("auto", k))
     under = "" if kind == "auto" else f" under --kind {kind}"
     raise PackprepError(f"{what}{under} ({survey.listing()}). Name the columns: {flags}")
+
+
+def _matches(survey: Survey, kind: str, named: dict[str, str]) -> list[Match]:
+    fitting = [(known, _columns(known, survey, named)) for known in KNOWN_SHAPES]
+    return [(known, own) for known, own in fitting if own and _allowed(kind, known, own, survey)]
 
 
 def _columns(known: KnownShape, survey: Survey, named: dict[str, str]) -> dict[str, str] | None:
@@ -192,13 +191,7 @@ def _by_content(survey: Survey, kind: str) -> list[Match]:
         lone = kind == "text" or len(names) == 1
         common = [name for name in strings if fold(name) in OTHER_TEXT_NAMES]
         guesses = [{"text": name} for name in common or (strings if lone else [])]
-    found = []
-    for guess in guesses:
-        known = next(known for known in KNOWN_SHAPES if known.needs.keys() == guess.keys())
-        columns = _columns(known, survey, guess)
-        if columns and _allowed(kind, known, columns, survey):
-            found.append((known, columns))
-    return found
+    return [found[0] for guess in guesses if (found := _matches(survey, kind, guess))]
 
 
 def _flags(known: KnownShape, columns: dict[str, str]) -> str:

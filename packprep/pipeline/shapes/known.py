@@ -2,6 +2,24 @@
 
 from dataclasses import dataclass, field
 
+# What a column can stand for, as in --field ROLE=COLUMN
+ROLES = (
+    "text",
+    "id",
+    "messages",
+    "tools",
+    "system",
+    "history",
+    "prompt",
+    "input",
+    "completion",
+    "chosen",
+    "rejected",
+    "label",
+)
+# A record must have a value for each of these that its shape has.
+BODY_ROLES = ("messages", "prompt", "completion", "chosen", "rejected")
+
 Names = dict[str, tuple[str, ...]]
 
 

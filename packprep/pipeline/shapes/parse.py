@@ -11,8 +11,8 @@ from packprep.pipeline.shapes.completions import make_completions
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.example import Chat, Completion, Example
 from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter, might_hold
+from packprep.pipeline.shapes.known import BODY_ROLES, ROLES
 from packprep.pipeline.shapes.messages import MEDIA, refuse_media
-from packprep.pipeline.shapes.roles import BODY_ROLES, ROLES
 from packprep.pipeline.shapes.survey import as_label
 from packprep.pipeline.shapes.tools import decode_json
 from packprep.pipeline.shapes.values import read_string

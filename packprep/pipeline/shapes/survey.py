@@ -1,12 +1,15 @@
 """What the first records of a file hold in each column."""
 
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from packprep.errors import PackprepError
 from packprep.pipeline.options import fold
 from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter
+from packprep.pipeline.shapes.known import ID_NAMES
 
 _CHAT = {"messages", "json"}
 _ACCEPTS = {
@@ -36,11 +39,9 @@ def _form(value: Any) -> str:
     if isinstance(value, str):
         # CSV can hold a chat only as JSON.
         if value.startswith("[") and value.endswith("]"):
-            try:
-                inner = msgspec.json.decode(value)
-            except (ValueError, RecursionError):
-                return "string"
-            return "json" if _form(inner) == "messages" else "string"
+            with suppress(ValueError, RecursionError):
+                if _form(msgspec.json.decode(value)) == "messages":
+                    return "json"
         return "string"
     if _is_message(value) or (isinstance(value, list) and any(map(_is_message, value))):
         return "messages"
@@ -58,6 +59,7 @@ class Survey:
         """Optional roles that the user switched off."""
         self._values: dict[str, list[Any]] = {}
         self.names: dict[str, str] = {}
+        """The spelling of each folded column name."""
         for record in objects:
             for key in record:
                 self.names.setdefault(fold(key), str(key))
@@ -73,6 +75,19 @@ class Survey:
 
     def has(self, column: str) -> bool:
         return fold(column) in self.names or bool(self.values(column))
+
+    def require(self, role: str, column: str) -> str:
+        """The spelling of a column that --field names."""
+        # Optional columns may first appear later in the file, but a typing slip is likelier.
+        if not self.has(column):
+            raise PackprepError(
+                f"--field {role}={column} names a column that the first records lack "
+                f"({self.listing()}); name one of these"
+            )
+        return self.spelling(column)
+
+    def id_column(self) -> str | None:
+        return next((self.spelling(name) for name in ID_NAMES if self.has(name)), None)
 
     def form(self, column: str) -> str | None:
         """`string`, `number`, `messages`, `json` (messages in a string), `other` or None."""

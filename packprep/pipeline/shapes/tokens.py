@@ -6,7 +6,6 @@ from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.shapes.detect import Shape, detect
 from packprep.pipeline.shapes.fields import WHOLE_RECORD
-from packprep.pipeline.shapes.known import ID_NAMES
 from packprep.pipeline.shapes.survey import Survey
 
 COLUMN_NAMES = ("input_ids", "token_ids", "tokens", "ids")
@@ -35,13 +34,14 @@ def detect_any(records: list[Any], options: Options, columnar: bool) -> tuple[Sh
         other = detect(records, kind, options.fields, columnar)
     except PackprepError:
         return _shape(survey, named, columnar), None
-    if fold(column) != "input_ids" and column not in other.columns.values():
+    if column in other.columns.values():  # Ids written as a string pass for text.
+        return _shape(survey, named, columnar), None
+    if fold(column) != "input_ids":
         return other, None
-    remark = (
+    return _shape(survey, named, columnar), (
         f"holds token ids and also {other.name}. The ids are used; "
         f"pass --kind {other.kind} to tokenize the records again."
     )
-    return _shape(survey, named, columnar), None if column in other.columns.values() else remark
 
 
 def is_numbers(value: Any) -> bool:
@@ -66,15 +66,11 @@ def _ids_column(survey: Survey) -> str | None:
 
 def _shape(survey: Survey, named: dict[str, str], columnar: bool) -> Shape:
     roles = ("input_ids", *ROLES, "id")
+    columns = {}
     for role, column in named.items():
         if role not in roles:
             raise UsageError(f"--field {role}={column}: tokens have the roles {', '.join(roles)}.")
-        if not survey.has(column):
-            raise PackprepError(
-                f"--field {role}={column} names a column that the first records lack "
-                f"({survey.listing()}); name one of these"
-            )
-    columns = {role: survey.spelling(column) for role, column in named.items()}
+        columns[role] = survey.require(role, column)
     if "input_ids" not in columns:
         if (found := _ids_column(survey)) is None:
             raise PackprepError(
@@ -89,8 +85,8 @@ def _shape(survey: Survey, named: dict[str, str], columnar: bool) -> Shape:
         # A token is trained only if every mask says so.
         for index, name in enumerate(present if role not in named else ()):
             columns[f"{role} {index + 1}" if index else role] = survey.spelling(name)
-    if "id" not in columns and (user_id := next(filter(survey.has, ID_NAMES), None)):
-        columns["id"] = survey.spelling(user_id)
+    if "id" not in columns and (user_id := survey.id_column()):
+        columns["id"] = user_id
     masked = {"labels", "mask"} & columns.keys()
     name = "tokens with a loss mask" if masked else "tokens"
     return Shape(name=name, kind="tokens", columns=columns, columnar=columnar)
