@@ -6,16 +6,14 @@ from typing import Any
 
 from packprep.errors import RecordError
 from packprep.pipeline.options import fold
-from packprep.pipeline.shapes.chats import make_chats
-from packprep.pipeline.shapes.completions import make_completions
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.example import Chat, Completion, Example
+from packprep.pipeline.shapes.example import Example
 from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter, might_hold
 from packprep.pipeline.shapes.known import BODY_ROLES, ROLES
 from packprep.pipeline.shapes.messages import MEDIA, refuse_media
+from packprep.pipeline.shapes.sides import make_chats, make_completions, read_string
 from packprep.pipeline.shapes.survey import as_label
 from packprep.pipeline.shapes.tools import decode_json
-from packprep.pipeline.shapes.values import read_string
 
 _MEDIA_COLUMNS = MEDIA | {name.title() for name in MEDIA} | {name.upper() for name in MEDIA}
 
@@ -42,7 +40,6 @@ def parse(shape: Shape, record: Any) -> Example:
         for role in ("chosen", "rejected"):
             values[role] = read_string(values, role).removeprefix(prompt)
 
-    sides: tuple[Chat | Completion, ...]
     try:
         sides = make_chats(shape, values) if shape.templated else make_completions(shape, values)
     except RecursionError:
