@@ -1,9 +1,11 @@
-"""Tells control tokens that were typed in a record from those that the template wrote."""
+"""Tells control tokens that were typed in a record, the literals, from the template's own.
 
-import json
-import re
-from collections.abc import Iterable
-from itertools import groupby
+The chat is rendered again with each typed token spoiled. The two texts differ at the literals:
+
+    <user>Say <eos><eos>
+    <user>Say ~eos><eos>
+"""
+
 from typing import Any
 
 import msgspec
@@ -12,20 +14,9 @@ from packprep.errors import RecordError
 from packprep.pipeline.chat.dialect import Dialect
 from packprep.pipeline.chat.template import TemplateFailure, TextRange, Trace
 from packprep.pipeline.shapes.example import Chat
+from packprep.pipeline.tokenizing.controls import Controls
 
 to_json = msgspec.json.Encoder(enc_hook=str).encode
-
-
-def _any_of(tokens: Iterable[str]) -> str:
-    """A pattern for the longest token at a place, as a trie: some tokenizers have thousands."""
-    ordered = sorted(set(tokens))
-    if len(ordered) == 1:
-        return re.escape(ordered[0])
-    groups = groupby(filter(None, ordered), key=lambda token: token[0])
-    branches = [re.escape(head) + _any_of(t[1:] for t in group) for head, group in groups]
-    if "" in ordered:
-        return f"(?:{'|'.join(branches)})?"
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
 
 
 def _spoil(token: str) -> str:
@@ -33,42 +24,24 @@ def _spoil(token: str) -> str:
     return ("^" if token[0] == "~" else "~") + token[1:]
 
 
-class ControlTokens:
+class TypedControls(Controls):
     def __init__(self, tokens: list[str]) -> None:
-        tokens = [token for token in tokens if token.strip()]
-        self._pattern = re.compile(_any_of(tokens))
-        escaped = [json.dumps(token, ensure_ascii=False)[1:-1].encode() for token in tokens]
-        # Latin-1 maps bytes to characters one to one, so the trie can be built over bytes.
-        over_bytes = _any_of(token.decode("latin-1") for token in escaped)
-        self._in_json = re.compile(over_bytes.encode("latin-1"))
-        self._first_bytes = {token[0] for token in escaped}
-        self.first_characters = {token[0] for token in tokens}
+        super().__init__(token for token in tokens if token.strip())
+        # Latin-1 maps bytes to characters one to one, and is quicker to decode than UTF-8.
+        self._in_json = Controls(to_json(token)[1:-1].decode("latin-1") for token in self.tokens)
 
-    def find(self, text: str) -> list[TextRange]:
-        for first in self.first_characters:
-            if first in text:
-                return [match.span() for match in self._pattern.finditer(text)]
-        return []
-
-    def occur_in(self, encoded: bytes) -> bool:
-        """Whether a chat, encoded as JSON, holds any."""
-        for first in self._first_bytes:
-            if first in encoded:
-                return self._in_json.search(encoded) is not None
-        return False
+    def occur_in_json(self, encoded: bytes) -> bool:
+        return self._in_json.occur_in(encoded.decode("latin-1"))
 
     def separate(
         self, dialect: Dialect, chat: Chat, text: str, size: int
     ) -> tuple[list[TextRange], Chat, Trace]:
-        """Where typed tokens are in `text`; and the chat with them spoiled, with its render.
-
-        The two renders have equal lengths and differ at the typed tokens only.
-        """
+        """Where the literals are in `text`; and the spoiled chat, with its render."""
         found = self._compare(dialect, chat, text, size, set())
         if found is None:
             # The template acts on some, as on </think> in an answer: those are its own markup.
             answers = [m.get("content", "") for m in chat.messages if m["role"] == "assistant"]
-            typed = {token for answer in answers for token in self._pattern.findall(answer)}
+            typed = {token for answer in answers for token in self.pattern.findall(answer)}
             markup = {token for token in typed if token in dialect.template.source}
             for token in sorted(markup):
                 if self._compare(dialect, chat, text, size, markup - {token}):
@@ -105,7 +78,7 @@ class ControlTokens:
 
     def _spoiled(self, value: Any, keep: set[str]) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(lambda m: m[0] if m[0] in keep else _spoil(m[0]), value)
+            return self.pattern.sub(lambda m: m[0] if m[0] in keep else _spoil(m[0]), value)
         if isinstance(value, dict):
             return {self._spoiled(k, keep): self._spoiled(v, keep) for k, v in value.items()}
         if isinstance(value, list):

@@ -6,7 +6,7 @@ from typing import Any
 
 from packprep.errors import PackprepError, RecordError, UsageError
 from packprep.pipeline.chat.dialect import Dialect
-from packprep.pipeline.chat.literals import ControlTokens, to_json
+from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
 from packprep.pipeline.chat.stencils import Stencils
 from packprep.pipeline.chat.template import Template, TextRange
@@ -37,7 +37,7 @@ class Renderer:
                 raise UsageError(f"--template-var {name} is set for each record; leave it out")
         self._templates = templates
         self._variables = {k: v for k, v in special_tokens.items() if v is not None} | variables
-        self._control = ControlTokens(control_tokens)
+        self._control = TypedControls(control_tokens)
         self._date = date
         self._train_on = train_on
         self._finders: dict[bool, TurnFinder] = {}
@@ -78,7 +78,7 @@ class Renderer:
         trace = finder.dialect.render(chat.messages, chat.tools, size)
         text = trace.text
         literals: list[TextRange] = []
-        if self._control.occur_in(encoded):
+        if self._control.occur_in_json(encoded):
             # Turns are found in the render where no typed token can pass for the template's.
             literals, chat, trace = self._control.separate(finder.dialect, chat, text, size)
         try:

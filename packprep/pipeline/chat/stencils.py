@@ -18,7 +18,7 @@ from packprep.pipeline.chat.blanks import (
     Blanked,
     Peek,
 )
-from packprep.pipeline.chat.literals import ControlTokens, to_json
+from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
 from packprep.pipeline.chat.tracer import Tracer
 from packprep.pipeline.chat.turn_finder import TurnFinder
@@ -30,9 +30,9 @@ _MOST_KEPT = 4096
 
 
 class Stencil:
-    def __init__(self, blanked: Rendered, assumed: Assumptions, control: ControlTokens) -> None:
+    def __init__(self, blanked: Rendered, assumed: Assumptions, control: TypedControls) -> None:
         self._assumed, self._control, self._blanked = assumed, control, blanked
-        self._suspects = {part[0] for part in assumed.never_holds} | control.first_characters
+        self._suspects = {part[0] for part in assumed.never_holds} | control.prefixes.keys()
         self._parts = BLANK.split(blanked.text)
         self._order = [ord(blank) - FIRST_BLANK for blank in self._parts[1::2]]
         # A place is known by the blanks before it, and the other characters before it.
@@ -56,13 +56,13 @@ class Stencil:
 
     def _holds_markup(self, content: str) -> bool:
         holds = any(map(content.__contains__, self._assumed.never_holds))
-        return holds or bool(self._control.find(content))
+        return holds or self._control.occur_in(content)
 
 
 class Stencils:
     """For chats without tools. Whether one is used never changes a result."""
 
-    def __init__(self, finder: TurnFinder, control: ControlTokens) -> None:
+    def __init__(self, finder: TurnFinder, control: TypedControls) -> None:
         self._finder, self._control = finder, control
         template = finder.dialect.template
         self._tracer = Tracer(template.sandbox.date)
@@ -91,7 +91,7 @@ class Stencils:
         return stencil.fill(contents) if stencil else None
 
     def _make(self, roles: list[str], trainable: list[bool], train_on: str) -> Stencil | None:
-        if len(roles) > MOST_BLANKS or self._control.occur_in(to_json(roles)):
+        if len(roles) > MOST_BLANKS or self._control.occur_in_json(to_json(roles)):
             return None
         assumed = self._tracer.assumptions = Assumptions()
         messages = [{"role": role, "content": assumed.blank(i)} for i, role in enumerate(roles)]
