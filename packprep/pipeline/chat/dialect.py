@@ -1,17 +1,11 @@
 """Gives a template its messages in the form that it can read, learned from probes."""
 
 import json
+from contextlib import suppress
+from typing import Any
 
-from packprep.pipeline.chat.probes import (
-    ANSWER,
-    CALL,
-    CALLS,
-    REPLY,
-    RESULT,
-    USER,
-    Probe,
-    make_probe,
-)
+from packprep.pipeline.chat import probes
+from packprep.pipeline.chat.probes import ANSWER, CALL, CALLS, REPLY, RESULT, USER
 from packprep.pipeline.chat.template import Template, TemplateFailure, Tools, Trace
 from packprep.pipeline.shapes.example import Message
 
@@ -21,24 +15,23 @@ class Dialect:
 
     def __init__(self, template: Template, with_tools: bool) -> None:
         self.template = template
-        self.with_tools = with_tools
+        self._with_tools = with_tools
         self.typed_parts = self.string_arguments = self.needs_content = False
 
-        plain = make_probe((USER, REPLY), with_tools)
-        if plain.last(ANSWER) not in self._text(plain):
+        plain = self.probe((USER, REPLY))
+        if plain.last(ANSWER) not in plain.text:
             self.typed_parts = True
-            self.typed_parts = plain.last(ANSWER) in self._text(plain)
+            self.typed_parts = plain.last(ANSWER) in self.probe((USER, REPLY)).text
 
-        calling = make_probe((USER, CALL, RESULT, REPLY), with_tools)
-        argument = calling.last(CALLS)
-        text = self._text(calling)
-        if not text or f"{{'on': '{argument}'}}" in text:
+        calling = (USER, CALL, RESULT, REPLY)
+        called = self.probe(calling)
+        argument = called.last(CALLS)
+        if not called.text or f"{{'on': '{argument}'}}" in called.text:
             self.string_arguments = True
-            self.string_arguments = f'{{"on": "{argument}"}}' in self._text(calling)
+            self.string_arguments = f'{{"on": "{argument}"}}' in self.probe(calling).text
 
-        with_content = self._text(calling)
-        del calling.messages[1]["content"]
-        without = self._text(calling)
+        with_content = self.probe(calling).text
+        without = self.probe((USER, CALL._replace(content=None), RESULT, REPLY)).text
         self.needs_content = not without or without.count("None") > with_content.count("None")
 
     def adapt(self, messages: list[Message]) -> list[Message]:
@@ -49,15 +42,11 @@ class Dialect:
     def render(self, messages: list[Message], tools: Tools, size: int, cue: bool = False) -> Trace:
         return self.template.render(self.adapt(messages), tools, size, cue)
 
-    def attempt(self, probe: Probe, cue: bool = False) -> Trace | None:
-        try:
-            return self.render(probe.messages, probe.tools, probe.size, cue)
-        except TemplateFailure:
-            return None
-
-    def _text(self, probe: Probe) -> str:
-        trace = self.attempt(probe)
-        return trace.text if trace else ""
+    def probe(self, structure: probes.Structure, cue: bool = False) -> probes.Probe:
+        probe = probes.make_probe(structure, self._with_tools)
+        with suppress(TemplateFailure):
+            probe.trace = self.render(probe.messages, probe.tools, probe.size, cue)
+        return probe
 
     def _adapt(self, message: Message) -> Message:
         if self.needs_content and "content" not in message:
@@ -65,11 +54,10 @@ class Dialect:
         if self.typed_parts and "content" in message:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if self.string_arguments and "tool_calls" in message:
-            calls = []
-            for call in message["tool_calls"]:
-                arguments = json.dumps(
-                    call["function"]["arguments"], ensure_ascii=False, default=str
-                )
-                calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-            message = message | {"tool_calls": calls}
+            message = message | {"tool_calls": list(map(_stringified, message["tool_calls"]))}
         return message
+
+
+def _stringified(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,9 +1,13 @@
-"""Made-up chats whose every field is a unique word, which shows where a template puts it."""
+"""Made-up chats whose every field is a unique word, which shows where a template puts it.
 
+(USER, REPLY) -> <user>zq0qz<eos><assistant>zq1qz<eos>
+"""
+
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from packprep.pipeline.chat.template import Tools
+from packprep.pipeline.chat.template import Tools, Trace
 from packprep.pipeline.shapes.example import Message
 
 
@@ -50,9 +54,9 @@ class Word(NamedTuple):
     """Which assistant turn it belongs to, if any."""
 
 
-REASONING, CALLS, ANSWER = "reasoning", "tool calls", "assistant text"
-_OTHERS = {"user": "user messages", "tool": "tool results"}
-WORD_PATTERN = r"zq\d+qz"
+REASONING, CALLS, RESULTS, ANSWER = "reasoning", "tool calls", "tool results", "assistant text"
+_OTHERS = {"user": "user messages", "tool": RESULTS}
+WORD = re.compile(r"zq\d+qz")
 
 
 @dataclass
@@ -60,6 +64,12 @@ class Probe:
     messages: list[Message]
     tools: Tools
     words: list[Word]
+    trace: Trace | None = None
+    """Its render, unless the template failed on it."""
+
+    @property
+    def text(self) -> str:
+        return self.trace.text if self.trace else ""
 
     @property
     def size(self) -> int:
@@ -68,8 +78,18 @@ class Probe:
     def last(self, what: str) -> str:
         return [word.text for word in self.words if word.what == what][-1]
 
+    def reply(self, number: int) -> str:
+        """What the message loop wrote for that assistant turn, if anything."""
+        replies = self.trace.replies if self.trace else []
+        return self.text[slice(*replies[number])] if replies else ""
 
-def make_probe(structure: Structure, with_tools: bool = False) -> Probe:
+    def around(self, what: str, reply: int = -1) -> tuple[str, str] | None:
+        """That turn's text before and after the last `what`, if it is there."""
+        before, word, after = self.reply(reply).partition(self.last(what))
+        return (before, after) if word else None
+
+
+def make_probe(structure: Structure, with_tools: bool) -> Probe:
     words: list[Word] = []
 
     def word(what: str, reply: int | None = None) -> str:

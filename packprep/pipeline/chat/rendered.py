@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import chain
 
-from packprep.pipeline.chat.template import TextRange
+from packprep.pipeline.chat.template import TextRange, Turns
 from packprep.pipeline.chat.turn_finder import UnknownSpans, Verdict, merge
 from packprep.pipeline.shapes.example import Chat
 
@@ -44,10 +44,7 @@ class Rendered:
         self.places[: 2 * self.span_count], self.span_count = whole, len(whole) // 2
 
 
-def choose_turns(
-    text: str, chat: Chat, turns: list[list[TextRange]], verdict: Verdict, train_on: str
-) -> Rendered:
-    """`turns` holds the ranges of each assistant message, trainable or not."""
+def choose_turns(text: str, chat: Chat, turns: Turns, verdict: Verdict, train_on: str) -> Rendered:
     flags = zip(chat.messages, chat.trainable, strict=True)
     replies = [trainable for message, trainable in flags if message["role"] == "assistant"]
     trained = [number for number, trainable in enumerate(replies) if trainable]

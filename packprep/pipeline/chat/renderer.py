@@ -13,7 +13,6 @@ from packprep.pipeline.chat.template import Template, TextRange
 from packprep.pipeline.chat.turn_finder import TurnFinder, UnknownSpans
 from packprep.pipeline.shapes.example import Chat, Completion, Example
 
-TRAIN_ON = ("assistant", "last", "all")
 ALL_IGNORED = "--train-on all ignored: only the responses of preference data are trained"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
@@ -30,8 +29,6 @@ class Renderer:
         date: datetime.date,
         train_on: str,
     ) -> None:
-        if train_on not in TRAIN_ON:
-            raise UsageError(f"--train-on {train_on} is not one of {', '.join(TRAIN_ON)}")
         for name in _RESERVED:
             if name in variables:
                 raise UsageError(f"--template-var {name} is set for each record; leave it out")

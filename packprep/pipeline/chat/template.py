@@ -14,6 +14,8 @@ from packprep.pipeline.chat.sandbox import Sandbox
 from packprep.pipeline.shapes.example import Message
 
 TextRange = tuple[int, int]
+Turns = list[list[TextRange]]
+"""For each assistant message, trainable or not, the ranges that the model would write."""
 Tools = list[dict[str, Any]] | None
 
 

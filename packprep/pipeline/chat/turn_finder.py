@@ -9,25 +9,16 @@ from itertools import pairwise
 
 from packprep.errors import RecordError
 from packprep.pipeline.chat.dialect import Dialect
-from packprep.pipeline.chat.probes import (
-    ANSWER,
-    REASONING,
-    WORD_PATTERN,
-    Probe,
-    Structure,
-    make_probe,
-    structure_of,
-)
-from packprep.pipeline.chat.template import TemplateFailure, TextRange, Tools, Trace
-from packprep.pipeline.chat.turns import Turns, Unsure
+from packprep.pipeline.chat.message_loop import MessageLoop, Unsure
+from packprep.pipeline.chat.probes import ANSWER, REASONING, WORD, Probe, Structure, structure_of
+from packprep.pipeline.chat.template import TemplateFailure, TextRange, Tools, Trace, Turns
 from packprep.pipeline.shapes.example import Message
 
 NO_END = "no end-of-turn token after the last answer"
 TAGS_IGNORED = "generation tags ignored: they do not mark just the assistant's text"
-_WORDS = re.compile(WORD_PATTERN)
-_ENDS_IN_WORD = re.compile(rf"{WORD_PATTERN}\s*$")
+_ENDS_IN_WORD = re.compile(rf"{WORD.pattern}\s*$")
 
-Method = Callable[[Trace, list[Message], Tools, int | None], list[list[TextRange]]]
+Method = Callable[[Trace, list[Message], Tools, int | None], Turns]
 
 
 class UnknownSpans(RecordError):
@@ -47,23 +38,23 @@ class Verdict:
 class TurnFinder:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
-        self._turns = Turns(dialect)
+        self._loop = MessageLoop(dialect)
         # A verdict depends on its arguments alone, so the cache changes no result.
         self._verdict = lru_cache(maxsize=4096)(self._judge)
         self._methods: tuple[Method, ...] = (self._by_tags, self._by_loop, self._by_prefixes)
 
     def find_turns(
         self, trace: Trace, messages: list[Message], tools: Tools, size: int | None
-    ) -> tuple[list[list[TextRange]], Verdict]:
-        """The trained ranges of each assistant message. With no `size`, it renders nothing more."""
+    ) -> tuple[Turns, Verdict]:
+        """With no `size`, it does not render the chat again."""
         structure = structure_of(messages)
         doubts = []
-        for number in (0, 1, 2) if trace.tagged else (1, 2):
-            verdict = self._verdict(structure, number)
+        for method in self._methods if trace.tagged else self._methods[1:]:
+            verdict = self._verdict(structure, method)
             try:
                 if verdict.doubt:
                     raise Unsure(verdict.doubt)
-                return self._methods[number](trace, messages, tools, size), verdict
+                return method(trace, messages, tools, size), verdict
             except Unsure as doubt:
                 doubts.append(str(doubt))
         if any(a[0] == b[0] == "assistant" for a, b in pairwise(structure)):
@@ -75,28 +66,28 @@ class TurnFinder:
             "--chat-template FILE, or use --train-on all"
         )
 
-    def _by_tags(self, trace: Trace, messages: list[Message], *_: object) -> list[list[TextRange]]:
+    def _by_tags(self, trace: Trace, messages: list[Message], *_: object) -> Turns:
         count = sum(message["role"] == "assistant" for message in messages)
-        spans = merge(trace.tagged)
         if len(trace.replies) == count:
             starts = [start for start, _ in trace.replies]
-            turns: list[list[TextRange]] = [[] for _ in starts]
+            turns: Turns = [[] for _ in starts]
             for span in trace.tagged:
                 number = bisect_right(starts, span[0]) - 1
                 if number < 0:
                     raise Unsure("its generation tags mark text before the first answer")
                 turns[number].append(span)
             return turns
+        spans = merge(trace.tagged)
         if len(spans) != count:
             raise Unsure("its generation tags do not match the assistant's messages one to one")
         return [[span] for span in spans]
 
-    def _by_loop(self, trace: Trace, messages: list[Message], *_: object) -> list[list[TextRange]]:
-        return self._turns.spans(trace, messages)
+    def _by_loop(self, trace: Trace, messages: list[Message], *_: object) -> Turns:
+        return self._loop.spans(trace, messages)
 
     def _by_prefixes(
         self, trace: Trace, messages: list[Message], tools: Tools, size: int | None
-    ) -> list[list[TextRange]]:
+    ) -> Turns:
         """Renders the chat up to each turn: slow, and sure where each is a prefix of the whole."""
         if size is None:
             raise Unsure("the chat would have to be rendered again")
@@ -116,16 +107,14 @@ class TurnFinder:
             turns.append([(len(prompt), len(answered))])
         return turns
 
-    def _judge(self, structure: Structure, number: int) -> Verdict:
-        probe = make_probe(structure, self.dialect.with_tools)
-        trace = self.dialect.attempt(probe)
-        if trace is None:
+    def _judge(self, structure: Structure, method: Method) -> Verdict:
+        probe = self.dialect.probe(structure)
+        if (trace := probe.trace) is None:
             return Verdict("it fails on a test chat with the same turns")
-        method = self._methods[number]
         try:
             turns = method(trace, probe.messages, probe.tools, probe.size)
-            notes, reasoned = _check_words(probe, trace.text, turns, method == self._by_tags)
-            self._check_headers(probe, trace.text, turns, method == self._by_prefixes)
+            notes, reasoned = _check_words(probe, turns, method == self._by_tags)
+            self._check_headers(structure, trace.text, turns, method == self._by_prefixes)
         except Unsure as doubt:
             return Verdict(str(doubt))
         if structure[-1][0] == "assistant" and _ENDS_IN_WORD.search(trace.text):
@@ -135,33 +124,30 @@ class TurnFinder:
         if trace.tagged:
             notes.append(TAGS_IGNORED)
         roles = [None, *(message["role"] for message in probe.messages)]
-        befores = [roles[i] for i, role in enumerate(roles[1:]) if role == "assistant"]
-        openings = {reply: self._turns.opening(befores[reply]) for reply in sorted(reasoned)}
+        befores = [before for before, role in pairwise(roles) if role == "assistant"]
+        openings = {reply: self._loop.opening(befores[reply]) for reply in reasoned}
         shut = [reply for reply, found in openings.items() if found and found.shuts_out_reasoning]
         return Verdict(None, tuple(notes), tuple(shut))
 
     def _check_headers(
-        self, probe: Probe, text: str, turns: list[list[TextRange]], needs_cue: bool
+        self, structure: Structure, text: str, turns: Turns, needs_cue: bool
     ) -> None:
-        leads = [_WORDS.split(text[slice(*spans[0])], 1)[0] for spans in turns if spans]
+        leads = [WORD.split(text[slice(*spans[0])], 1)[0] for spans in turns if spans]
         unsafe = any("assistant" in lead.lower() for lead in leads)
         if needs_cue and any(lead.strip() for lead in leads):
-            first = next(i for i, m in enumerate(probe.messages) if m["role"] == "assistant")
-            start = Probe(probe.messages[:first], probe.tools, probe.words)
-            unsafe |= self.dialect.attempt(start) == self.dialect.attempt(start, cue=True)
+            start = structure[: [role for role, *_ in structure].index("assistant")]
+            unsafe |= self.dialect.probe(start).trace == self.dialect.probe(start, cue=True).trace
         if unsafe:
             raise Unsure("the assistant's header cannot be told from its answer")
 
 
-def _check_words(
-    probe: Probe, text: str, turns: list[list[TextRange]], tagged: bool
-) -> tuple[list[str], set[int]]:
+def _check_words(probe: Probe, turns: Turns, tagged: bool) -> tuple[list[str], set[int]]:
     """Notes on what was left out, and the turns whose reasoning was written."""
-    written = set(_WORDS.findall(text))
+    written = set(WORD.findall(probe.text))
     owners: dict[str, set[int]] = {}
     for reply, spans in enumerate(turns):
         for start, end in spans:
-            for found in _WORDS.findall(text, start, end):
+            for found in WORD.findall(probe.text, start, end):
                 owners.setdefault(found, set()).add(reply)
     replies = [message for message in probe.messages if message["role"] == "assistant"]
     notes, reasoned = [], set()

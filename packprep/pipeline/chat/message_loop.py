@@ -7,22 +7,13 @@ many templates write a turn differently once another follows it.
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from itertools import takewhile
 
+from packprep.pipeline.chat import probes
 from packprep.pipeline.chat.dialect import Dialect
-from packprep.pipeline.chat.probes import (
-    ANSWER,
-    CALL,
-    REASONING,
-    REPLY,
-    RESULT,
-    THOUGHT,
-    USER,
-    Outline,
-    Structure,
-    make_probe,
-)
-from packprep.pipeline.chat.template import TextRange, Trace
+from packprep.pipeline.chat.probes import ANSWER, CALL, REPLY, RESULT, THOUGHT, USER, Structure
+from packprep.pipeline.chat.template import TextRange, Trace, Turns
 from packprep.pipeline.shapes.example import Message
 
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
@@ -30,6 +21,8 @@ _TAGS = re.compile(_TAG)
 _NEXT_TAG = re.compile(rf"\s*(?:{_TAG})")
 _UNITS = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
 _THINKING = re.compile(r"[<\[][^<>\[\]\s]*(?:think|thought|reason)|<[^<>\s]+>thought", re.I)
+# The shortest chats that end in these roles. Any other role can stand alone.
+_LEAD_INS = {None: (), "tool": (USER, CALL, RESULT), "assistant": (USER, REPLY)}
 
 
 class Unsure(Exception):
@@ -56,10 +49,10 @@ def _before_thinking(text: str) -> str:
     return text[: found.start()] if found else text
 
 
-class Turns:
+class MessageLoop:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-        self._openings: dict[str | None, Opening | None] = {}
+        self.opening = cache(self._learn_opening)
         self._eos = dialect.template.eos
         self._watch_message_loop()
         self._stops = {
@@ -70,8 +63,7 @@ class Turns:
             self._stops["tool"] = self._learn_stop((USER, CALL, RESULT), check_end=False)
         self._result_tags = self._learn_result_tags()
 
-    def spans(self, trace: Trace, messages: list[Message]) -> list[list[TextRange]]:
-        """The trained ranges of each assistant message."""
+    def spans(self, trace: Trace, messages: list[Message]) -> Turns:
         text, replies = trace.text, iter(trace.replies)
         turns = []
         before = None
@@ -98,14 +90,8 @@ class Turns:
             raise Unsure("its loop writes more assistant turns than the chat has")
         return turns
 
-    def opening(self, before: str | None) -> Opening | None:
-        """How a turn starts after a message of the role `before`."""
-        if before not in self._openings:
-            self._openings[before] = self._learn_opening(before)
-        return self._openings[before]
-
     def _after_opening(self, text: str, start: int, end: int, before: str | None) -> int:
-        opening = self._openings.get(before) or self.opening(before)
+        opening = self.opening(before)
         if opening is None or not text.startswith(opening.header, start, end):
             raise Unsure("an assistant turn does not start with its generation prompt")
         start += len(opening.header)
@@ -116,20 +102,11 @@ class Turns:
                 start += 1
         return start
 
-    def _last_reply(self, structure: Structure, what: str = ANSWER) -> tuple[str, str] | None:
-        """What the loop writes before and after the last `what` of a probe's last reply."""
-        probe = make_probe(structure, self._dialect.with_tools)
-        trace = self._dialect.attempt(probe)
-        if trace is None or not trace.replies:
-            return None
-        lead, word, rest = trace.text[slice(*trace.replies[-1])].partition(probe.last(what))
-        return (lead, rest) if word else None
-
     def _watch_message_loop(self) -> None:
         template = self._dialect.template
         for number in range(template.loops):
             template.sandbox.watched = number
-            if self._last_reply((USER, REPLY)):
+            if self._dialect.probe((USER, REPLY)).around(ANSWER):
                 return
         template.sandbox.watched = None
 
@@ -138,29 +115,27 @@ class Turns:
 
         That is an EOS that closes the chat or, where turns have no end token, the next tag.
         """
-        probe = make_probe(structure, self._dialect.with_tools)
-        trace = self._dialect.attempt(probe)
-        if trace is None or not trace.replies:
+        probe = self._dialect.probe(structure)
+        if probe.trace is None or not probe.trace.replies:
             return ""
-        end = trace.replies[0][1]
-        rest = trace.text[end:]
+        end = probe.trace.replies[0][1]
+        turn, rest = probe.text[:end], probe.text[end:]
         if self._eos and rest.strip() == self._eos:
             return rest.rstrip()
         tag = _NEXT_TAG.match(rest)
-        if tag is None or (
-            check_end and not trace.text[:end].rstrip().endswith(probe.last(ANSWER))
-        ):
+        if tag is None or (check_end and not turn.rstrip().endswith(probe.last(ANSWER))):
             return ""
         # Some templates end every chat with the generation prompt.
         header = opening.header.strip() if (opening := self.opening("user")) else ""
         return "" if header and rest.lstrip().startswith(header) else tag.group()
 
     def _learn_opening(self, before: str | None) -> Opening | None:
-        leads: dict[str | None, Structure] = {None: (), "tool": (USER, CALL, RESULT)}
-        leads["assistant"] = (USER, REPLY)
-        lead_in = leads.get(before, (Outline(before or ""),))
-        around = self._last_reply((*lead_in, REPLY)) or self._last_reply((*lead_in, REPLY, USER))
-        cued = self._dialect.attempt(make_probe(lead_in, self._dialect.with_tools), cue=True)
+        """How a turn starts after a message of the role `before`."""
+        probe = self._dialect.probe
+        lead_in = _LEAD_INS.get(before, (probes.Outline(before or ""),))
+        around = probe((*lead_in, REPLY)).around(ANSWER)
+        around = around or probe((*lead_in, REPLY, USER)).around(ANSWER)
+        cued = probe(lead_in, cue=True).trace
         if around is None or cued is None or cued.loop_end is None:
             return None if before == "user" else self.opening("user")
         lead, cue = around[0], cued.text[cued.loop_end :]
@@ -174,23 +149,17 @@ class Turns:
         if unexplained and not header.strip():
             # The generation prompt has no header, so all that precedes the answer counts as one.
             header = _before_thinking(lead)
-        thought = self._last_reply((*lead_in, THOUGHT), REASONING)
+        thought = probe((*lead_in, THOUGHT)).around(probes.REASONING)
         opened = thought is None or thought[0].startswith(header + prefill)
         return Opening(header, prefill, bool(_THINKING.search(prefill)) and not opened)
 
     def _learn_result_tags(self) -> tuple[str, str] | None:
         """The tags around a tool's result, where it is written inside the turn that called it."""
-        probe = make_probe((USER, CALL, RESULT, REPLY), self._dialect.with_tools)
-        answered = self._dialect.attempt(probe)
-        waiting = self._dialect.attempt(make_probe((USER, CALL), self._dialect.with_tools))
-        if not (answered and answered.replies and waiting and waiting.replies):
-            return None
-        lead, word, rest = answered.text[slice(*answered.replies[0])].partition(
-            probe.last("tool results")
-        )
-        call = _shared_start(lead, waiting.text[slice(*waiting.replies[0])])
+        around = self._dialect.probe((USER, CALL, RESULT, REPLY)).around(probes.RESULTS, reply=0)
+        lead, rest = around or ("", "")
+        call = _shared_start(lead, self._dialect.probe((USER, CALL)).reply(0))
         openers, closers = _TAGS.findall(call), _TAGS.findall(rest)
-        return (openers[-1], closers[-1]) if word and openers and closers else None
+        return (openers[-1], closers[-1]) if openers and closers else None
 
 
 def _around_results(text: str, start: int, end: int, opener: str, closer: str) -> list[TextRange]:
