@@ -31,7 +31,7 @@ class GenerationTag(Extension):
 
 
 def instrument(tree: nodes.Template) -> int:
-    """Numbers the loops, makes every pass and call use up a step, and returns the loop count."""
+    """Numbers the loops, applies the sandbox's limits, and returns the loop count."""
     loops = list(tree.find_all(nodes.For))
     for number, loop in enumerate(loops):
         if isinstance(loop.target, nodes.Name):
@@ -40,6 +40,11 @@ def instrument(tree: nodes.Template) -> int:
         loop.body.insert(0, _statement("step"))
     for macro in list(tree.find_all(nodes.Macro)):
         macro.body.insert(0, _statement("step"))
+    for node in list(tree.find_all(nodes.Assign)):
+        # A value that is joined to itself again and again would fill the memory in a few steps.
+        carried = isinstance(node.target, nodes.NSRef) and not isinstance(node.node, nodes.Const)
+        if carried or node.find(nodes.Add) or node.find(nodes.Concat):
+            node.node = nodes.Filter(node.node, "_bounded", [], [], None, None, lineno=node.lineno)
     return len(loops)
 
 
@@ -66,22 +71,6 @@ class Generator(CodeGenerator):
         if frame.buffer is None:
             number = node.loop_number  # type: ignore[attr-defined]
             self.writeline(f"if environment.watched == {number}: yield {LOOP_END}")
-
-    def visit_Assign(self, node: nodes.Assign, frame: Frame) -> None:
-        # A value that is joined to itself again and again would fill the memory in a few steps.
-        carried = isinstance(node.target, nodes.NSRef) and not isinstance(node.node, nodes.Const)
-        if carried or node.find(nodes.Add) or node.find(nodes.Concat):
-            node.node = nodes.Filter(node.node, "_bounded", [], [], None, None, lineno=node.lineno)
-            node.node.set_environment(self.environment)
-        super().visit_Assign(node, frame)
-
-    def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
-        if node.name != "_bounded" or node.node is None:
-            super().visit_Filter(node, frame)
-            return
-        self.write("environment.bounded(")
-        self.visit(node.node, frame)
-        self.write(")")
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         if node.attr in DICT_ATTRIBUTES:

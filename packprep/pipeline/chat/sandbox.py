@@ -79,7 +79,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         self.date = date
         midnight = datetime.datetime(date.year, date.month, date.day)
-        self.filters["tojson"] = tojson
+        self.filters.update(tojson=tojson, _bounded=self.bounded)
         self.globals.update(
             raise_exception=_fail,
             strftime_now=lambda format: midnight.strftime(format),

@@ -22,7 +22,7 @@ _TYPE_TESTS |= {"number", "integer", "float", "boolean", "true", "false"}
 # These pass their items on, or apply operators, other filters and other tests to them.
 _BLIND_TESTS = {"==", "!=", "eq", "ne", "equalto", "in"}
 _BLIND_FILTERS = {"default", "d", "list", "first", "last", "reverse", "items", "length", "count"}
-_BLIND_FILTERS |= {"select", "reject", "selectattr", "rejectattr", "map"}
+_BLIND_FILTERS |= {"select", "reject", "selectattr", "rejectattr", "map", "_bounded"}
 _TEXT_FILTERS: dict[str, Callable[..., Any]] = {
     "trim": Blanked.strip,
     "string": lambda text: text,
