@@ -18,7 +18,7 @@ from packprep.pipeline.tokenizing.engine import EngineMismatch
 from packprep.pipeline.tokenizing.reference import Reference
 
 _SPACES = " \t\n\r"
-_PRINTED = string.ascii_letters + string.digits + string.punctuation
+PRINTED = string.ascii_letters + string.digits + string.punctuation
 # Each ASCII character is a class of its own. The others share the classes from here on.
 _OTHER, _SOLID, _ALONE = 128, 129, 130
 _CLASSES = 1024
@@ -55,7 +55,7 @@ def find_cuts(family: str, spec: dict[str, Any], reference: Reference) -> Cuts:
 def _digits(cuts: Cuts, spec: dict[str, Any], reference: Reference) -> None:
     """GPT-2's pattern never looks back, and looks ahead only from white space."""
     cuts.classes[_points(lambda c: unicodedata.category(c)[0] in "LMNPS")] = _SOLID
-    cuts.allow([*_PRINTED, _SOLID], _SPACES)
+    cuts.allow([*PRINTED, _SOLID], _SPACES)
     cuts.allow(string.ascii_letters, string.punctuation)
     cuts.allow(string.punctuation.replace("'", ""), string.ascii_letters)
     cuts.allow(range(_CLASSES), string.digits)
@@ -97,7 +97,7 @@ def _unigram(cuts: Cuts, spec: dict[str, Any], reference: Reference) -> None:
     solid = _points(lambda c: unicodedata.category(c)[0] in "LP" and normalize(c) == c != "\u0d4e")
     cuts.classes[solid] = _SOLID
     spaces = [c for c in _SPACES if normalize(f"a{c}b") == "a b"]
-    cuts.allow([*(c for c in _PRINTED if normalize(c) == c), _SOLID], spaces)
+    cuts.allow([*(c for c in PRINTED if normalize(c) == c), _SOLID], spaces)
 
 
 def _points(wanted: Callable[[str], bool]) -> list[int]:

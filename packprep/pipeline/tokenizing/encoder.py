@@ -3,7 +3,7 @@
 import numpy as np
 
 from packprep.formats.manifest import TokenizerInfo
-from packprep.pipeline.tokenizing.engine import Checked, Engine
+from packprep.pipeline.tokenizing.engine import CheckedEngine, Engine
 from packprep.pipeline.tokenizing.fast import FastEngine
 from packprep.pipeline.tokenizing.reference import Reference
 from packprep.pipeline.tokenizing.tokens import Tokens
@@ -15,12 +15,12 @@ class Encoder:
         self.reference = Reference(info.name, json)
         self._bytes = FastEngine(json, self.reference) if family in ("bytes", "digits") else None
         engine: Engine = self._bytes or self.reference
-        if family not in (None, "bytes"):
+        if family and family != "bytes":
             # Numba takes half a second to load.
             from packprep.pipeline.tokenizing.pieces import PieceEngine
 
-            engine = PieceEngine(str(family), json, self.reference, engine)
-        self._fast = Checked(engine, self.reference) if family else None
+            engine = PieceEngine(family, json, self.reference, engine)
+        self._fast = CheckedEngine(engine, self.reference) if family else None
         self._eos = info.eos_id or 0
         self.controls = self.reference.controls
         # How many tokens `frame` puts before a text.

@@ -24,7 +24,7 @@ class Engine(Protocol):
         """`parse` says whether control tokens in the texts become their ids or stay text."""
 
 
-class Checked:
+class CheckedEngine:
     """Compares an engine with the reference on hard text, then on a sample of each batch."""
 
     def __init__(self, engine: Engine, reference: Reference) -> None:

@@ -33,12 +33,8 @@ def find_tokenizer_files(name: str, templates: bool) -> dict[str, Path]:
             )
     if path.is_file():
         # Under another name the file may lie anywhere, and its neighbours are not its own.
-        beside = (
-            [path.parent / file for file in (*optional, MANIFEST)]
-            if path.name == TOKENIZER_JSON
-            else []
-        )
-        found = {str(file.relative_to(path.parent)): file for file in beside if file.is_file()}
+        beside = (*optional, MANIFEST) if path.name == TOKENIZER_JSON else ()
+        found = {file: path.parent / file for file in beside if (path.parent / file).is_file()}
         return found | {TOKENIZER_JSON: path}
     if not _HUB_NAME.fullmatch(name) or name.endswith(".json"):
         raise PackprepError(f"Tokenizer {name}: no such file or folder. {_HINT}")

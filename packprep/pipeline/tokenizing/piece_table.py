@@ -18,6 +18,12 @@ _STEP = 1 << 15
 _STEP_BYTES = 1 << 20
 
 
+def flatten(strings: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """[b"ab", b"c"] -> [97, 98, 99], [0, 2, 3]"""
+    edges = np.cumsum([0, *map(len, strings)], dtype=np.int64)
+    return np.frombuffer(b"".join(strings), np.uint8), edges
+
+
 class PieceTable:
     """When it is full it starts again from empty, since common pieces soon come back."""
 
@@ -35,10 +41,7 @@ class PieceTable:
         self._starts = np.zeros((capacity + 1, 2), np.int64)
 
     def encode(self, texts: list[str]) -> Tokens:
-        encoded = [text.encode() for text in texts]
-        edges = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        data = np.frombuffer(b"".join(encoded), np.uint8)
-        del encoded
+        data, edges = flatten([text.encode() for text in texts])
         pieces, piece_edges = np.empty(len(data), np.uint32), np.zeros_like(edges)
         while True:
             table, cuts = (self._slots, self._keys, self._starts), self._cuts

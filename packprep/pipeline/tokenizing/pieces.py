@@ -1,4 +1,7 @@
-"""Words repeat, so this engine cuts text into pieces and encodes each distinct piece once."""
+"""Words repeat, so this engine cuts text into pieces and encodes each distinct piece once.
+
+"to be, to be" -> "to" " be" "," " to" " be", of which the last is looked up
+"""
 
 import re
 from collections.abc import Callable
@@ -35,14 +38,14 @@ class PieceEngine:
         if self._prefix:
             bare = msgspec.json.encode(spec | {"added_tokens": []}).decode()
             self._unprefixed = Reference(reference.name, bare)
-        self._modes: dict[bool, _Encoding] = {}
+        self._encodings: dict[bool, _Encoding] = {}
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
-        if parse not in self._modes:
-            self._modes[parse] = self._start(parse)
-        return self._modes[parse](texts)
+        if parse not in self._encodings:
+            self._encodings[parse] = self._make_encoding(parse)
+        return self._encodings[parse](texts)
 
-    def _start(self, parse: bool) -> _Encoding:
+    def _make_encoding(self, parse: bool) -> _Encoding:
         active = self._reference.active(parse)
         slow: _Encoding = partial(self._slow.encode, parse=parse)
         # These match more than their own spelling, so a cut could fall inside one.
@@ -53,20 +56,18 @@ class PieceEngine:
             learn = self._joining(partial(self._unprefixed.encode, parse=parse))
             table = PieceTable(self._cuts, learn)
             # The text after an added token may get a prefix too.
-            return partial(
-                _except, lambda texts: table.encode(list(map(prefix, texts))), has_added, slow
-            )
+            return _diverting(lambda texts: table.encode(list(map(prefix, texts))), has_added, slow)
         if self._family == "sentencepiece":
             slow = self._joining(slow)
         if self._family == "unigram":
             model = Unigram(self._reference.tokenizer(parse))
-            slow = partial(_except, model.encode, has_added, slow)
+            slow = _diverting(model.encode, has_added, slow)
         if self._family == "digits":
             # fastokens takes 35 bytes a character of one word; the reference works in windows.
             windowed = partial(self._reference.encode, parse=parse)
-            slow = partial(_except, slow, lambda text: len(text) > 4 * WINDOW, windowed)
+            slow = _diverting(slow, lambda text: len(text) > 4 * WINDOW, windowed)
         if self._family == "wordpiece":
-            slow = partial(_shortened, slow, self._longest_word + 1, has_added)
+            slow = _shortening(slow, self._longest_word + 1, has_added)
         return PieceTable(self._cuts, slow).encode
 
     def _joining(self, encode: _Encoding) -> _Encoding:
@@ -86,29 +87,29 @@ class PieceEngine:
         return joined
 
 
-def _except(
-    encode: _Encoding, unfit: Callable[[str], bool], other: _Encoding, texts: list[str]
-) -> Tokens:
-    """The texts that are unfit for `encode` go to `other`."""
-    chosen = [index for index, text in enumerate(texts) if unfit(text)]
-    if not chosen:
-        return encode(texts)
-    apart, rest = other([texts[index] for index in chosen]), texts.copy()
-    for index in chosen:
-        rest[index] = ""
-    return encode(rest).replace({index: apart[i] for i, index in enumerate(chosen)})
+def _diverting(usual: _Encoding, unfit: Callable[[str], bool], other: _Encoding) -> _Encoding:
+    """The texts that are unfit for `usual` go to `other`."""
+
+    def encode(texts: list[str]) -> Tokens:
+        chosen = [index for index, text in enumerate(texts) if unfit(text)]
+        if not chosen:
+            return usual(texts)
+        apart, rest = other([texts[index] for index in chosen]), texts.copy()
+        for index in chosen:
+            rest[index] = ""
+        return usual(rest).replace({index: apart[i] for i, index in enumerate(chosen)})
+
+    return encode
 
 
-def _shortened(
-    encode: _Encoding, too_long: int, has_added: Callable[[str], bool], texts: list[str]
-) -> Tokens:
+def _shortening(encode: _Encoding, too_long: int, has_added: Callable[[str], bool]) -> _Encoding:
     """A word that is too long is one unknown token, and the reference cannot take it in windows."""
 
     def shorten(text: str) -> str:
         short = _ASCII_RUN.sub(lambda run: run[0][:too_long], text)
         return text if has_added(text) or has_added(short) else short
 
-    return encode([shorten(text) if len(text) > WINDOW else text for text in texts])
+    return lambda texts: encode([shorten(text) if len(text) > WINDOW else text for text in texts])
 
 
 def _take_prefix(spec: dict[str, Any]) -> Callable[[str], str] | None:

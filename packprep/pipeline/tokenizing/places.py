@@ -1,4 +1,7 @@
-"""Encodes texts, and finds the tokens at given places in them."""
+"""Encodes texts, and finds the tokens at given places in them.
+
+"Say| hel|lo"     place 3: 1 token has ended, 1 started. Place 5: 1 has ended, 2 started
+"""
 
 import unicodedata
 from collections.abc import Sequence
@@ -7,6 +10,7 @@ from itertools import chain, compress
 
 import numpy as np
 
+from packprep.formats.segments import starts_of
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.reference import Ranges
 from packprep.pipeline.tokenizing.tokens import Tokens
@@ -33,7 +37,7 @@ def encode_with_places(
         exact = np.zeros(len(texts), bool)
     else:
         found, exact = _places_by_bytes(encoder, texts, places, counts, encoder.token_bytes)
-    firsts = np.cumsum(counts) - counts
+    firsts = starts_of(counts)
     redone = {}
     for i in np.flatnonzero(~exact | np.fromiter(map(bool, literals), bool)).tolist():
         own = slice(firsts[i], firsts[i] + counts[i])

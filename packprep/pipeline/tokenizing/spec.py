@@ -15,8 +15,11 @@ from packprep.storage.checksum import checksum_of
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 # For a bare tokenizer.json, which does not say which token ends a document.
-_USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-_USUAL_BOS = ("<|begin_of_text|>", "<s>", "<bos>")
+_USUAL = {
+    "bos": ("<|begin_of_text|>", "<s>", "<bos>"),
+    "eos": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"),
+    "pad": (),
+}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -61,12 +64,11 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
     controls = {token["content"] for token in spec["added_tokens"] if token["special"]}
     by_id = {index: token for token, index in vocab.items()}
     model_config = _read(files, "config.json")
-    if MANIFEST in files and is_dataset(
-        files[MANIFEST].parent
-    ):  # It records what it was built with.
+    if MANIFEST in files and is_dataset(files[MANIFEST].parent):
+        # A dataset records what it was built with.
         built = _read(files, MANIFEST)["tokenizer"]
-        model_config = {f"{role}_token_id": built[f"{role}_id"] for role in ("bos", "eos", "pad")}
-    for role, usual in (("bos", _USUAL_BOS), ("eos", _USUAL_EOS), ("pad", ())):
+        model_config = {f"{role}_token_id": built[f"{role}_id"] for role in _USUAL}
+    for role, usual in _USUAL.items():
         ids = model_config.get(f"{role}_token_id", -1)
         stated = by_id.get(next(iter(ids), -1) if isinstance(ids, list) else ids)
         guess = next((token for token in usual if token in controls), None)
@@ -90,7 +92,7 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
         hash=checksum_of(merged),
         vocab_hash=vocab_hash(vocab),
         vocab_size=max(by_id) + 1,
-        **{f"{r}_id": vocab.get(named[f"{r}_token"]) for r in ("bos", "eos", "pad")},  # type: ignore[arg-type]
+        **{f"{r}_id": vocab.get(named[f"{r}_token"]) for r in _USUAL},  # type: ignore[arg-type]
     )
     return TokenizerSpec(
         info=info,

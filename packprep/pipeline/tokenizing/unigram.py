@@ -5,7 +5,6 @@ and the reference spends nearly all of its time in this search.
 """
 
 import re
-import string
 from collections.abc import Iterator
 
 import msgspec
@@ -14,6 +13,8 @@ from tokenizers import Tokenizer
 
 from packprep.jit import kernel
 from packprep.pipeline.tokenizing.allowlist import METASPACE
+from packprep.pipeline.tokenizing.cuts import PRINTED
+from packprep.pipeline.tokenizing.piece_table import flatten
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 _UNKNOWN_PENALTY = 10.0
@@ -31,15 +32,14 @@ class Unigram:
         model = msgspec.json.decode(tokenizer.model.__getstate__())
         self._scores = np.array([score for _, score in model["vocab"]], np.float64)
         self._unknown = model["unk_id"]
-        data, edges = _flatten([piece.encode() for piece, _ in model["vocab"]])
+        data, edges = flatten([piece.encode() for piece, _ in model["vocab"]])
         self._longest = int(np.diff(edges).max(initial=4))
         size = 1 << (2 * len(data)).bit_length()
         self._steps, self._ids = np.zeros(size, np.int64), np.full(size, -1, np.int32)
         _fill_trie(data, edges, self._steps, self._ids)
         self._normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         self._split = tokenizer.pre_tokenizer.pre_tokenize_str
-        printed = string.ascii_letters + string.digits + string.punctuation
-        kept = "".join(c for c in printed if self._normalize(c) == c)
+        kept = "".join(c for c in PRINTED if self._normalize(c) == c)
         self._plain = re.compile(f"([ \t\n\r]{{1,64}})([{re.escape(kept)}]+)").fullmatch
         self._leads: dict[str, list[bytes]] = {}
 
@@ -64,7 +64,7 @@ class Unigram:
             else:
                 words += self._words(text)
             edges.append(len(words))
-        return *_flatten(words), edges
+        return *flatten(words), edges
 
     def _words(self, text: str) -> list[bytes]:
         return [word.encode() for word, _ in self._split(self._normalize(text))]
@@ -98,10 +98,6 @@ class Unigram:
         *words, last = self._words(spaces + "a")
         self._leads[spaces] = [*words, last.removesuffix(b"a")]
         return self._leads[spaces]
-
-
-def _flatten(encoded: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    return np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)])
 
 
 @kernel

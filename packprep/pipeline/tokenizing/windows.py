@@ -25,15 +25,15 @@ class _Window:
 
 def encode_in_windows(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray]:
     """The ids and the character offsets that encoding `text` whole would give."""
-    tokens = np.concatenate(list(_pieces(tokenizer, text)))
+    tokens = np.concatenate(list(_stretches(tokenizer, text)))
     return tokens[:, 0], tokens[:, 1:]
 
 
 def ids_in_windows(tokenizer: Tokenizer, text: str) -> np.ndarray:
-    return np.concatenate([piece[:, 0].copy() for piece in _pieces(tokenizer, text)])
+    return np.concatenate([tokens[:, 0].copy() for tokens in _stretches(tokenizer, text)])
 
 
-def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[np.ndarray]:
+def _stretches(tokenizer: Tokenizer, text: str) -> Iterator[np.ndarray]:
     anywhere = type(tokenizer.model).__name__ == "BPE"
     start, first, window = 0, 0, _encode(tokenizer, text, 0, WINDOW)
     while window.stop < len(text):
