@@ -37,18 +37,22 @@ KERNELS = {
     ),
 }
 
+Dims = tuple[int, int]  # The head sizes of the keys and of the values
+
 # Each imported kernel and its parameters' names. A plain dict, as torch.compile must read it.
 _loaded: dict[str, tuple[Callable[..., Any] | None, tuple[str, ...]]] = {}
 
 
+def optional_arguments(options: AttentionOptions) -> dict[str, Any]:
+    """Of the arguments that only some kernels take, those that are asked for."""
+    own = {"window_size": options.window, "softcap": options.softcap, "dropout_p": options.dropout}
+    return {parameter: value for parameter, value in own.items() if value}
+
+
 def obstacle(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    dims: tuple[int, int],
-    options: AttentionOptions,
+    name: str, device: torch.device, dtype: torch.dtype, dims: Dims, needed: tuple[str, ...]
 ) -> str | None:
-    """Why the kernel cannot serve this call, or None. `dims` are the key and value head sizes."""
+    """Why the kernel cannot serve this call, or None."""
     kernel, capability = KERNELS[name], _capability(device)
     if capability is None:
         return f"it needs a CUDA device, and the tensors are on {device}"
@@ -63,15 +67,8 @@ def obstacle(
     function, parameters = _loaded[name]
     if function is None:
         return f"it needs {kernel.package}, which cannot be imported"
-    wanted = {
-        "window_size": options.window,
-        "softcap": options.softcap,
-        "dropout_p": options.dropout,
-    }
-    for parameter, value in wanted.items():
-        if value and parameter not in parameters:
-            return f"it has no {parameter} option"
-    return None
+    lacking = [parameter for parameter in needed if parameter not in parameters]
+    return f"it has no {lacking[0]} option" if lacking else None
 
 
 def run_kernel(
@@ -89,9 +86,9 @@ def run_kernel(
     unbounded = None if name == "flash4" else -1
     left = unbounded if options.window is None else options.window - 1
     window = (left, 0 if options.causal else left)
-    extra: dict[str, Any] = {}
 
     if name == "torch":
+        extra: dict[str, Any] = {}
         if "enable_gqa" in parameters:
             extra["enable_gqa"] = q.shape[1] != k.shape[1]
         else:
@@ -105,12 +102,9 @@ def run_kernel(
             q, k, v, cu_seq_q=cu_seqlens, cu_seq_k=cu_seqlens, max_q=longest, max_k=longest, **extra
         )
 
+    extra = optional_arguments(options)
     if options.window is not None:
         extra["window_size"] = window
-    if options.softcap:
-        extra["softcap"] = options.softcap
-    if options.dropout:
-        extra["dropout_p"] = options.dropout
     output = function(
         q,
         k,

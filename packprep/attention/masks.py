@@ -1,6 +1,5 @@
 """A batch's boundaries in the forms that other attention kernels take."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,11 +40,20 @@ def flex_block_mask(segments: Tensor, causal: bool, window: int | None) -> Any:
     touched = (low[:, None] <= high) & (high[:, None] >= low) & (least < reach) & (most >= -ahead)
     whole = (low == high) & (last - first == _FLEX_BLOCK - 1)
     full = whole[:, None] & whole & (low[:, None] == low) & (most < reach) & (least >= -ahead)
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        result = segments[query] == segments[key]
+        if causal:
+            result = result & (query >= key)
+        if window is not None:
+            result = result & (query - key < window) & (key - query < window)
+        return result
+
     return BlockMask.from_kv_blocks(
         *_listed(touched & ~full),
         *_listed(full),
         BLOCK_SIZE=_FLEX_BLOCK,
-        mask_mod=_visible(segments, causal, window),
+        mask_mod=visible,
         seq_lengths=(tokens, tokens),
     )
 
@@ -61,18 +69,6 @@ def xformers_bias(cu_seqlens: Tensor, causal: bool, window: int | None) -> Any:
     if window is not None:
         return bias.make_local_attention(window)
     return bias.make_causal() if causal else bias
-
-
-def _visible(segments: Tensor, causal: bool, window: int | None) -> Callable[..., Tensor]:
-    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        result = segments[query] == segments[key]
-        if causal:
-            result = result & (query >= key)
-        if window is not None:
-            result = result & (query - key < window) & (key - query < window)
-        return result
-
-    return visible
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,9 @@
 """Attention within segments, on the best kernel that can serve the call."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from packprep.attention.kernels import KERNELS, obstacle, run_kernel
+from packprep.attention.kernels import KERNELS, Dims, obstacle, optional_arguments, run_kernel
 from packprep.attention.masks import check_window
 from packprep.attention.segment_sdpa import AttentionOptions, segment_sdpa
 from packprep.errors import UsageError
@@ -36,7 +34,7 @@ def varlen_attention(
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     options = AttentionOptions(causal, scale, window, softcap or None, dropout)
     dims = (k.shape[2], v.shape[2])
-    name = _choose(backend, q.device, dtype, dims, window is not None, bool(softcap), dropout > 0)
+    name = _choose(backend, q.device, dtype, dims, tuple(optional_arguments(options)))
     if name == "sdpa":
         return segment_sdpa(q, k, v, cu_seqlens, options)
     return run_kernel(name, q, k, v, cu_seqlens.to(q.device, torch.int32), max_seqlen, options)
@@ -46,24 +44,22 @@ def attention_backend(
     q: Tensor, *, window: int | None = None, softcap: float | None = None, dropout: float = 0.0
 ) -> str:
     """The backend that `varlen_attention` picks for such queries and options."""
-    dims = (q.shape[-1], q.shape[-1])
-    wanted = (window is not None, bool(softcap), dropout > 0)
-    return _choose("auto", q.device, compute_dtype(q), dims, *wanted)
+    needed = optional_arguments(AttentionOptions(window=window, softcap=softcap, dropout=dropout))
+    return _choose("auto", q.device, compute_dtype(q), (q.shape[-1], q.shape[-1]), tuple(needed))
 
 
 @torch.compiler.assume_constant_result
 def _choose(
-    backend: str, device: torch.device, dtype: torch.dtype, dims: tuple[int, int], *wanted: Any
+    backend: str, device: torch.device, dtype: torch.dtype, dims: Dims, needed: tuple[str, ...]
 ) -> str:
-    options = AttentionOptions(True, None, *wanted)
     if backend == "auto":
-        usable = (name for name in KERNELS if not obstacle(name, device, dtype, dims, options))
+        usable = (name for name in KERNELS if not obstacle(name, device, dtype, dims, needed))
         return next(usable, "sdpa")
     if backend != "sdpa":
         if backend not in KERNELS:
             names = ", ".join(["auto", *sorted(KERNELS), "sdpa"])
             raise UsageError(f"There is no attention backend {backend!r}. Choose from: {names}.")
-        if reason := obstacle(backend, device, dtype, dims, options):
+        if reason := obstacle(backend, device, dtype, dims, needed):
             raise UsageError(f"The {backend} backend cannot run: {reason}. Use backend='auto'.")
     return backend
 
