@@ -68,18 +68,23 @@ def _attend(
             "nn.DataParallel, which Trainer uses when one process sees several GPUs, cuts a packed "
             "batch's boundaries apart. Use torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
-    if obstacle := _obstacle(query, key, attention_mask, request):
-        if cu_seqlens is not None:
-            raise _refusal(f"a packed batch with {obstacle}")
-        if options.get("softcap"):
-            raise _refusal(f"soft-capped scores with {obstacle}")
-        return _sdpa(module, query, key, value, attention_mask, dropout, scaling, options)
+    softcap, positions = options.get("softcap"), options.get("position_ids")
+    obstacle = _obstacle(query, key, attention_mask, request)
+    if obstacle and cu_seqlens is not None:
+        raise _refusal(f"a packed batch with {obstacle}")
+    if obstacle and softcap:
+        raise _refusal(f"soft-capped scores with {obstacle}")
+    # Generation and padded batches go to transformers' own backend, so one model serves all. So
+    # does a model that keeps its positions to itself, since its mask may know the boundaries.
+    if obstacle or (cu_seqlens is None and positions is None and not softcap):
+        from transformers import AttentionInterface, AttentionMaskInterface
+
+        mask = AttentionMaskInterface()["sdpa"](**request) if unbuilt else attention_mask
+        sdpa = AttentionInterface()["sdpa"]
+        return sdpa(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
 
     if cu_seqlens is None:
-        if options.get("position_ids") is None and not options.get("softcap"):
-            # The model kept its positions to itself, but its mask may know the boundaries.
-            return _sdpa(module, query, key, value, attention_mask, dropout, scaling, options)
-        cu_seqlens, longest = _boundaries(query, options.get("position_ids")), None
+        cu_seqlens, longest = _boundaries(query, positions), None
     if longest is None:
         longest = int(cu_seqlens.diff().max())
     causal = options.get("is_causal")
@@ -89,7 +94,7 @@ def _attend(
         "causal": causal,
         "scale": scaling,
         "window": _window(options.get("sliding_window"), request, causal, longest),
-        "softcap": options.get("softcap"),
+        "softcap": softcap,
         "dropout": dropout,
     }
     if in_model:
@@ -130,25 +135,6 @@ def _window(stated: Any, request: dict[str, Any], causal: bool, longest: int) ->
     if size == getattr(request.get("config"), "attention_chunk_size", None):
         raise _refusal(f"chunked attention over segments longer than {size:,} tokens")
     return size if causal else size + 1
-
-
-def _sdpa(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    dropout: float,
-    scaling: float | None,
-    options: dict[str, Any],
-) -> tuple[Tensor, None]:
-    """Generation and padded batches go to transformers' own backend, so one model serves all."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    if isinstance(mask, UnbuiltPackprepMask):
-        mask = AttentionMaskInterface()["sdpa"](**mask.request)
-    sdpa = AttentionInterface()["sdpa"]
-    return sdpa(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
 
 
 def _refusal(feature: str) -> UsageError:

@@ -7,7 +7,7 @@ from packprep.tensors import BatchTensors, pad_to_multiple
 
 
 def ulysses_inputs(batch: BatchTensors, world_size: int) -> dict[str, Tensor]:
+    segment_multiple("contiguous", world_size)  # Refuses a size below 1.
     # DeepSpeed cuts every tensor along its second axis, so positions alone mark the boundaries.
-    segment_multiple("contiguous", world_size)
     whole = pad_to_multiple(batch, world_size)
     return {name: getattr(whole, name)[None] for name in ("input_ids", "position_ids", "labels")}

@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from packprep.adapters.transformers_attention import register_attention
 from packprep.errors import PackprepError
 
 
 def load_model(name: str, attention: str | None, dtype: str) -> Any:
-    import transformers
-
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise PackprepError(f"{name}: no such folder. Give a model's folder or Hub name.")
     register_attention()
@@ -30,8 +29,6 @@ def load_model(name: str, attention: str | None, dtype: str) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    import transformers
-
     if config.is_encoder_decoder:
         raise ValueError("packed rows do not suit an encoder-decoder")
     kind = type(config)
