@@ -1,6 +1,6 @@
 """Items grouped by length. Searches see only this, so they do not grow with the corpus."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,9 +19,6 @@ class Problem:
     @property
     def total(self) -> int:
         return int(self.sizes @ self.counts)
-
-    def with_counts(self, counts: Ints) -> "Problem":
-        return replace(self, counts=counts)
 
 
 def group_by_length(lengths: Ints, capacity: int, max_items: int) -> tuple[Problem, Indices]:

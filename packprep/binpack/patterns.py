@@ -51,12 +51,12 @@ def fill_patterns(patterns: Patterns, counts: Ints, items: Indices, seed: int) -
     order, row_offsets = np.empty(len(items), np.int64), np.zeros(len(rows) + 1, np.int64)
     slots = np.repeat(patterns.kinds.astype(np.uint32), patterns.copies)
     first_slot = offsets_of(patterns.copies)[patterns.offsets]
-    _deal(rows, first_slot, slots, first_of_kind, items, order, row_offsets)
+    _place_items(rows, first_slot, slots, first_of_kind, items, order, row_offsets)
     return order, row_offsets
 
 
 @kernel
-def _deal(
+def _place_items(
     rows: Indices,
     first_slot: Ints,
     slots: Indices,

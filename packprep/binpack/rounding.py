@@ -9,7 +9,7 @@ from packprep.jit import Ints, kernel, offsets_of
 SIZE, LEFT, IN_ROW, NEXT = range(4)
 
 
-def follow(problem: Problem, columns: Ints, place_sizes: Ints, wanted: Ints) -> Patterns:
+def fill_places(problem: Problem, columns: Ints, place_sizes: Ints, wanted: Ints) -> Patterns:
     """At most `wanted[p]` rows, each with `columns[p, k]` places of `place_sizes[k]`.
 
     A place takes the longest item that fits in it and in what earlier places left unused. That wins
@@ -24,13 +24,13 @@ def follow(problem: Problem, columns: Ints, place_sizes: Ints, wanted: Ints) -> 
     stock[:, NEXT] = np.arange(len(stock))
 
     repeats, offsets, kinds = (np.zeros(problem.counts.sum() + 1, np.int64) for _ in range(3))
-    made = _follow(stock, problem.max_items, *plan, repeats, offsets, kinds)
+    made = _fill_places(stock, problem.max_items, *plan, repeats, offsets, kinds)
     end = offsets[made]
     return Patterns(repeats[:made], offsets[: made + 1], kinds[:end], np.ones(end, np.int64))
 
 
 @kernel
-def _follow(
+def _fill_places(
     stock: Ints,
     max_items: int,
     wanted: Ints,

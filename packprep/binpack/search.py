@@ -16,7 +16,7 @@ from packprep.binpack.histogram import Problem
 from packprep.binpack.knapsack import Knapsack, layers_for
 from packprep.binpack.patterns import Patterns
 from packprep.binpack.proof import priced_bound
-from packprep.binpack.rounding import follow
+from packprep.binpack.rounding import fill_places
 from packprep.binpack.simplex import relax
 from packprep.jit import Floats, Ints, offsets_of
 
@@ -109,10 +109,10 @@ def _round_programs(problem: Problem, best: _Best) -> None:
         if not best.gap or (exact and solution.estimate > rows_to_beat):
             return
 
-        wanted = _whole_rows(solution.amounts, 1.0 if exact else _COARSE_SHARE)
-        rows = follow(rest, solution.columns, place_sizes, wanted)
+        wanted = _round_amounts(solution.amounts, 1.0 if exact else _COARSE_SHARE)
+        rows = fill_places(rest, solution.columns, place_sizes, wanted)
         fixed += rows
-        rest = rest.with_counts(rest.counts - rows.counts(len(rest.sizes)))
+        rest = replace(rest, counts=rest.counts - rows.counts(len(rest.sizes)))
         best.offer(fixed + best_fit(rest))
 
 
@@ -133,7 +133,7 @@ def _coarse_program(problem: Problem, steps: int) -> tuple[Knapsack, Ints, bool]
     return Knapsack(widths, cells, problem.max_items), counts, exact
 
 
-def _whole_rows(amounts: Floats, share: float) -> Ints:
+def _round_amounts(amounts: Floats, share: float) -> Ints:
     """Rounds down, and where that leaves little, rounds the largest fractions up."""
     rows = (amounts * share + 1e-3).astype(np.int64)
     planned = int(np.cumsum(amounts)[-1])  # Unlike sum, cumsum adds in one order everywhere.

@@ -143,7 +143,7 @@ def _matches(outline: str, prefix: str, never: set[str]) -> bool:
     return len(outline) >= len(prefix)
 
 
-class Length(Opaque):
+class BlankedLength(Opaque):
     """The length of a text with blanks: enough to tell that it is not empty."""
 
     def __bool__(self) -> bool:  # type: ignore[override]

@@ -48,7 +48,7 @@ def instrument(tree: nodes.Template) -> int:
     return len(loops)
 
 
-class Generator(CodeGenerator):
+class MarkingGenerator(CodeGenerator):
     """Adds the marks and limits, and reads keys of plain dicts without a call to the sandbox."""
 
     def visit_ExprStmt(self, node: nodes.ExprStmt, frame: Frame) -> None:

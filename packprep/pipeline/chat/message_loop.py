@@ -132,7 +132,7 @@ class MessageLoop:
     def _learn_opening(self, before: str | None) -> Opening | None:
         """How a turn starts after a message of the role `before`."""
         probe = self._dialect.probe
-        lead_in = _LEAD_INS.get(before, (probes.Outline(before or ""),))
+        lead_in = _LEAD_INS.get(before, (probes.Skeleton(before or ""),))
         around = probe((*lead_in, REPLY)).around(ANSWER)
         around = around or probe((*lead_in, REPLY, USER)).around(ANSWER)
         cued = probe(lead_in, cue=True).trace

@@ -11,7 +11,7 @@ from packprep.pipeline.chat.template import Tools, Trace
 from packprep.pipeline.shapes.example import Message
 
 
-class Outline(NamedTuple):
+class Skeleton(NamedTuple):
     """A message without its words: what a template's branches usually depend on."""
 
     role: str
@@ -22,28 +22,28 @@ class Outline(NamedTuple):
     calls: int = 0
 
 
-SYSTEM, USER, REPLY, RESULT = (Outline(role) for role in ("system", "user", "assistant", "tool"))
-CALL = Outline("assistant", content=False, calls=1)
-THOUGHT = Outline("assistant", reasoning=True)
+SYSTEM, USER, REPLY, RESULT = (Skeleton(role) for role in ("system", "user", "assistant", "tool"))
+CALL = Skeleton("assistant", content=False, calls=1)
+THOUGHT = Skeleton("assistant", reasoning=True)
 
 Structure = tuple[Any, ...]
-"""Per message, an Outline or a plain tuple equal to one."""
+"""Per message, a Skeleton or a plain tuple equal to one."""
 
-_PLAIN = {outline.role: outline for outline in (SYSTEM, USER, REPLY, RESULT)}
+_PLAIN = {plain.role: plain for plain in (SYSTEM, USER, REPLY, RESULT)}
 
 
 def structure_of(messages: list[Message]) -> Structure:
-    outlines: list[Any] = []
+    skeletons: list[Any] = []
     for message in messages:
         role, content = message["role"], message.get("content")
         inline = role == "assistant" and content is not None and "</think>" in content
         if content and not inline and len(message) == 2 and role in _PLAIN:
-            outlines.append(_PLAIN[role])
+            skeletons.append(_PLAIN[role])
         else:
             filled = None if content is None else bool(content)
             calls = len(message.get("tool_calls", ()))
-            outlines.append((role, filled, "reasoning_content" in message, inline, calls))
-    return tuple(outlines)
+            skeletons.append((role, filled, "reasoning_content" in message, inline, calls))
+    return tuple(skeletons)
 
 
 class Word(NamedTuple):

@@ -12,7 +12,7 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from packprep.pipeline.chat.compiler import DICT_ATTRIBUTES, GenerationTag, Generator
+from packprep.pipeline.chat.compiler import DICT_ATTRIBUTES, GenerationTag, MarkingGenerator
 from packprep.pipeline.chat.tojson import tojson
 
 BASE_LIMIT = 1_000_000
@@ -70,7 +70,7 @@ class _DictMaker:
 class Sandbox(ImmutableSandboxedEnvironment):
     """Holds the limits of the render in progress, so one instance serves one thread."""
 
-    code_generator_class = Generator
+    code_generator_class = MarkingGenerator
     intercepted_binops = frozenset(("*", "**"))
 
     def __init__(self, date: datetime.date) -> None:
@@ -88,13 +88,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         # The same input must give the same text.
         del self.filters["random"], self.globals["lipsum"]
+        # The number of the loop whose passes are marked
         self.watched: int | None = None
-        self.allow(0, 0)
+        self.set_limits(0, 0)
 
     def load(self, code: CodeType) -> Render:
         return self.template_class.from_code(self, code, {}).root_render_func
 
-    def allow(self, size: int, messages: int) -> None:
+    def set_limits(self, size: int, messages: int) -> None:
         """Sets the limits for one render of a chat of `size` bytes."""
         self.limit = BASE_LIMIT + GROWTH_LIMIT * size
         # Some templates look through all messages at each message.

@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 from packprep.errors import RecordError
+from packprep.pipeline.chat.blank_sandbox import BlankSandbox
 from packprep.pipeline.chat.blanks import (
     BLANK,
     FIRST_BLANK,
@@ -20,7 +21,6 @@ from packprep.pipeline.chat.blanks import (
 )
 from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
-from packprep.pipeline.chat.tracer import Tracer
 from packprep.pipeline.chat.turn_finder import TurnFinder
 from packprep.pipeline.shapes.example import Chat
 
@@ -65,8 +65,8 @@ class Stencils:
     def __init__(self, finder: TurnFinder, control: TypedControls) -> None:
         self._finder, self._control = finder, control
         template = finder.dialect.template
-        self._tracer = Tracer(template.sandbox.date)
-        self._template = template.copy_into(self._tracer)
+        self._sandbox = BlankSandbox(template.sandbox.date)
+        self._template = template.copy_into(self._sandbox)
         self._stencils: dict[tuple[Any, ...], Stencil | None] = {}
         self._seen: Counter[tuple[Any, ...]] = Counter()
 
@@ -93,7 +93,7 @@ class Stencils:
     def _make(self, roles: list[str], trainable: list[bool], train_on: str) -> Stencil | None:
         if len(roles) > MOST_BLANKS or self._control.occur_in_json(to_json(roles)):
             return None
-        assumed = self._tracer.assumptions = Assumptions()
+        assumed = self._sandbox.assumptions = Assumptions()
         messages = [{"role": role, "content": assumed.blank(i)} for i, role in enumerate(roles)]
         try:
             trace = self._template.render(self._finder.dialect.adapt(messages), None, 0)

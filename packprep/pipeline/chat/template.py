@@ -63,7 +63,7 @@ class Template:
 
     def render(self, messages: list[Message], tools: Tools, size: int, cue: bool = False) -> Trace:
         """`size` is the chat's in bytes, for the limits. `cue` adds the generation prompt."""
-        self.sandbox.allow(size, len(messages))
+        self.sandbox.set_limits(size, len(messages))
         limit = self.sandbox.limit
         variables = self._variables.copy()
         variables["messages"] = messages

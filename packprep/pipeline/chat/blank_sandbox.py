@@ -13,7 +13,14 @@ from jinja2 import Environment, Undefined, pass_eval_context
 from jinja2.nodes import EvalContext
 from jinja2.runtime import Context
 
-from packprep.pipeline.chat.blanks import Assumptions, Blanked, Length, Opaque, Peek, outline_of
+from packprep.pipeline.chat.blanks import (
+    Assumptions,
+    Blanked,
+    BlankedLength,
+    Opaque,
+    Peek,
+    outline_of,
+)
 from packprep.pipeline.chat.sandbox import Render, Sandbox
 
 _METHODS = ("strip", "lstrip", "rstrip", "split", "replace", "startswith", "endswith")
@@ -26,7 +33,7 @@ _BLIND_FILTERS |= {"select", "reject", "selectattr", "rejectattr", "map", "_boun
 _TEXT_FILTERS: dict[str, Callable[..., Any]] = {
     "trim": Blanked.strip,
     "string": lambda text: text,
-    "length": lambda text: Length(),
+    "length": lambda text: BlankedLength(),
 }
 _BLANKLESS = (str, int, float, type(None), Undefined, Environment, Context, EvalContext)
 
@@ -56,7 +63,7 @@ def _test_type(test: Any, text: Blanked) -> Any:
     return test(text.outline)
 
 
-class Tracer(Sandbox):
+class BlankSandbox(Sandbox):
     def __init__(self, date: datetime.date) -> None:
         super().__init__(date)
         self.assumptions = Assumptions()
