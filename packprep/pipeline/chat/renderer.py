@@ -1,7 +1,7 @@
 """An example to its text and trained character ranges."""
 
 import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from packprep.errors import PackprepError, RecordError, UsageError
@@ -37,7 +37,7 @@ class Renderer:
         self._control = TypedControls(control_tokens)
         self._date = date
         self._train_on = train_on
-        self._finders: dict[bool, TurnFinder] = {}
+        self._finder = cache(self._make_finder)
 
     def render(self, example: Example) -> list[Rendered]:
         train_on = self._train_on
@@ -66,7 +66,7 @@ class Renderer:
         return rendered
 
     def _chat(self, chat: Chat, train_on: str) -> Rendered:
-        finder = self._finder(chat.tools is not None)
+        finder = self._finder(with_tools=chat.tools is not None)
         try:
             encoded = to_json((chat.messages, chat.tools))
         except (ValueError, TypeError, RecursionError) as error:
@@ -93,9 +93,7 @@ class Renderer:
     def _stencils(self) -> Stencils:
         return Stencils(self._finder(with_tools=False), self._control)
 
-    def _finder(self, with_tools: bool) -> TurnFinder:
-        if with_tools in self._finders:
-            return self._finders[with_tools]
+    def _make_finder(self, with_tools: bool) -> TurnFinder:
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             others = (
@@ -108,5 +106,4 @@ class Renderer:
                 "made of strings can be joined as plain text with --kind completion"
             )
         template = Template(self._templates[name], self._variables, self._date)
-        self._finders[with_tools] = TurnFinder(Dialect(template, with_tools))
-        return self._finders[with_tools]
+        return TurnFinder(Dialect(template, with_tools))
