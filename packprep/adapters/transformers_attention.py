@@ -25,7 +25,10 @@ _REFUSED = {
 
 
 def register_attention() -> None:
-    """Makes `attn_implementation="packprep"` available to transformers models."""
+    """Makes `attn_implementation="packprep"` available to transformers models.
+
+    Call it before loading one. Its layers then run `varlen_attention` on packed batches.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, _attend)

@@ -23,10 +23,16 @@ def varlen_attention(
     dropout: float = 0.0,
     backend: str = "auto",
 ) -> Tensor:
-    """Each token attends within its own segment. Tensors are [T, heads, dim].
+    """Each token attends within its own segment. Returns [T, q's heads, v's dim].
 
-    `k` and `v` may have fewer heads than `q`. With `window`, a token sees those fewer than
-    `window` places from it. `backend` is auto, flash2, flash3, flash4, torch or sdpa.
+    q, k, v: [T, heads, dim], with no batch axis. `k` and `v` may have fewer heads than `q`.
+    cu_seqlens, max_seqlen: 0 and then the end of each segment, up to T; the longest's length.
+    causal: whether a token sees only itself and earlier ones.
+    scale: multiplies the scores; by default, dim ** -0.5.
+    window: a token sees only those fewer than this many places from it.
+    softcap: each score becomes softcap * tanh(score / softcap).
+    dropout: the share of attention weights that is dropped. Pass 0 outside training.
+    backend: flash2, flash3, flash4, torch or sdpa; or auto, for the best that can serve the call.
     """
     check_shapes(q, k, v, cu_seqlens)
     check_window(window)
@@ -43,7 +49,10 @@ def varlen_attention(
 def attention_backend(
     q: Tensor, *, window: int | None = None, softcap: float | None = None, dropout: float = 0.0
 ) -> str:
-    """The backend that `varlen_attention` picks for such queries and options."""
+    """The name of the backend that `varlen_attention` picks for the same arguments.
+
+    Of `q`, only the device, the dtype and the head size matter.
+    """
     needed = optional_arguments(AttentionOptions(window=window, softcap=softcap, dropout=dropout))
     return _choose("auto", q.device, compute_dtype(q), (q.shape[-1], q.shape[-1]), tuple(needed))
 

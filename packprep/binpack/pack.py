@@ -23,10 +23,11 @@ MAX_TOTAL = 2**61
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """Row r holds the items `order[row_offsets[r]:row_offsets[r + 1]]`.
+    """What `pack` returns. Row r holds the items `order[row_offsets[r]:row_offsets[r + 1]]`.
 
-    No packing of these items has fewer than `lower_bound` rows. Under `concat` an item appears in
-    `order` once per piece, and the bound is for packings that may cut.
+    `order` holds indexes into the lengths, and `row_offsets` has `num_rows + 1` entries. No packing
+    of these items has fewer than `lower_bound` rows. Under `concat` an item appears in `order` once
+    per piece, `starts` and `sizes` describe the pieces, and the bound is for packings that may cut.
     """
 
     order: Ints
@@ -101,11 +102,14 @@ def pack(
     max_items: int | None = None,
     seed: int = 0,
 ) -> Packing:
-    """Puts items of the given lengths into rows of at most `capacity` and `max_items`.
+    """Puts items into rows, and returns a `Packing`: each row's items, and a bound on the rows.
 
-    `optimal` searches for the fewest rows and `bfd` is best-fit decreasing; under both, `seed`
-    decides the order of rows and which items of equal length go where. `sequential` keeps the
-    input's order. `concat` keeps it too, and cuts items to fill every row.
+    lengths: a positive integer for each item. Only `concat` takes any above `capacity`.
+    capacity: the most that a row's lengths may add up to.
+    strategy: `optimal` searches for the fewest rows, and `bfd` is best-fit decreasing.
+        `sequential` keeps the input's order. `concat` keeps it too, and cuts items to fill rows.
+    max_items: the most items in a row.
+    seed: under `optimal` and `bfd`, decides the order of rows and which equal items go where.
     """
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
         raise UsageError(f"Unknown strategy {strategy!r}. Use one of: {', '.join(STRATEGIES)}.")

@@ -23,7 +23,12 @@ _RECURRENT = ("mamba", "conv", "rwkv", "recurrent", "deltanet", "lstm", "lightni
 
 @dataclass(frozen=True, kw_only=True)
 class CheckReport:
-    """True if the model passed. Printing it gives the figures and the likely cause."""
+    """What `check_model` returns. It is true if the model passed, and prints as a summary.
+
+    problems: the likely causes of a failure, each with its fix.
+    notes: what was not compared, and ways to go wrong with a model that passes.
+    figures: the losses, errors and limits by name; empty if the model could not be run.
+    """
 
     problems: list[str]
     notes: list[str]
@@ -54,9 +59,12 @@ _FIGURES = """\
 def check_model(
     model: Any, dataset: PackedDataset, *, tokenizer: Any = None, max_tokens: int = 1024
 ) -> CheckReport:
-    """Runs a transformers model on up to `max_tokens` of the dataset, packed and one by one.
+    """Runs real segments through a model, packed and one by one, and returns a `CheckReport`.
 
-    The tokenizer is by default the one stored with the model, if there is one.
+    model: a transformers model, not yet wrapped in DDP.
+    dataset: a `PackedArrowDataset` or a mix.
+    tokenizer: to compare with the dataset's; by default the one stored with the model, if any.
+    max_tokens: shared by up to 16 segments. Raise it to reach a long sliding window.
     """
     if not hasattr(model, "config") or not hasattr(model, "get_input_embeddings"):
         raise UsageError("check_model takes a transformers model, not yet wrapped in DDP.")

@@ -20,11 +20,13 @@ from packprep.tensors import PartTensors
 def context_parallel_attention(
     q: Tensor, k: Tensor, v: Tensor, part: PartTensors, group: Any = None, **options: Any
 ) -> Tensor:
-    """This rank's rows of `varlen_attention` over the whole batch. Tensors are [N, heads, dim].
+    """This rank's rows of `varlen_attention` over the whole batch: [N, q's heads, v's dim].
 
-    Every rank of `group` must call it with its part of the same batch, and run the backward pass.
-    `group` defaults to that of the loader's mesh, or else to all ranks. `options` are those of
-    `varlen_attention`.
+    Every rank of the group must call it with its part of the same batch, and run the backward pass.
+
+    q, k, v: [N, heads, dim], for the N tokens of `part`, which a loader or `batch.shard` gives.
+    group: the ranks' process group; by default that of the loader's mesh, or else all ranks.
+    options: those of `varlen_attention`.
     """
     if not isinstance(part, PartTensors):
         raise UsageError("context_parallel_attention takes a part, which `batch.shard` gives.")

@@ -1,6 +1,6 @@
 """Made-up chats whose every field is a unique word, which shows where a template puts it.
 
-(USER, REPLY) -> <user>zq0qz<eos><assistant>zq1qz<eos>
+The structure (USER, REPLY) may come out as <user>zq0qz<eos><assistant>zq1qz<eos>.
 """
 
 import re

@@ -1,7 +1,10 @@
 """Renders plain chats without running the template on each.
 
 The template runs once for each order of roles, on blanks in place of the contents. That gives a
-stencil, and the assumptions under which filling it in gives just what the template would.
+stencil, and the assumptions under which filling it in gives just what the template would:
+
+    <{{ m.role }}>{{ m.content|trim }}<eos>
+    -> <user>_<eos><assistant>_<eos>, if no content starts or ends with white space
 """
 
 from collections import Counter

@@ -1,9 +1,4 @@
-"""A record's values, by role, to its sides: one chat or completion, or the two of a pair.
-
-{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}
-as chats:       [user "2 + 2?", assistant "4"], [user "2 + 2?", assistant "5"]
-as completions: ("2 + 2?", "4"), ("2 + 2?", "5")
-"""
+"""A record's values, by role, to its sides: one chat or completion, or the two of a pair."""
 
 import os
 import re

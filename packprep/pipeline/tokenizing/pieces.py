@@ -1,6 +1,6 @@
 """Words repeat, so this engine cuts text into pieces and encodes each distinct piece once.
 
-"to be, to be" -> "to" " be" "," " to" " be", of which the last is looked up
+"to be, to be" is cut into "to", " be", ",", " to" and " be", and the last is only looked up.
 """
 
 import re

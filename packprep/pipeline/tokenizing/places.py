@@ -1,6 +1,6 @@
 """Encodes texts, and finds the tokens at given places in them.
 
-"Say| hel|lo"     place 3: 1 token has ended, 1 started. Place 5: 1 has ended, 2 started
+In "Say| hel|lo", one token has ended by place 5, and two have started before it.
 """
 
 import unicodedata
