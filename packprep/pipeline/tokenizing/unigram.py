@@ -6,7 +6,6 @@ and the reference spends nearly all of its time in this search.
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 
 import msgspec
 import numpy as np
@@ -42,7 +41,7 @@ class Unigram:
         self._split = tokenizer.pre_tokenizer.pre_tokenize_str
         kept = "".join(c for c in PRINTED if self._normalize(c) == c)
         self._plain = re.compile(f"([ \t\n\r]{{1,64}})([{re.escape(kept)}]+)").fullmatch
-        self._lead = lru_cache(maxsize=1 << 14)(self._split_spaces)
+        self._leads: dict[str, list[bytes]] = {}
 
     def encode(self, texts: list[str]) -> Tokens:
         data, word_edges, edges = self._words_of(texts)
@@ -58,7 +57,7 @@ class Unigram:
         for text in texts:
             if plain := self._plain(text):
                 # Most pieces are white space and an ASCII word, which normalizing leaves as it is.
-                words += self._lead(plain[1])
+                words += self._leads.get(plain[1]) or self._lead(plain[1])
                 words[-1] += plain[2].encode()
             elif len(text) > _PART:
                 words += self._words_in_parts(text)
@@ -93,10 +92,12 @@ class Unigram:
                 at += _PART
         yield len(text)
 
-    def _split_spaces(self, spaces: str) -> list[bytes]:
-        """The words that white space gives. The last is the start of the word that follows."""
+    def _lead(self, spaces: str) -> list[bytes]:
+        if len(self._leads) > 1 << 14:
+            self._leads.clear()
         *words, last = self._words(spaces + "a")
-        return [*words, last.removesuffix(b"a")]
+        self._leads[spaces] = [*words, last.removesuffix(b"a")]
+        return self._leads[spaces]
 
 
 @kernel
