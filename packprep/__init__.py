@@ -23,9 +23,7 @@ if TYPE_CHECKING:
     from packprep.loader.loader import PackedLoader as PackedLoader
     from packprep.loader.logprobs import segment_logprobs as segment_logprobs
     from packprep.loader.mixture import mix as mix
-    from packprep.parallel.attention import (
-        context_parallel_attention as context_parallel_attention,
-    )
+    from packprep.parallel.attention import context_parallel_attention as context_parallel_attention
     from packprep.pipeline.api import build as build
     from packprep.trainers.transformers import collate_for_transformers as collate_for_transformers
 

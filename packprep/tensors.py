@@ -111,12 +111,8 @@ class PartTensors(_Movable):
 
     def _cut_columns(self, shift: int) -> dict[str, Tensor]:
         places = self._order.view(self.world_size, -1)[self.rank] + shift
-        return {
-            name: functional.pad(own, (0, self.world_size))[places]
-            if name in self.batch._per_token
-            else own
-            for name, own in self.batch.columns.items()
-        }
+        whole, spare = self.batch.columns, (0, self.world_size)
+        return whole | {n: functional.pad(whole[n], spare)[places] for n in self.batch._per_token}
 
     @property
     def loss_scale(self) -> float:
@@ -153,12 +149,10 @@ def pad_to_multiple(batch: BatchTensors, multiple: int) -> BatchTensors:
         return batch
     counting = torch.arange(extra, device=batch.position_ids.device)
     padding = {column.name: column.padding for column in COLUMNS}
-    columns = {
-        name: functional.pad(
-            own, (0, extra if name in batch._per_token else 1), value=padding.get(name)
-        )
-        for name, own in stored_columns(batch).items()
-    }
+    columns = stored_columns(batch)
+    for name, own in columns.items():
+        added = extra if name in batch._per_token else 1
+        columns[name] = functional.pad(own, (0, added), value=padding.get(name))
     changed = {
         "input_ids": functional.pad(batch.input_ids, (0, extra)),
         "labels": functional.pad(batch.labels, (0, extra), value=IGNORE),

@@ -18,13 +18,7 @@ from packprep.attention import masks
 from packprep.errors import UsageError
 from packprep.formats.columns import DOC_IDS
 from packprep.parallel.parts import cut_part
-from packprep.tensors import (
-    PADDING_DOC,
-    BatchTensors,
-    PartTensors,
-    stored_columns,
-    token_segments,
-)
+from packprep.tensors import PADDING_DOC, BatchTensors, PartTensors, stored_columns, token_segments
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

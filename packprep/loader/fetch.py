@@ -47,9 +47,8 @@ class Fetcher(Dataset[_Fetched]):
 
     def __getitem__(self, wanted: RowsToFetch) -> _Fetched:
         row_ids, step = wanted
-        return _Fetched(
-            self.source.read_rows(row_ids)[0], self.source.layout, self.static_rows, step
-        )
+        (rows,) = self.source.read_rows(row_ids)
+        return _Fetched(rows, self.source.layout, self.static_rows, step)
 
     def batches(self, wanted: Iterator[RowsToFetch], rows_per_batch: int) -> Iterator[PackedBatch]:
         if not self.num_workers and not self.pin_memory:

@@ -12,6 +12,7 @@ import json
 import operator
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from packprep.formats.columns import RESERVED_NAMES
 
 # Offsets within a shard are 32-bit.
 MAX_SEQ_LEN = 2**30
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,16 @@ class _Group:
 
         return self.option(choices, help, check, **{"default": choices.split("|")[0]} | rest)
 
-    def number(self, low: int, high: int | None, help: str, **rest: Any) -> Any:
+    def number(self, default: Any, low: int, high: int | None, help: str) -> Any:
         """Without `high`, the limit is the row's length."""
 
         def check(keyword: str, value: Any, options: Any) -> int:
             return check_number(keyword, value, low, high or options.seq_len)
 
-        return self.option("N", help, check, **rest)
+        return self.option("N", help, check, default=default)
+
+    def repeatable(self, keyword: str, metavar: str, help: str, check: Any) -> Any:
+        return self.option(metavar, help, check, default=(), keyword=keyword)
 
 
 GROUPS = ("main options", "reading", "tokenizing", "chats", "packing", "running")
@@ -133,22 +138,15 @@ def _check_pairs(keyword: str, given: Any, _: Any) -> dict[str, Any]:
 
 def _check_variables(keyword: str, given: Any, options: Any) -> dict[str, Any]:
     variables = _check_pairs(keyword, given, options)
-    if not isinstance(given, Mapping):
-        variables = {name: _json_or_text(text) for name, text in variables.items()}
+    for name, text in () if isinstance(given, Mapping) else variables.items():
+        # As a string, "False" would be true in a template.
+        with suppress(ValueError):
+            variables[name] = json.loads(_PYTHON_WORDS.get(text, text))
     try:
         json.dumps(variables)
     except (TypeError, ValueError) as error:
         raise UsageError(f"Template variables must be JSON values: {error}.") from None
     return variables
-
-
-def _json_or_text(text: str) -> Any:
-    # As a string, "False" would be true in a template.
-    python = {"True": True, "False": False, "None": None}
-    try:
-        return python[text] if text in python else json.loads(text)
-    except ValueError:
-        return text
 
 
 def _check_kept(keyword: str, given: Any, _: Any) -> tuple[str, ...]:
@@ -176,24 +174,16 @@ class _Checked:
 class Options(_Checked):
     """Those that the manifest records. With the inputs and tokenizer, they decide every byte."""
 
-    seq_len: int = _MAIN.number(2, MAX_SEQ_LEN, "tokens in a row", default=MISSING)
+    seq_len: int = _MAIN.number(MISSING, 2, MAX_SEQ_LEN, "tokens in a row")
 
     kind: str = _READING.choice(
         "auto|text|completion|chat|preference|tokens", "what the records are"
     )
-    fields: dict[str, str] = _READING.option(
-        "ROLE=COLUMN",
-        "names a column, as in text=content",
-        _check_pairs,
-        default=(),
-        keyword="field",
+    fields: dict[str, str] = _READING.repeatable(
+        "field", "ROLE=COLUMN", "names a column, as in text=content", _check_pairs
     )
-    keep_columns: tuple[str, ...] = _READING.option(
-        "NAME",
-        "stores a number for each record, or for each token of a tokenized one",
-        _check_kept,
-        default=(),
-        keyword="keep_column",
+    keep_columns: tuple[str, ...] = _READING.repeatable(
+        "keep_column", "NAME", "stores a number for each record or token", _check_kept
     )
     format: str = _READING.choice(
         "auto|jsonl|json|csv|tsv|raw-tsv|lines|paragraphs|files", "how files hold records"
@@ -208,12 +198,8 @@ class Options(_Checked):
     special_tokens: str = _TOKENIZING.choice("text|parse", "control tokens typed inside content")
 
     train_on: str = _CHATS.choice("assistant|last|all", "which turns are trained")
-    template_vars: dict[str, Any] = _CHATS.option(
-        "NAME=VALUE",
-        "a variable for the template: JSON or text",
-        _check_variables,
-        default=(),
-        keyword="template_var",
+    template_vars: dict[str, Any] = _CHATS.repeatable(
+        "template_var", "NAME=VALUE", "a variable for the template: JSON or text", _check_variables
     )
     # Not today's: the same input must give the same bytes tomorrow.
     template_date: str = _CHATS.option(
@@ -226,16 +212,14 @@ class Options(_Checked):
         "for long documents (default: split text, drop the rest)",
         default=None,
     )
-    max_doc_len: int | None = _PACKING.number(2, None, "the longest segment (default: --seq-len)")
+    max_doc_len: int | None = _PACKING.number(
+        None, 2, None, "the longest segment (default: --seq-len)"
+    )
     max_docs_per_row: int | None = _PACKING.number(
-        1, MAX_SEQ_LEN, "the most documents in a row; a pair counts as one"
+        None, 1, MAX_SEQ_LEN, "the most documents in a row; a pair counts as one"
     )
-    align: int = _PACKING.number(
-        1, None, "leave room to pad segments to a multiple of N", default=1
-    )
-    seed: int = _PACKING.number(
-        0, 2**63 - 1, "orders rows, and documents of equal length", default=0
-    )
+    align: int = _PACKING.number(1, 1, None, "leave room to pad segments to a multiple of N")
+    seed: int = _PACKING.number(0, 0, 2**63 - 1, "orders rows, and documents of equal length")
 
     def to_json(self) -> dict[str, Any]:
         """An unused () is left out, so that a dataset from before that option is still current."""
@@ -281,7 +265,7 @@ class Settings(_Checked):
         "NAME_OR_PATH", "a Hub name, folder or tokenizer.json; not needed for token ids", check_path
     )
     workers: int | None = _RUNNING.number(
-        1, 4096, "local processes (default: one a core, at most one a GiB)"
+        None, 1, 4096, "local processes (default: one a core, at most one a GiB)"
     )
     eos_token: str | None = _TOKENIZING.option("TEXT", "the EOS, in place of the tokenizer's")
     engine: str = _TOKENIZING.choice("auto|hf", "hf uses only the tokenizers library")
@@ -305,12 +289,15 @@ def read_keywords(**keywords: Any) -> tuple[Options, Settings]:
     """Checks the keywords of a call, or the flags of a command."""
     if unknown := sorted(keywords.keys() - OPTIONS):
         raise TypeError(f"build() got an unexpected keyword argument {unknown[0]!r}")
-
-    def make(holder: type) -> Any:
-        own = _declared(holder).items()
-        return holder(**{name: keywords[o.keyword] for name, o in own if o.keyword in keywords})
-
-    return make(Options), make(Settings)
+    options, settings = (
+        {
+            name: keywords[o.keyword]
+            for name, o in _declared(holder).items()
+            if o.keyword in keywords
+        }
+        for holder in (Options, Settings)
+    )
+    return Options(**options), Settings(**settings)
 
 
 def fold(name: object) -> str:

@@ -20,15 +20,7 @@ from packprep.formats.manifest import (
     read_manifest_file,
 )
 from packprep.pipeline.runtime.locks import LEASE, locked
-from packprep.pipeline.runtime.work import (
-    DRAFTS,
-    ENCODE,
-    PACK,
-    WRITE,
-    clear,
-    make_folder,
-    names_in,
-)
+from packprep.pipeline.runtime.work import DRAFTS, ENCODE, PACK, WRITE, clear, make_folder, names_in
 from packprep.storage.paths import Location, Url, move, write_whole
 
 # Once this exists the new dataset is complete, and any later run finishes moving it into place.

@@ -11,7 +11,6 @@ from packprep.errors import PackprepError
 from packprep.formats.statistics import DocumentCounts, TokenCounts
 from packprep.pipeline.accounting.ledger import document_counts
 from packprep.pipeline.forecast.comparison import Comparison, Outcome, SampleSize
-from packprep.pipeline.inputs.chunks import gather
 from packprep.pipeline.inputs.find import find_inputs
 from packprep.pipeline.inputs.sampling import draw
 from packprep.pipeline.inputs.source import Part, Source
@@ -76,31 +75,20 @@ class Forecast:
                 "Plan from the original files to see what a longer row would keep."
             )
 
-        # A pair's two lengths are only in the shards, and so are the masks that decide a cut.
-        uncut = not any(old.pairs for old in earlier) and options.overflow in (
-            None,
-            "drop",
-            "error",
-        )
-
-        def cheapest(part: Part) -> Part:
-            if part.source.built and (uncut or kinds[part.source.number] == {"text"}):
-                return replace(part, span=replace(part.span, format=LENGTHS_FORMAT))
-            return part
-
         sample = draw(run.sources, self.sample_bytes, options.seed) if self.sample_bytes else None
-        if sample:
-            size = self.request.sizes.chunk_bytes(sum(part.span.bytes for part in sample.parts))
-        chunks = gather(sample.parts, size) if sample else run.chunks()
-        chunks = [tuple(map(cheapest, chunk)) for chunk in chunks]
-        results = run.encode(chunks, tuple(variants.values()), sampled=bool(sample))
+        # A pair's two lengths are only in the shards, and so are the masks that decide a cut.
+        cut = options.overflow not in (None, "drop", "error") or any(old.pairs for old in earlier)
+        chunks = [
+            tuple(
+                p if cut and kinds[p.source.number] != {"text"} else _lengths_only(p) for p in own
+            )
+            for own in run.chunks(sample)
+        ]
+        results = run.encode(chunks, *variants.values(), sampled=bool(sample))
         if not (read := results[0].docs):
             raise PackprepError("The sample holds no record. Give a larger --sample.")
-        encoded, scale, plans = (
-            dict(zip(variants, results, strict=True)),
-            sample.scale if sample else 1,
-            [],
-        )
+        encoded = dict(zip(variants, results, strict=True))
+        scale, plans = sample.scale if sample else 1, []
         with observer.stage("Packing", len(candidates), "plans") as advance:
             for candidate in candidates:
                 plans.append(self._outcome(run, encoded[_variant(candidate)], candidate, scale))
@@ -133,6 +121,11 @@ class Forecast:
 def _variant(options: Options) -> tuple[int, bool]:
     """Equal for two candidates that give the packer the same segments."""
     return options.seq_len, options.strategy == "concat"
+
+
+def _lengths_only(part: Part) -> Part:
+    span = replace(part.span, format=LENGTHS_FORMAT) if part.source.built else part.span
+    return replace(part, span=span)
 
 
 def _kinds(source: Source) -> set[str]:

@@ -16,20 +16,22 @@ from packprep.storage.paths import Location
 _THREADS = 8
 # Opening a file and recording its origin costs as much as reading this much text.
 _FILE_BYTES = 256
+# A chunk is the parts that one task reads.
+Chunks = list[tuple[Part, ...]]
 
 
 def make_chunks(
     sources: list[Source], chunk_bytes: int, work: Location, observer: Observer
-) -> list[tuple[Part, ...]]:
+) -> Chunks:
     """Large files are cut and small ones gathered."""
     cuttable = [source for source in sources if _can_split(source, chunk_bytes)]
-    cut = _in_threads(lambda source: _split(source, chunk_bytes), cuttable)
-    spans = {source.number: found for source, found in zip(cuttable, cut, strict=True)}
-    parts = [Part(s, span) for s in sources for span in spans.get(s.number, [s.span()])]
+    cut = _in_threads(lambda source: split(source, chunk_bytes), cuttable)
+    found = {source.number: own for source, own in zip(cuttable, cut, strict=True)}
+    parts = [part for s in sources for part in found.get(s.number, [Part(s, s.span())])]
     return gather(_divide_large(parts, chunk_bytes, work, observer), chunk_bytes)
 
 
-def gather(parts: list[Part], chunk_bytes: int) -> list[tuple[Part, ...]]:
+def gather(parts: list[Part], chunk_bytes: int) -> Chunks:
     chunks: list[list[Part]] = []
     size = 0
     for part in parts:
@@ -49,10 +51,12 @@ def _can_split(source: Source, chunk_bytes: int) -> bool:
     return reader.split is not None and source.form.plain and not small
 
 
-def _split(source: Source, chunk_bytes: int) -> list[Span]:
-    split = READERS[source.format].split
-    assert split is not None
-    return [source.span(*place) for place in split(source.span(), chunk_bytes)]
+def split(source: Source, size: int) -> list[Part]:
+    """Into parts of about `size` bytes, if that can be done without reading it through."""
+    places = READERS[source.format].split
+    if not (places and source.form.plain):
+        return [Part(source, source.span())]
+    return [Part(source, source.span(*place)) for place in places(source.span(), size)]
 
 
 def _weight(span: Span) -> int:

@@ -1,6 +1,5 @@
 """Settles which columns a build keeps, and whether each is per record or per token."""
 
-from collections import Counter
 from dataclasses import replace
 
 from packprep.errors import PackprepError
@@ -18,15 +17,13 @@ _SEARCHED, _SEARCHED_FILES = 1000, 16
 _WORKING_DTYPE = "float64"
 
 
-def choose_kept(
-    sources: list[Source], names: tuple[str, ...]
-) -> tuple[list[Source], tuple[Column, ...]]:
-    """The columns that are named or that a built input has, and the sources set to read them."""
+def choose_kept(sources: list[Source], names: tuple[str, ...]) -> tuple[Column, ...]:
+    """The columns that are named, or that a built input has. Sets `sources` to read them."""
     shapes = [(source, source.shape) for source in sources if source.shape]
     stored = {column.name: column for _, shape in shapes for column in shape.kept}
     raw = [source for source, _ in shapes if not source.built]
     kept = tuple(
-        replace(stored.get(name) or _survey(name, raw), dtype=_WORKING_DTYPE)
+        replace(stored[name], dtype=_WORKING_DTYPE) if name in stored else _survey(name, raw)
         for name in dict.fromkeys([*stored, *names])
     )
     for source, shape in shapes:
@@ -42,13 +39,10 @@ def choose_kept(
                     "tokenized, so it cannot have one. Build a dataset for each."
                 )
 
-    def reading_them(source: Source) -> Source:
-        shape = source.shape and replace(
-            source.shape, kept=kept, kept_as_text=source.format == "csv"
-        )
-        return replace(source, shape=shape)
-
-    return list(map(reading_them, sources)) if kept else sources, kept
+    for source, shape in shapes if kept else ():
+        reading = replace(shape, kept=kept, kept_as_text=source.format == "csv")
+        sources[source.number] = replace(source, shape=reading)
+    return kept
 
 
 def _survey(name: str, sources: list[Source]) -> Column:
@@ -57,15 +51,11 @@ def _survey(name: str, sources: list[Source]) -> Column:
     for source in sources[:_SEARCHED_FILES]:
         reader, searched = READERS[source.format], 0
         for records in reader.read(source.span(), None, HEAD_BYTES):
-            if values := [
-                value for value in map(getter(name), records.values) if value not in (None, "")
-            ]:
-                ((listed, _),) = Counter(
-                    isinstance(v, list) or is_numbers(v) for v in values
-                ).most_common(1)
-                return Column(
-                    name, "token" if listed and not source.needs_tokenizer else "segment", ""
-                )
+            values = [v for v in map(getter(name), records.values) if v is not None and str(v)]
+            if values:
+                lists = sum(isinstance(value, list) or is_numbers(value) for value in values)
+                per_token = 2 * lists >= len(values) and not source.needs_tokenizer
+                return Column(name, "token" if per_token else "segment", _WORKING_DTYPE)
             if records.values and not lacking:
                 place = f"{source.path}, {reader.unit} {records.lines[0]}"
                 lacking = [place, Survey(records.values).listing()]
@@ -76,4 +66,4 @@ def _survey(name: str, sources: list[Source]) -> Column:
             f"{lacking[0]}: --keep-column {name} names a column that is missing or null in the "
             f"first records ({lacking[1]}). Name one of these."
         )
-    return Column(name, "segment", "")
+    return Column(name, "segment", _WORKING_DTYPE)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from packprep.pipeline.inputs.chunks import split
 from packprep.pipeline.inputs.source import Part, Source, Thinning
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.streams import HEAD_BYTES, cut_lines, open_file
@@ -28,7 +29,7 @@ def draw(sources: list[Source], wanted: float, seed: int) -> Sample | None:
     """About `wanted` bytes. None if that is everything."""
     lined = [source for source in sources if _has_lines(source)]
     size = max(1, int(wanted / _UNITS), sum(source.bytes for source in sources) // _MOST_UNITS)
-    units = [part for s in sources if not _has_lines(s) for part in _units(s, size)]
+    units = [part for s in sources if not _has_lines(s) for part in split(s, size)]
     total = sum(source.bytes for source in lined) + sum(part.span.bytes for part in units)
     if wanted >= total:
         return None
@@ -41,13 +42,6 @@ def draw(sources: list[Source], wanted: float, seed: int) -> Sample | None:
 def _has_lines(source: Source) -> bool:
     reader = READERS[source.format]
     return bool(reader.split and reader.cut is cut_lines and source.form.plain)
-
-
-def _units(source: Source, size: int) -> list[Part]:
-    split = READERS[source.format].split
-    if not (split and source.form.plain):
-        return [Part(source, source.span())]
-    return [Part(source, source.span(*at)) for at in split(source.span(), size)]
 
 
 def _windows(sources: list[Source], share: float, rng: random.Random) -> Iterator[Part]:

@@ -15,13 +15,7 @@ from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.base import BATCH_BYTES, END, Form, Span
 from packprep.pipeline.readers.streams import Stream
-from packprep.pipeline.runtime.work import (
-    INPUT,
-    RECEIPT,
-    draft_folder,
-    fingerprint,
-    make_folder,
-)
+from packprep.pipeline.runtime.work import INPUT, RECEIPT, draft_folder, fingerprint, make_folder
 from packprep.storage.paths import Location, move, write_whole
 
 
@@ -33,12 +27,10 @@ def divide(source: Source, span: Span, size: int, work: Location, advance: Advan
         advance(span.bytes)
         return msgspec.json.decode(index.read_bytes(), type=list[Span])
     with draft_folder(work) as draft:
-        cut = READERS[span.format].cut
-        pieces = (
-            _divide_text(span, size, draft / "piece", advance)
-            if cut
-            else _divide_table(span, source.wanted, size, draft / "piece", advance)
-        )
+        if READERS[span.format].cut:
+            pieces = _divide_text(span, size, draft / "piece", advance)
+        else:
+            pieces = _divide_table(span, source.wanted, size, draft / "piece", advance)
         spans = []
         for number, piece in enumerate(pieces):
             if piece.path != span.path:  # A copy, which must be moved before the next is written.

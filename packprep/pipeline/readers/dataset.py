@@ -86,9 +86,8 @@ def _load(span: Span, with_tokens: bool) -> StoredSpan:
         docs = segments.per_segment.pop(DOC_IDS.name) - span.start
         # A pair's sides stay as they are, and a split document's pieces go by their offsets.
         order = np.lexsort((segments.per_segment[DOC_OFFSETS.name] * (not manifest.pairs), docs))
-        if wrong := np.flatnonzero(
-            np.bincount(docs, segments.lengths, len(kept))[: len(kept)] != kept
-        ).tolist():
+        found = np.bincount(docs, segments.lengths, len(kept))[: len(kept)]
+        if wrong := np.flatnonzero(found != kept).tolist():
             raise PackprepError(
                 f"{span.path}: the shards do not hold the tokens of document "
                 f"{span.start + wrong[0]}. Run `packprep verify` to find the damage."

@@ -17,7 +17,7 @@ from packprep.storage.paths import as_location
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
     recipe: Recipe
-    tokenizer_json: bytes | None
+    tokenizer_json: bytes | None = None
     # The manifest's entry
     template: dict[str, Any] | None
     # The manifests of the inputs that are built datasets
@@ -34,15 +34,22 @@ def prepare(sources: list[Source], recipe: Recipe, settings: Settings) -> Prepar
             "openai-community/gpt2, a model folder, or a tokenizer.json."
         )
     _refuse_unused(sources, recipe.options, settings, bool(raw))
-    prepared = (
-        _load(raw, built, recipe, settings) if settings.tokenizer else _inherit(built, recipe)
-    )
-    info = prepared.recipe.tokenizer
+    earlier = [manifest for _, manifest in built]
+    templates = [manifest.template for manifest in earlier if manifest.template]
+    shared = templates[0] if templates and all(t == templates[0] for t in templates) else None
+    prepared = Prepared(recipe=recipe, template=shared, earlier=earlier)
+    if settings.tokenizer:
+        prepared = _load(prepared, raw, settings)
+    elif inherited := [(path, old.tokenizer) for path, old in built if old.tokenizer]:
+        path, info = inherited[0]
+        data = (as_location(path) / TOKENIZER).read_bytes()
+        prepared = replace(prepared, recipe=replace(recipe, tokenizer=info), tokenizer_json=data)
+    used = prepared.recipe.tokenizer
     for path, manifest in built:
-        if info and manifest.tokenizer and manifest.tokenizer.vocab_hash != info.vocab_hash:
+        if used and manifest.tokenizer and manifest.tokenizer.vocab_hash != used.vocab_hash:
             raise PackprepError(
                 f"{path} was built with {manifest.tokenizer.name}, whose ids mean other tokens "
-                f"than those of {info.name}. Build it again from its text."
+                f"than those of {used.name}. Build it again from its text."
             )
     return prepared
 
@@ -74,24 +81,7 @@ def _may_have_a_mask(source: Source) -> bool:
     return (source.shape.kind if source.built else source.shape.stored_kind) != "text"
 
 
-def _inherit(built: list[tuple[str, Manifest]], recipe: Recipe) -> Prepared:
-    path, info = next(((p, m.tokenizer) for p, m in built if m.tokenizer), ("", None))
-    return Prepared(
-        recipe=replace(recipe, tokenizer=info),
-        tokenizer_json=(as_location(path) / TOKENIZER).read_bytes() if info else None,
-        template=_shared_template(built),
-        earlier=[manifest for _, manifest in built],
-    )
-
-
-def _shared_template(built: list[tuple[str, Manifest]]) -> dict[str, Any] | None:
-    templates = [manifest.template for _, manifest in built if manifest.template]
-    return templates[0] if templates and templates.count(templates[0]) == len(templates) else None
-
-
-def _load(
-    raw: list[Source], built: list[tuple[str, Manifest]], recipe: Recipe, settings: Settings
-) -> Prepared:
+def _load(prepared: Prepared, raw: list[Source], settings: Settings) -> Prepared:
     name, chat_template, engine = str(settings.tokenizer), settings.chat_template, settings.engine
     chats = [source for source in raw if source.shape and source.shape.templated]
     spec = load_spec(name, settings.eos_token, templates=bool(chats))
@@ -113,21 +103,15 @@ def _load(
         used = f"{'fastokens' if family == 'bytes' else 'piece cache'}, checked against {used}"
     elif engine == "auto":
         used += " (no fast engine is proved for this tokenizer)"
-    identity = json.dumps([templates, spec.named_tokens], sort_keys=True).encode()
-    return Prepared(
-        recipe=replace(
-            recipe,
-            tokenizer=spec.info,
-            family=family,
-            named_tokens=spec.named_tokens,
-            templates=templates if chats else {},
-        ),
-        tokenizer_json=spec.json,
-        template={"hash": checksum_of(identity), "date": recipe.options.template_date}
-        if chats
-        else _shared_template(built),
-        earlier=[manifest for _, manifest in built],
-        remark=f"Engine: {used}. EOS: {spec.named_tokens['eos_token']} (id {spec.info.eos_id})."
-        if raw
-        else None,
+    remark = f"Engine: {used}. EOS: {spec.named_tokens['eos_token']} (id {spec.info.eos_id})."
+    recipe = replace(
+        prepared.recipe, tokenizer=spec.info, family=family, named_tokens=spec.named_tokens
+    )
+    if chats:
+        recipe = replace(recipe, templates=templates)
+        identity = json.dumps([templates, spec.named_tokens], sort_keys=True).encode()
+        entry = {"hash": checksum_of(identity), "date": recipe.options.template_date}
+        prepared = replace(prepared, template=entry)
+    return replace(
+        prepared, recipe=recipe, tokenizer_json=spec.json, remark=remark if raw else None
     )

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from packprep.pipeline.inputs.chunks import make_chunks
+from packprep.pipeline.inputs.chunks import Chunks, gather, make_chunks
 from packprep.pipeline.inputs.examine import add_checksums, dataset_kind, inspect_inputs
 from packprep.pipeline.inputs.kept import choose_kept
-from packprep.pipeline.inputs.source import Found, Part, Source
+from packprep.pipeline.inputs.sampling import Sample
+from packprep.pipeline.inputs.source import Found, Source
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options, Settings
 from packprep.pipeline.progress.observer import Advance, Observer
@@ -40,28 +41,23 @@ class Run:
     kind: str
     prepared: Prepared
 
-    def chunks(self) -> list[tuple[Part, ...]]:
-        """All of the input."""
-        runtime = self.runtime
-        size = runtime.sizes.chunk_bytes(sum(source.bytes for source in self.sources))
+    def chunks(self, sample: Sample | None = None) -> Chunks:
+        """Of the sample, or else of all the input."""
+        runtime, chunk_bytes = self.runtime, self.runtime.sizes.chunk_bytes
+        if sample:
+            return gather(sample.parts, chunk_bytes(sum(part.span.bytes for part in sample.parts)))
+        size = chunk_bytes(sum(source.bytes for source in self.sources))
         return make_chunks(self.sources, size, runtime.work, runtime.observer)
 
-    def encode(
-        self,
-        chunks: list[tuple[Part, ...]],
-        variants: tuple[Options, ...] = (),
-        sampled: bool = False,
-    ) -> list[Encoded]:
-        prepared = self.prepared
-        if prepared.tokenizer_json:
-            file = make_folder(self.runtime.work / SHARED) / prepared.recipe.tokenizer_file
-            write_whole(file, prepared.tokenizer_json)
-        return encode_all(self.runtime, chunks, prepared.recipe, variants, sampled)
+    def encode(self, chunks: Chunks, *variants: Options, sampled: bool = False) -> list[Encoded]:
+        recipe, work = self.prepared.recipe, self.runtime.work
+        if tokenizer := self.prepared.tokenizer_json:
+            write_whole(make_folder(work / SHARED) / recipe.tokenizer_file, tokenizer)
+        return encode_all(self.runtime, chunks, recipe, variants, sampled)
 
     def pack(self, encoded: Encoded, options: Options, advance: Advance) -> Packed:
-        return pack_all(
-            self.runtime, encoded.chunks, options, self.prepared.recipe.columns, advance
-        )
+        columns = self.prepared.recipe.columns
+        return pack_all(self.runtime, encoded.chunks, options, columns, advance)
 
 
 @contextmanager
@@ -73,7 +69,7 @@ def start_run(
     with _executor(request, sum(item.bytes for item in found)) as executor:
         sources = inspect_inputs(found, options, work, observer)
         kind = dataset_kind(sources)
-        sources, kept = choose_kept(sources, options.keep_columns)
+        kept = choose_kept(sources, options.keep_columns)
         sources = add_checksums(sources, observer) if checksums else sources
         prepared = prepare(sources, Recipe(options=options, kept=kept), request.settings)
         yield Run(Runtime(work, executor, request.sizes, observer), sources, kind, prepared)

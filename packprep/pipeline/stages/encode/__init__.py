@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from packprep.errors import PackprepError
 from packprep.formats.columns import wider
 from packprep.pipeline.accounting.ledger import Ledger
-from packprep.pipeline.inputs.source import Part
+from packprep.pipeline.inputs.chunks import Chunks
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options
 from packprep.pipeline.readers import READERS
@@ -48,19 +48,12 @@ class Encoded:
 
 
 def encode_all(
-    runtime: Runtime,
-    chunks: list[tuple[Part, ...]],
-    recipe: Recipe,
-    variants: tuple[Options, ...] = (),
-    sampled: bool = False,
+    runtime: Runtime, chunks: Chunks, recipe: Recipe, variants: tuple[Options, ...], sampled: bool
 ) -> list[Encoded]:
     """One result for a build, or one for each of a forecast's variants."""
     observer, title = runtime.observer, "Measuring" if variants else "Tokenizing"
-    tasks = [
-        Encode(parts=parts, recipe=recipe, first=index == 0, variants=variants)
-        for index, parts in enumerate(chunks)
-    ]
-    tasks = _reuse_finished(runtime, tasks)
+    tasks = [Encode(parts, recipe, index == 0, variants) for index, parts in enumerate(chunks)]
+    _reuse_finished(runtime, tasks)
     results = [Encoded() for _ in variants or [recipe.options]]
     try:
         with observer.stage(title, sum(task.weight for task in tasks), "bytes") as advance:
@@ -73,11 +66,11 @@ def encode_all(
                 except RecordFault as fault:
                     index, line, cause = fault.args
                     source = task.parts[index].source
-                    place = (
-                        f"{READERS[source.format].unit} {results[0].lines[source.number] + line}"
-                    )
+                    line += results[0].lines[source.number]
                     # The lines before a sampled record were not counted.
-                    place = "a sampled record" if sampled else place
+                    place = (
+                        "a sampled record" if sampled else f"{READERS[source.format].unit} {line}"
+                    )
                     raise PackprepError(f"{source.path}, {place}: {cause}") from None
                 for variant, encoded in enumerate(results):
                     encoded.add(task, receipt, variant)
@@ -92,20 +85,16 @@ def encode_all(
     return results
 
 
-def _reuse_finished(runtime: Runtime, tasks: list[Encode]) -> list[Encode]:
-    if not (present := {f"{ENCODE}/{name}" for name in names_in(runtime.work / ENCODE)}):
-        return tasks
-    # A run that stopped at a bad record has left chunks that had none, which skipping can use.
-    recipe = tasks[0].recipe
-    strict = replace(recipe, options=replace(recipe.options, on_bad_record="error"))
-    for index, earlier in enumerate(
-        replace(task, recipe=strict) for task in tasks if strict != recipe
-    ):
-        if earlier.name in present and is_done(earlier, runtime.work):
+def _reuse_finished(runtime: Runtime, tasks: list[Encode]) -> None:
+    present = {f"{ENCODE}/{name}" for name in names_in(runtime.work / ENCODE)}
+    for index, task in enumerate(tasks if present else ()):
+        # A run that stopped at a bad record has left chunks that had none, which skipping can use.
+        strict = replace(task.recipe.options, on_bad_record="error")
+        earlier = replace(task, recipe=replace(task.recipe, options=strict))
+        if earlier != task and earlier.name in present and is_done(earlier, runtime.work):
             tasks[index] = earlier
     if done := sum(task.name in present for task in tasks):
         runtime.observer.note(f"Resuming: {done:,} of {len(tasks):,} chunks are already encoded.")
-    return tasks
 
 
 def _load_packer(strategy: str) -> None:

@@ -28,12 +28,13 @@ class EncodeReceipt:
     recorded: list[Recorded]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Encode(Task[EncodeReceipt]):
     stage, receipt = ENCODE, EncodeReceipt
 
     parts: tuple[Part, ...]
     recipe: Recipe
+    # Whether this is the start of the input
     first: bool
     # A forecast fits the documents to each of these in turn, and keeps no tokens.
     variants: tuple[Options, ...] = ()

@@ -29,10 +29,7 @@ def pack_all(
         groups = -(-sum(chunk.segments for chunk in block) // runtime.sizes.group_segments)
         blocks.append([])
         for group in range(groups):
-            task = Pack(
-                block=block, group=group, groups=groups, seed=seed, options=options, columns=columns
-            )
-            blocks[-1].append(task)
+            blocks[-1].append(Pack(block, group, groups, seed, options, columns))
             seed = (seed + 0x9E3779B97F4A7C15) % 2**63
     tasks = [task for block in blocks for task in block]
     if len(tasks) == 1:  # It runs here, where the kernels are already loaded.

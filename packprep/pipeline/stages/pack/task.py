@@ -24,7 +24,7 @@ PLACED, ROW_OFFSETS = "placed", "row_offsets"
 CUT = "cut"
 # The segments of rows that were handed on, to be packed again with those of other groups.
 LEFTOVER = "leftover"
-# For the scatter stage: each chunk's segments in the order of their rows.
+# For `Scatter`: each chunk's segments in the order of their rows.
 BY_CHUNK = "by_chunk"
 RUN = np.dtype([("start", "i8"), ("length", "i8")])
 OFFSET = np.dtype("i8")
@@ -44,7 +44,7 @@ class PackReceipt:
     by_chunk: list[int]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Pack(Task[PackReceipt]):
     """Packs one of `groups` equal shares of a block's segments. Most corpora are one group."""
 
@@ -69,18 +69,12 @@ class Pack(Task[PackReceipt]):
         placed, sizes, leftover = self._hand_on(placed, np.diff(offsets))
         offsets = np.append(starts_of(sizes), len(placed))
         by_chunk = self._scatter(placed, out) if isinstance(work, Url) else []
-        for name, array in {
-            LEFTOVER: leftover,
-            CUT: cut,
-            PLACED: placed,
-            ROW_OFFSETS: offsets,
-        }.items():
+        arrays = {LEFTOVER: leftover, CUT: cut, PLACED: placed, ROW_OFFSETS: offsets}
+        for name, array in arrays.items():
             (out / name).write_bytes(array.view(np.uint8).data)
 
-        lengths = placed["length"]
-        ledger = RowLedger(
-            rows=len(sizes), alignment_padding=int((-lengths % self.options.align).sum())
-        )
+        lengths, align = placed["length"], self.options.align
+        ledger = RowLedger(rows=len(sizes), alignment_padding=int((-lengths % align).sum()))
         ledger.items_per_row.add(np.add.reduceat(placed["sequence"] == 0, offsets[:-1], dtype=int))
         ledger.segments_per_row.add(sizes)
         shown = pairwise(offsets[: _SHOWN_ROWS + 1])
@@ -102,9 +96,8 @@ class Pack(Task[PackReceipt]):
         options, align = self.options, self.options.align
         firsts = np.flatnonzero(segments["sequence"] == 0)
         lengths = np.add.reduceat(aligned(segments["length"], align), firsts) // align
-        packing = pack(
-            lengths, options.seq_len // align, options.strategy, options.max_docs_per_row, self.seed
-        )
+        capacity = options.seq_len // align
+        packing = pack(lengths, capacity, options.strategy, options.max_docs_per_row, self.seed)
         counts, entries = np.diff(packing.row_offsets), np.arange(len(packing.order))
         if options.strategy == "concat":  # The strategies that sort have shuffled their rows.
             rows = permutation(packing.num_rows, self.seed)

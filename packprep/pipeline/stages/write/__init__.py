@@ -41,15 +41,8 @@ def write_all(runtime: Runtime, encoded: Encoded, packed: Packed, columns: list[
         rows, shared = receipt.ledger.rows, write_shared(runtime.work, chunks)
         count = -(-rows // max(1, runtime.sizes.shard_tokens // pack.options.seq_len))
         for index in range(count):
-            task = WriteShard(
-                chunks=shared,
-                pack=pack.name,
-                rows=share(rows, index, count),
-                index=len(writes),
-                working_columns=pack.columns,
-                columns=columns,
-            )
-            writes.append(task)
+            own = share(rows, index, count)
+            writes.append(WriteShard(shared, pack.name, own, len(writes), pack.columns, columns))
         read = [file for chunk in chunks for file in chunk.token_files().values()]
         read += [f"{pack.name}/{PLACED}", f"{pack.name}/{BY_CHUNK}"]
         last_reader |= dict.fromkeys(read if count else (), len(writes) - 1)
@@ -98,9 +91,8 @@ def _scatter(runtime: Runtime, packed: Packed) -> list[tuple[Chunk, ...]]:
 
 
 def _write_row_counts(runtime: Runtime, writes: list[WriteShard]) -> FileInfo:
-    parts = (
-        np.frombuffer((runtime.work / t.name / COUNTS).read_bytes(), ROW_DTYPE) for t in writes
-    )
+    files = (runtime.work / task.name / COUNTS for task in writes)
+    parts = (np.frombuffer(file.read_bytes(), ROW_DTYPE) for file in files)
     with draft_folder(runtime.work) as draft:
         write_row_counts(draft / ROW_COUNTS, parts, sum(task.weight for task in writes))
         info = describe_file(draft / ROW_COUNTS)

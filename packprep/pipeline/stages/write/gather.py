@@ -1,26 +1,29 @@
 """Copies runs of tokens out of the working files."""
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
+from packprep.formats.columns import Column
 from packprep.formats.segments import starts_of
+from packprep.pipeline.stages.encode.files import Chunk
 from packprep.storage.paths import Location, Url
 
 
-def gather(
-    into: np.ndarray, placed: np.ndarray, files: Sequence[tuple[Location, str] | None]
-) -> None:
+def gather(work: Location, chunks: list[Chunk], placed: np.ndarray, column: Column) -> np.ndarray:
     """Opens one chunk at a time, so that neither open files nor memory follow the corpus."""
+    into = np.empty(placed["length"].sum(), column.dtype)
+    if column.default is not None:
+        into.fill(column.default)
     places = starts_of(placed["length"])
     order = np.lexsort((placed["start"], placed["chunk"]))
-    chunks, firsts = np.unique(placed["chunk"][order], return_index=True)
-    for index, own in zip(chunks.tolist(), np.split(order, firsts[1:]), strict=True):
-        if (source := files[index]) is None:
+    indexes, firsts = np.unique(placed["chunk"][order], return_index=True)
+    for index, own in zip(indexes.tolist(), np.split(order, firsts[1:]), strict=True):
+        if (dtype := chunks[index].token_columns.get(column.name)) is None:
             continue
-        file, dtype = source
+        file = work / chunks[index].token_files()[column.name]
         starts, lengths = placed["start"][own], placed["length"][own]
         size = np.dtype(dtype).itemsize
         with _view(file, int(starts[0]) * size, int(starts[-1] + lengths[-1]) * size) as data:
@@ -29,6 +32,7 @@ def gather(
             else:
                 converted = join_runs(data, starts - starts[0], lengths, dtype).astype(into.dtype)
                 _copy(into, places[own], converted.data.cast("B"), starts_of(lengths), lengths)
+    return into
 
 
 @contextmanager

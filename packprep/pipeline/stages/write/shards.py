@@ -4,8 +4,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from packprep.formats.columns import Column
 from packprep.formats.manifest import ShardInfo, shard_name
 from packprep.formats.segments import Segments
@@ -49,7 +47,7 @@ class Scatter(Task[None]):
                     target.write_bytes(join_runs(data, runs["start"], runs["length"], dtype).data)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class WriteShard(Task[ShardInfo]):
     stage, receipt = WRITE, ShardInfo
 
@@ -76,20 +74,12 @@ class WriteShard(Task[ShardInfo]):
         chunks = read_shared(work, self.chunks, list[Chunk])
         segments, offsets = Segments(placed["length"], {}, {}), offsets - offsets[0]
         for column in self.columns:
-            name = column.name
-            if column.per == "segment":
-                segments.per_segment[name] = placed["columns"][name].astype(column.dtype)
-                continue
-            values = segments.per_token[name] = np.empty(placed["length"].sum(), column.dtype)
-            if column.default is not None:
-                values.fill(column.default)
-            files = [
-                (work / c.token_files()[name], c.token_columns[name])
-                if name in c.token_columns
-                else None
-                for c in chunks
-            ]
-            gather(values, placed, files)
+            if column.per == "token":
+                segments.per_token[column.name] = gather(work, chunks, placed, column)
+            else:
+                segments.per_segment[column.name] = placed["columns"][column.name].astype(
+                    column.dtype
+                )
         path = out / shard_name(self.index)
         write_shard(path, segments, offsets, self.columns)
         counts = count_rows(segments, offsets)
