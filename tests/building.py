@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 from tokenizers import Tokenizer
 
 import packprep
@@ -41,10 +40,7 @@ def tiny():
 def hub_file(name, file="tokenizer.json"):
     from huggingface_hub import hf_hub_download
 
-    try:
-        return Path(hf_hub_download(name, file))
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    return Path(hf_hub_download(name, file))
 
 
 def random_texts(count, seed=0, mean=20):

@@ -115,7 +115,6 @@ each_dataset = pytest.mark.parametrize("name", ROWS)
 
 
 def opened(name, **options):
-    pytest.importorskip("torch")
     return packprep.PackedArrowDataset(V1 / name, **options)
 
 
@@ -235,7 +234,6 @@ def test_later_versions_are_refused_and_later_entries_passed_over(tmp_path):
 
 @pytest.fixture
 def pickled(monkeypatch):
-    pytest.importorskip("torch")
     monkeypatch.chdir(V1)
     return pickle.loads((V1 / "pickles/public.pickle").read_bytes())
 

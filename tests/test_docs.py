@@ -73,7 +73,8 @@ def run_page(page, folder):
 @pytest.fixture(scope="module")
 def after_readme(tmp_path_factory):
     """A user's folder and variables after the README. A tiny model lies under the Hub's name."""
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     from tests.training import tiny_model
 
     folder = tmp_path_factory.mktemp("docs")
@@ -144,7 +145,6 @@ def test_a_wrong_sample_output_is_noticed(tmp_path):
 
 @pytest.mark.parametrize("block", NOT_RUN, ids=lambda block: block.place)
 def test_examples_that_cannot_run_here_fit_the_interface(block):
-    pytest.importorskip("torch")
     if block.language == "sh":
         for program, *words in (shlex.split(x, comments=True) for x in block.code.splitlines()):
             if program == "packprep":
@@ -214,7 +214,8 @@ def test_the_reference_has_every_extra():
 
 @pytest.mark.parametrize("name", packprep.__all__)
 def test_the_reference_has_every_public_name_with_its_arguments_and_members(name):
-    torch = pytest.importorskip("torch")
+    import torch
+
     public = getattr(packprep, name)
     if f"### {name}\n" in prose(REFERENCE).split("## Python")[1]:
         text = section(REFERENCE, name)

@@ -9,8 +9,6 @@ import pytest
 import packprep
 from tests.support import ROOT, write_dataset
 
-pytest.importorskip("torch")
-
 # PackedBatch and PackedPart come from datasets and loaders: their constructors are not public.
 FUNCTIONS = {
     "PackedArrowDataset": "path, *, shuffle_window=None, cache_dir=None, cache_bytes=21474836480",

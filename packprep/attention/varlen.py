@@ -51,7 +51,8 @@ def attention_backend(
 ) -> str:
     """The name of the backend that `varlen_attention` picks for the same arguments.
 
-    Of `q`, only the device, the dtype and the head size matter.
+    Of `q`, only the device, the dtype and the head size matter. `window`, `softcap` and `dropout`
+    rule out the kernels that lack them.
     """
     needed = optional_arguments(AttentionOptions(window=window, softcap=softcap, dropout=dropout))
     return _choose("auto", q.device, compute_dtype(q), (q.shape[-1], q.shape[-1]), tuple(needed))

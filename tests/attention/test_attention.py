@@ -94,6 +94,15 @@ def test_one_compiled_graph_serves_any_boundaries():
             assert_close(with_gradients(output, qkv), with_gradients(expected, qkv))
 
 
+def test_a_compiled_call_takes_a_second_softcap():
+    torch.compiler.reset()
+    compiled = torch.compile(packprep.varlen_attention, backend="aot_eager", fullgraph=True)
+    qkv, bounds = random_qkv(9), [0, 3, 9]
+    for softcap in (0.5, 2.0):
+        output = compiled(*qkv, torch.tensor(bounds), 9, softcap=softcap)
+        assert_close(output, dense_attention(*qkv, bounds, softcap=softcap))
+
+
 @pytest.mark.parametrize("bounds", [[0, 6], [1, 8], [0, 9], [0, 6, 4, 8]])
 def test_boundaries_must_cover_every_token(bounds):
     with pytest.raises(UsageError, match="segment of its own"):

@@ -1,11 +1,10 @@
 import pytest
+import transformers
 
 import packprep
 from tests.building import TINY, build, random_texts, tiny
 from tests.cli.calling import call
-
-transformers = pytest.importorskip("transformers")
-from tests.training import tiny_model  # noqa: E402
+from tests.training import tiny_model
 
 
 @pytest.fixture(scope="module")

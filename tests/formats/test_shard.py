@@ -36,7 +36,8 @@ def test_plain_pyarrow_reads_the_contract_columns(folder):
 
 
 def test_datasets_opens_a_shard(folder):
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     assert datasets.Dataset.from_file(str(next(folder.glob("shard-*"))))[1]["cu_seqlens"] == [0, 4]
 
 

@@ -1,17 +1,15 @@
 import pickle
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import packprep
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.manifest import read_manifest
-from packprep.formats.shard import read_shard, write_shard
 from packprep.loader import stored as stored_module
 from tests.parallel.processes import in_new_process
 from tests.support import segment, write_dataset
@@ -106,18 +104,22 @@ def test_mistakes_are_named(tmp_path):
         ("cu_seqlens", [0, 3, 2, 5, 0, 2]),
         ("cu_seqlens", [0, 2, 2, 5, 0, 2]),
         ("cu_seqlens", [0, 2 * 10**9, -2 * 10**9, 5, 0, 2]),
-        ("token_offsets", [0, 900, 7]),
-        ("token_offsets", [0, -2, 7]),
-        ("segment_offsets", [0, 900, 4]),
-        ("segment_offsets", [0, 0, 4]),
+        ("input_ids", [0, 900, 7]),
+        ("input_ids", [0, -2, 7]),
+        ("doc_ids", [0, 900, 4]),
+        ("doc_ids", [0, 0, 4]),
     ],
 )
 def test_damaged_boundaries_never_reach_a_kernel(tmp_path, field, values):
-    write_dataset(tmp_path / "a", [[[1, 2], [3], [4, 5]], [[6, 7]]], 8)
     write_dataset(tmp_path / "b", [[[1, 2], [3], [4, 5]], [[6, 7]]], 8)
-    info = read_manifest(tmp_path / "a").shards[0]
-    damaged = replace(read_shard(tmp_path / "a", info), **{field: np.array(values, np.int32)})
-    write_shard(tmp_path / "b" / info.name, damaged)
+    file = next((tmp_path / "b").glob("shard-*"))
+    data = bytearray(file.read_bytes())
+    whole = pa.py_buffer(data)
+    column = pa.ipc.open_stream(whole).read_next_batch()[field]
+    # Of cu_seqlens the values, and of the other columns the offsets of the rows.
+    at = (column.values if field == "cu_seqlens" else column).buffers()[1].address - whole.address
+    np.frombuffer(data, np.int32, len(values), at)[:] = values
+    file.write_bytes(data)
     with pytest.raises(PackprepError, match=r"shard-0+\.arrow.*damaged"):
         packprep.PackedArrowDataset(tmp_path / "b")[0]
 

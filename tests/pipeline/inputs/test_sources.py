@@ -202,7 +202,8 @@ def test_unusable_python_objects(tmp_path, given, message):
 
 @pytest.fixture
 def datasets(monkeypatch, tmp_path):
-    module = pytest.importorskip("datasets")
+    import datasets as module
+
     monkeypatch.setattr(module.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(module.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     return module

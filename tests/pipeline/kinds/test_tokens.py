@@ -134,7 +134,7 @@ def test_tables_give_arrays_not_lists(tmp_path):
 @pytest.fixture
 def megatron(tmp_path):
     """Writes each document of IDS as two sequences, with Megatron's own builder."""
-    module = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    import megatron.core.datasets.indexed_dataset as module
 
     def write(dtype=np.int32, documents=IDS, ended=True):
         import torch

@@ -37,13 +37,14 @@ def build_chats(tmp_path, records, **options):
 
 
 def trl_template(name):
-    return files(pytest.importorskip("trl")) / "chat_templates" / f"{name}.jinja"
+    return files("trl") / "chat_templates" / f"{name}.jinja"
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
 @pytest.mark.parametrize("engine", ["auto", "hf"])
 def test_real_chats_get_the_ids_and_masks_of_transformers(tmp_path, name, engine):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     file = shared("tokenizers/qwen/tokenizer.json")
     lines = shared("sft/xtuner_messages.jsonl").read_bytes().splitlines()[:60]
     chats = [json.loads(line)["messages"] for line in lines]
@@ -209,7 +210,6 @@ def test_a_pair_is_two_adjacent_segments_that_train_only_the_answers(tmp_path):
 
 
 def test_labels_of_unpaired_data_reach_the_batch(tmp_path):
-    pytest.importorskip("torch")
     records = [chat | {"label": i % 3 == 0} for i, chat in enumerate(random_chats(20))]
     batch = packprep.collate(list(packprep.PackedArrowDataset(build_chats(tmp_path, records)[0])))
     assert batch.desirable.tolist() == (batch.doc_ids % 3 == 0).tolist()

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import distributed
 import psutil
 import pytest
 
@@ -22,8 +23,6 @@ from tests.building import (
     stored_bytes,
     write_jsonl,
 )
-
-distributed = pytest.importorskip("distributed")
 
 # Dask's status page listens on every interface unless told otherwise, even with no dashboard.
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
