@@ -140,7 +140,7 @@ def test_values_follow_their_tokens_through_mixing_collating_and_sharding(tmp_pa
         for n in (32, 64)
     ]
     mixed = packprep.mix(datasets, [1, 1])
-    for batch in packprep.PackedLoader(mixed, 16, num_workers=ranks // 4):
+    for batch in packprep.PackedLoader(mixed, 16):
         assert assert_values_follow(batch, records)
     batch = packprep.collate([mixed[0], packprep.collate([mixed[1], mixed[2]])])
     assert assert_values_follow(batch, records)
