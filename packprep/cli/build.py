@@ -21,11 +21,11 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(*, output: str, **flags: Any) -> int:
     from packprep.pipeline.api import build
 
-    current_observer.set(choose_observer())
+    current_observer.set(observer := choose_observer())
     try:
         build(output=output, **flags)
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to resume.", file=sys.stderr)
         raise
-    print(summary(output, read_manifest(as_location(output))))
+    print(summary(output, read_manifest(as_location(output)), observer.anything_left_out))
     return 0

@@ -6,10 +6,11 @@ from packprep.cli.figures import counted, percent, share_of, table
 from packprep.cli.text import printable
 from packprep.formats.manifest import Manifest
 from packprep.formats.statistics import Statistics, list_reasons
+from packprep.pipeline.accounting.notices import tells_of_loss
 from packprep.pipeline.forecast.comparison import Comparison
 
 
-def summary(folder: str, manifest: Manifest) -> str:
+def summary(folder: str, manifest: Manifest, anything_left_out: bool = False) -> str:
     stats = manifest.stats
     documents, tokens = stats.documents, stats.tokens
     lines = [
@@ -25,8 +26,12 @@ def summary(folder: str, manifest: Manifest) -> str:
             f"{counted(documents.truncated, 'document')} truncated, "
             f"{documents.dropped:,} dropped{reasons}."
         )
-    else:
+    elif not (stats.unread or any(map(tells_of_loss, stats.notes)) or anything_left_out):
         lines.append("Nothing was lost.")
+    else:
+        lines.append("No document was dropped or truncated.")
+    if stats.unread:
+        lines.append(f"Not read: {unread(stats)}.")
     return "\n".join(map(printable, lines))
 
 
@@ -54,6 +59,8 @@ def report(manifest: Manifest) -> str:
         )
     if kept := manifest.kept_columns:
         facts["Kept columns"] = ", ".join(f"{c.name} ({c.dtype} per {c.per})" for c in kept)
+    if stats.unread:
+        facts["Not read"] = unread(stats, len(stats.unread))
     ledger = [
         ("", "Documents", "Tokens"),
         ("Input", documents.read, tokens.input),
@@ -116,6 +123,16 @@ def comparison(forecast: Comparison) -> str:
     return "\n".join(
         [*lines, "", *table(rows), "", "Split, Truncated and Dropped count documents."]
     )
+
+
+def unread(stats: Statistics, most: int = 8) -> str:
+    """url, date, messages.name (in 3 records)"""
+    listed = [
+        name if count >= stats.documents.read else f"{name} (in {counted(count, 'record')})"
+        for name, count in sorted(stats.unread.items(), key=lambda entry: -entry[1])
+    ]
+    more = f" and {len(listed) - most:,} more" * (len(listed) > most)
+    return ", ".join(listed[:most]) + more
 
 
 def distance(stats: Statistics) -> str:

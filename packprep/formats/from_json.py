@@ -12,7 +12,10 @@ def converter(kind: Any) -> Callable[[Any], Any]:
     """Entries may be added within a format version, so unknown ones are passed over."""
     if is_dataclass(kind) and isinstance(kind, type):
         types = get_type_hints(kind)
-        own = [(f.name, converter(types[f.name]), f.default is MISSING) for f in fields(kind)]
+        own = [
+            (f.name, converter(types[f.name]), f.default is f.default_factory is MISSING)
+            for f in fields(kind)
+        ]
         return lambda data: kind(**{n: to(data[n]) for n, to, needed in own if needed or n in data})
     origin, inner = get_origin(kind), [converter(argument) for argument in get_args(kind)]
     if origin in (list, tuple):

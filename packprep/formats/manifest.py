@@ -67,6 +67,8 @@ class Manifest:
     tokenizer: TokenizerInfo | None
     template: dict[str, Any] | None = None
     inputs: list[InputInfo]
+    # Of the files that the repacked datasets among the inputs were built from
+    repacked_checksums: tuple[str, ...] = ()
     shards: list[ShardInfo]
     files: list[FileInfo]
     stats: Statistics
@@ -87,6 +89,12 @@ class Manifest:
     @property
     def columns(self) -> tuple[Column, ...]:
         return dataset_columns(self.labelled, self.kept_columns)
+
+    @property
+    def file_checksums(self) -> list[str]:
+        """Of every input that its records came from, however often they were repacked."""
+        own = [entry.checksum for entry in self.inputs if entry.records]
+        return [*own, *self.repacked_checksums]
 
     @property
     def fingerprint(self) -> str:

@@ -1,6 +1,6 @@
 """The statistics that a manifest stores, in the order in which `stats --json` prints them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,8 @@ class Statistics:
     # Documents by reason, and by warning
     drop_reasons: dict[str, int]
     notes: dict[str, int]
+    # Records by the column or key that was not read. The first release did not count them.
+    unread: dict[str, int] = field(default_factory=dict)
     documents_per_row: Spread
     segments_per_row: Spread
     # The mean, and percentiles such as "p50"

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
@@ -145,6 +146,13 @@ def _check_compatible(sources: Sequence[RowSource]) -> None:
         raise PackprepError(
             f"These datasets have different tokenizers ({', '.join(vocabularies.values())}), so "
             "one id would mean different text. Build them all with the same --tokenizer."
+        )
+    if len(ends := {s.tokenizer.eos_id for s in sources if s.tokenizer} - {None}) > 1:
+        warnings.warn(
+            "These datasets end their documents with different EOS tokens "
+            f"(ids {', '.join(sorted(map(str, ends)))}). Unless that is meant, build them all "
+            "with the same --eos-token.",
+            stacklevel=3,
         )
     if len({source.layout.align for source in sources}) > 1:
         raise PackprepError("These datasets are aligned differently. Build them with one --align.")

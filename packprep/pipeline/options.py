@@ -22,6 +22,8 @@ from packprep.formats.columns import RESERVED_NAMES
 
 # Offsets within a shard are 32-bit.
 MAX_SEQ_LEN = 2**30
+# Since the first release
+_LATER_OPTIONS = ("keep_columns", "ignore_columns", "strict", "empty_thinking")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -149,11 +151,20 @@ def _check_variables(keyword: str, given: Any, options: Any) -> dict[str, Any]:
     return variables
 
 
-def _check_kept(keyword: str, given: Any, _: Any) -> tuple[str, ...]:
+def _check_switch(keyword: str, given: Any, _: Any) -> bool:
+    return bool(given)
+
+
+def _check_names(keyword: str, given: Any, _: Any) -> tuple[str, ...]:
     names = tuple(dict.fromkeys([given] if isinstance(given, str) else given or ()))
     for name in names:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise UsageError(f"{flag(keyword)} is {name!r}. Give the name of a column.")
+    return names
+
+
+def _check_kept(keyword: str, given: Any, options: Any) -> tuple[str, ...]:
+    for name in (names := _check_names(keyword, given, options)):
         if name in RESERVED_NAMES:
             raise UsageError(
                 f"{flag(keyword)} is {name!r}, which shards use for a column of their own. "
@@ -185,6 +196,9 @@ class Options(_Checked):
     keep_columns: tuple[str, ...] = _READING.repeatable(
         "keep_column", "NAME", "stores a number for each record or token", _check_kept
     )
+    ignore_columns: tuple[str, ...] = _READING.repeatable(
+        "ignore_column", "NAME", "leaves out a column or key on purpose", _check_names
+    )
     format: str = _READING.choice(
         "auto|jsonl|json|csv|tsv|raw-tsv|lines|paragraphs|files", "how files hold records"
     )
@@ -194,10 +208,14 @@ class Options(_Checked):
     config: str | None = _READING.option("NAME", "a Hugging Face dataset's config")
     split: str | None = _READING.option("NAME", "its split (default: the only one, or train)")
     on_bad_record: str = _READING.choice("error|skip", "stop, or count it and go on")
+    strict: bool = _READING.option(
+        None, "a record that would lose content is a bad record", _check_switch, default=False
+    )
 
     special_tokens: str = _TOKENIZING.choice("text|parse", "control tokens typed inside content")
 
     train_on: str = _CHATS.choice("assistant|last|all", "which turns are trained")
+    empty_thinking: str = _CHATS.choice("train|context", "what an empty <think></think> is")
     template_vars: dict[str, Any] = _CHATS.repeatable(
         "template_var", "NAME=VALUE", "a variable for the template: JSON or text", _check_variables
     )
@@ -222,8 +240,9 @@ class Options(_Checked):
     seed: int = _PACKING.number(0, 0, 2**63 - 1, "orders rows, and documents of equal length")
 
     def to_json(self) -> dict[str, Any]:
-        """An unused () is left out, so that a dataset from before that option is still current."""
-        used = {name: value for name, value in asdict(self).items() if value != ()}
+        """A later option is left out unless used, so that a dataset from before it is current."""
+        unused = {f.name: f.default for f in fields(self) if f.name in _LATER_OPTIONS}
+        used = {n: value for n, value in asdict(self).items() if value != unused.get(n, MISSING)}
         return dict(json.loads(json.dumps(used, sort_keys=True)))
 
     @property

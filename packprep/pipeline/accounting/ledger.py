@@ -7,6 +7,10 @@ from typing import Self
 from packprep.formats.statistics import DocumentCounts, TokenCounts
 from packprep.pipeline.accounting.histogram import Histogram
 
+# Keys may be data, such as words with their counts. Unread ones beyond these are counted together.
+MOST_NAMES = 100
+OTHER_NAMES = "(others)"
+
 
 class _Sum:
     def update(self, other: Self) -> None:
@@ -26,6 +30,8 @@ class Ledger(_Sum):
     dropped_tokens: int = 0
     drop_reasons: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    # Records by the column or key that was not read
+    unread: Counter[str] = field(default_factory=Counter)
     document_lengths: Histogram = field(default_factory=Histogram)
     # The seq_len that each document needs to stay whole
     needed_lengths: Histogram = field(default_factory=Histogram)

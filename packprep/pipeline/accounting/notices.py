@@ -16,6 +16,9 @@ IDENTICAL = "identical sides"
 AFTER_CUT = " after truncation"
 
 TYPED_CONTROLS = "control tokens typed in the content"
+# The notes that tell of a loss hold one of these.
+DROPPED = "dropped by the template"
+NOT_READ = "was not read"
 
 
 def notices(stats: Statistics, options: Options) -> Iterator[str]:
@@ -35,14 +38,19 @@ def notices(stats: Statistics, options: Options) -> Iterator[str]:
         keep = stats.seq_len_to_keep
         yield _length_advice(keep["99%"], keep["100%"], options)
     for note, count in stats.notes.items():
-        advice = _advice(note, options.special_tokens)
-        yield f"{count:,} of {documents.read:,} documents: {note}.{advice}"
+        yield f"{count:,} of {documents.read:,} documents: {note}.{_advice(note, options)}"
+
+
+def tells_of_loss(note: str) -> bool:
+    return DROPPED in note or NOT_READ in note
 
 
 def why_no_rows(ledger: Ledger, options: Options) -> str:
     reasons, needed, advice = ledger.drop_reasons, ledger.needed_lengths, "Check the input."
     if _lost_to_length(reasons):
         advice = _length_advice(needed.percentile(99), needed.percentile(100), options)
+    elif ledger.notes:
+        advice = " ".join(f"{note[0].upper()}{note[1:]}." for note in ledger.notes)
     return f"Nothing to pack: every record was dropped ({list_reasons(reasons)}). {advice}"
 
 
@@ -59,9 +67,13 @@ def _length_advice(most: int, every: int, options: Options) -> str:
     return advice + (", without --max-doc-len." if options.max_doc_len else ".")
 
 
-def _advice(note: str, special_tokens: str) -> str:
+def _advice(note: str, options: Options) -> str:
+    if note.endswith(DROPPED):
+        return (
+            " Pass a --chat-template that writes it, or --strict --on-bad-record skip to drop them."
+        )
     if note != TYPED_CONTROLS:
         return ""
-    if special_tokens == "parse":
+    if options.special_tokens == "parse":
         return " They became control tokens."
     return " They stay plain text; --special-tokens parse would make them control tokens."

@@ -1,6 +1,7 @@
 """The statistics that the manifest stores and `packprep stats` prints."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 
 import numpy as np
@@ -14,7 +15,7 @@ from packprep.formats.statistics import (
     StoredTokenCounts,
 )
 from packprep.pipeline.accounting.histogram import Histogram
-from packprep.pipeline.accounting.ledger import Ledger, RowLedger
+from packprep.pipeline.accounting.ledger import MOST_NAMES, OTHER_NAMES, Ledger, RowLedger
 
 _PADDED_BATCH = 8
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -48,6 +49,7 @@ def summarise(
         ),
         drop_reasons=dict(sorted(ledger.drop_reasons.items())),
         notes=dict(sorted(ledger.notes.items())),
+        unread=_commonest(ledger.unread),
         documents_per_row=_spread(rows.items_per_row),
         segments_per_row=_spread(rows.segments_per_row),
         document_lengths={"mean": lengths.mean()}
@@ -59,6 +61,13 @@ def summarise(
         },
         first_rows=first_rows,
     )
+
+
+def _commonest(unread: Counter[str]) -> dict[str, int]:
+    named = [name for name in unread if name != OTHER_NAMES]
+    kept = sorted(sorted(named, key=lambda name: (-unread[name], name))[:MOST_NAMES])
+    rest = unread.total() - sum(unread[name] for name in kept)
+    return {name: unread[name] for name in kept} | ({OTHER_NAMES: rest} if rest else {})
 
 
 def _spread(counts: Histogram) -> Spread:

@@ -73,6 +73,7 @@ def _run_stages(run: Run, found: list[Found], output: Output) -> tuple[Manifest,
         raise PackprepError(f"{path} changed during the build. Run again once it is complete.")
     for manifest in prepared.earlier:
         encoded.ledger.notes.update(manifest.stats.notes)
+        encoded.ledger.unread.update(manifest.stats.unread)
     if not (segments := sum(chunk.segments for chunk in encoded.chunks)):
         raise PackprepError(why_no_rows(encoded.ledger, options))
     columns = _stored_columns(encoded, prepared.recipe)
@@ -105,6 +106,7 @@ def _run_stages(run: Run, found: list[Found], output: Output) -> tuple[Manifest,
         **asked,
         required_features=tuple(sorted({c.feature for c in columns if c.feature})),
         kept_columns=tuple(column for column in columns if column.name in kept),
+        repacked_checksums=tuple(own for old in prepared.earlier for own in old.file_checksums),
         shards=written.shards,
         files=written.files,
         stats=stats,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from packprep.pipeline.chat import probes
-from packprep.pipeline.chat.probes import ANSWER, CALL, CALLS, REPLY, RESULT, USER
+from packprep.pipeline.chat.probes import ANSWER, CALL, CALLS, REPLY, RESULT, RESULTS, USER
 from packprep.pipeline.chat.template import Template, TemplateFailure, Tools, Trace
 from packprep.pipeline.shapes.example import Message
 
@@ -17,6 +17,7 @@ class Dialect:
         self.template = template
         self._with_tools = with_tools
         self.typed_parts = self.string_arguments = self.needs_content = False
+        self.environment = False
 
         plain = self.probe((USER, REPLY))
         if plain.last(ANSWER) not in plain.text:
@@ -30,12 +31,15 @@ class Dialect:
             self.string_arguments = True
             self.string_arguments = f'{{"on": "{argument}"}}' in self.probe(calling).text
 
+        if "environment" in template.names and called.last(RESULTS) not in called.text:
+            self.environment = True  # OLMo's name for the role of tools
+
         with_content = self.probe(calling).text
         without = self.probe((USER, CALL._replace(content=None), RESULT, REPLY)).text
         self.needs_content = not without or without.count("None") > with_content.count("None")
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        if self.typed_parts or self.string_arguments or self.needs_content:
+        if self.typed_parts or self.string_arguments or self.needs_content or self.environment:
             return [self._adapt(message) for message in messages]
         return messages
 
@@ -49,6 +53,8 @@ class Dialect:
         return probe
 
     def _adapt(self, message: Message) -> Message:
+        if self.environment and message["role"] == "tool":
+            message = message | {"role": "environment"}
         if self.needs_content and "content" not in message:
             message = message | {"content": ""}
         if self.typed_parts and "content" in message:

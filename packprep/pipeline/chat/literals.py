@@ -12,7 +12,8 @@ import msgspec
 
 from packprep.errors import RecordError
 from packprep.pipeline.chat.dialect import Dialect
-from packprep.pipeline.chat.template import TemplateFailure, TextRange, Trace
+from packprep.pipeline.chat.ranges import TextRange
+from packprep.pipeline.chat.template import TemplateFailure, Trace
 from packprep.pipeline.shapes.example import Chat
 from packprep.pipeline.tokenizing.controls import Controls
 

@@ -13,7 +13,8 @@ from itertools import takewhile
 from packprep.pipeline.chat import probes
 from packprep.pipeline.chat.dialect import Dialect
 from packprep.pipeline.chat.probes import ANSWER, CALL, REPLY, RESULT, THOUGHT, USER, Structure
-from packprep.pipeline.chat.template import TextRange, Trace, Turns
+from packprep.pipeline.chat.ranges import TextRange
+from packprep.pipeline.chat.template import Trace, Turns
 from packprep.pipeline.shapes.example import Message
 
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
@@ -91,7 +92,10 @@ class MessageLoop:
         return turns
 
     def _after_opening(self, text: str, start: int, end: int, before: str | None) -> int:
-        opening = self.opening(before)
+        opening = self.opening(before) or (None if before else self.opening("user"))
+        if opening and before is None and not text.startswith(opening.header, start, end):
+            # The pass over the first message may begin with a default system prompt.
+            start = max(start, text.find(opening.header, start, end))
         if opening is None or not text.startswith(opening.header, start, end):
             raise Unsure("an assistant turn does not start with its generation prompt")
         start += len(opening.header)

@@ -1,10 +1,12 @@
 """A text with the ranges of it that are trained."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from packprep.pipeline.chat.template import TextRange, Turns
-from packprep.pipeline.chat.turn_finder import UnknownSpans, Verdict, merge
+from packprep.pipeline.chat.ranges import TextRange, merge, subtract
+from packprep.pipeline.chat.template import Turns
+from packprep.pipeline.chat.turn_finder import UnknownSpans, Verdict
 from packprep.pipeline.shapes.example import Chat
 
 
@@ -18,6 +20,8 @@ class Rendered:
     literals: list[TextRange]
     """Control tokens that came from the record, not from the template."""
     notes: tuple[str, ...] = ()
+    barred: tuple[TextRange, ...] = ()
+    """No token that overlaps one of these is trained, even if it also overlaps a span."""
 
     @classmethod
     def of(
@@ -39,17 +43,32 @@ class Rendered:
     def turn_ends(self) -> list[int]:
         return self.places[2 * self.span_count + 1 :]
 
-    def train_all(self) -> None:
-        whole = [0, len(self.text)] if self.text else []
-        self.places[: 2 * self.span_count], self.span_count = whole, len(whole) // 2
+    def train_only(self, spans: list[TextRange]) -> None:
+        self.places[: 2 * self.span_count], self.span_count = chain.from_iterable(spans), len(spans)
+
+    def leave_out(self, holes: Sequence[TextRange]) -> None:
+        self.train_only(subtract(self.spans, holes))
+        for start, end in holes:
+            # A space at the edge often starts the token of a trained word.
+            hole = self.text[start:end]
+            if hole.strip():
+                self.barred += ((end - len(hole.lstrip()), start + len(hole.rstrip())),)
+
+
+def chosen_messages(chat: Chat, train_on: str) -> list[int]:
+    """The indexes of those that are trained, in whole or in part."""
+    chosen = [index for index, trainable in enumerate(chat.trainable) if trainable]
+    if train_on == "last":
+        return [index for index in chosen if chat.messages[index]["role"] == "assistant"][-1:]
+    return chosen
 
 
 def choose_turns(text: str, chat: Chat, turns: Turns, verdict: Verdict, train_on: str) -> Rendered:
-    flags = zip(chat.messages, chat.trainable, strict=True)
-    replies = [trainable for message, trainable in flags if message["role"] == "assistant"]
-    trained = [number for number, trainable in enumerate(replies) if trainable]
-    if train_on == "last":
-        del trained[:-1]
+    """With the turns that are trained whole, or but for some pieces."""
+    chosen = set(chosen_messages(chat, train_on))
+    replies = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    whole = [i in chosen and getattr(chat.trainable[i], "rest", True) for i in replies]
+    trained = [number for number, own in enumerate(whole) if own]
     if verdict.shut_out and train_on != "all" and set(verdict.shut_out) & set(trained):
         raise UnknownSpans(
             "the chat has reasoning, but the template's generation prompt switches thinking "
@@ -60,4 +79,6 @@ def choose_turns(text: str, chat: Chat, turns: Turns, verdict: Verdict, train_on
     ends = [turn[-1][1] for turn in turns if turn]
     rendered = Rendered.of(text, spans, spans[0][0] if spans else len(text), ends)
     rendered.notes = verdict.notes
+    if train_on == "all":
+        rendered.train_only([(0, len(text))] * bool(text))
     return rendered

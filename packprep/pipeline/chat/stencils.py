@@ -25,7 +25,7 @@ from packprep.pipeline.chat.blanks import (
 from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
 from packprep.pipeline.chat.turn_finder import TurnFinder
-from packprep.pipeline.shapes.example import Chat
+from packprep.pipeline.shapes.example import Chat, Partly
 
 # Making a stencil takes as long as several renders, so rare orders of roles get none.
 RENDERS_FIRST = 8
@@ -93,8 +93,11 @@ class Stencils:
         stencil = self._stencils[key]
         return stencil.fill(contents) if stencil else None
 
-    def _make(self, roles: list[str], trainable: list[bool], train_on: str) -> Stencil | None:
+    def _make(self, roles: list[str], trainable: list[Any], train_on: str) -> Stencil | None:
         if len(roles) > MOST_BLANKS or self._control.occur_in_json(to_json(roles)):
+            return None
+        # Results may carry tags that have to go, and the pieces of a message must be looked for.
+        if "tool" in roles or any(isinstance(own, Partly) for own in trainable):
             return None
         assumed = self._sandbox.assumptions = Assumptions()
         messages = [{"role": role, "content": assumed.blank(i)} for i, role in enumerate(roles)]

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jinja2
+from jinja2 import nodes
 from jinja2.runtime import Context
 
 from packprep.errors import RecordError, UsageError
 from packprep.pipeline.chat.compiler import CLOSE, LOOP_END, instrument
+from packprep.pipeline.chat.ranges import TextRange
 from packprep.pipeline.chat.sandbox import Sandbox
 from packprep.pipeline.shapes.example import Message
 
-TextRange = tuple[int, int]
 Turns = list[list[TextRange]]
 """For each assistant message, trainable or not, the ranges that the model would write."""
 Tools = list[dict[str, Any]] | None
@@ -39,6 +40,7 @@ class Template:
         self.sandbox = Sandbox(date)
         try:
             tree = self.sandbox.parse(source)
+            self.names = _names_in(tree)
             self.loops = instrument(tree)
             tree.set_environment(self.sandbox)
             self._code = self.sandbox.compile(tree)
@@ -59,6 +61,11 @@ class Template:
         twin = copy.copy(self)
         twin.sandbox, twin._run = sandbox, sandbox.load(self._code)
         sandbox.watched = self.sandbox.watched
+        return twin
+
+    def with_variables(self, variables: dict[str, Any]) -> "Template":
+        twin = self.copy_into(Sandbox(self.sandbox.date))
+        twin._variables = self._variables | variables
         return twin
 
     def render(self, messages: list[Message], tools: Tools, size: int, cue: bool = False) -> Trace:
@@ -96,6 +103,13 @@ class Template:
                 "Change the record, or pass another template with --chat-template FILE"
             ) from None
         return Trace("".join(pieces), replies, loop_end, tagged)
+
+
+def _names_in(tree: nodes.Template) -> set[str]:
+    """Every variable and key that the template could read by name."""
+    variables = {node.name for node in tree.find_all(nodes.Name)}
+    attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
+    return variables | attributes | {str(node.value) for node in tree.find_all(nodes.Const)}
 
 
 def _is_reply(item: Any, messages: list[Message]) -> bool:

@@ -8,10 +8,12 @@ from functools import lru_cache
 from itertools import pairwise
 
 from packprep.errors import RecordError
+from packprep.pipeline.accounting.notices import DROPPED
 from packprep.pipeline.chat.dialect import Dialect
 from packprep.pipeline.chat.message_loop import MessageLoop, Unsure
 from packprep.pipeline.chat.probes import ANSWER, REASONING, WORD, Probe, Structure, structure_of
-from packprep.pipeline.chat.template import TemplateFailure, TextRange, Tools, Trace, Turns
+from packprep.pipeline.chat.ranges import merge
+from packprep.pipeline.chat.template import TemplateFailure, Tools, Trace, Turns
 from packprep.pipeline.shapes.example import Message
 
 NO_END = "no end-of-turn token after the last answer"
@@ -33,6 +35,8 @@ class Verdict:
     notes: tuple[str, ...] = ()
     shut_out: tuple[int, ...] = ()
     """The assistant turns with reasoning that the generation prompt rules out."""
+    written: frozenset[tuple[int | None, str]] = frozenset()
+    """What of each assistant turn is in the text, such as (0, CALLS)."""
 
 
 class TurnFinder:
@@ -119,15 +123,16 @@ class TurnFinder:
             return Verdict(str(doubt))
         if structure[-1][0] == "assistant" and _ENDS_IN_WORD.search(trace.text):
             notes.append(NO_END)
+        written = frozenset((w.reply, w.what) for w in probe.words if w.text in trace.text)
         if method == self._by_tags:
-            return Verdict(None, tuple(notes))
+            return Verdict(None, tuple(notes), (), written)
         if trace.tagged:
             notes.append(TAGS_IGNORED)
         roles = [None, *(message["role"] for message in probe.messages)]
         befores = [before for before, role in pairwise(roles) if role == "assistant"]
         openings = {reply: self._loop.opening(befores[reply]) for reply in reasoned}
         shut = [reply for reply, found in openings.items() if found and found.shuts_out_reasoning]
-        return Verdict(None, tuple(notes), tuple(shut))
+        return Verdict(None, tuple(notes), tuple(shut), written)
 
     def _check_headers(
         self, structure: Structure, text: str, turns: Turns, needs_cue: bool
@@ -159,7 +164,7 @@ def _check_words(probe: Probe, turns: Turns, tagged: bool) -> tuple[list[str], s
             if what == ANSWER and turn is not None and "tool_calls" not in replies[turn]:
                 raise Unsure("it leaves out an assistant message")
             beside = " beside tool calls" if what == ANSWER else ""
-            notes.append(f"{what}{beside} dropped by the template")
+            notes.append(f"{what}{beside} {DROPPED}")
         elif turn is not None and not trained and tagged and what != ANSWER:
             notes.append(f"{what} not trained: outside the template's generation tags")
         elif turn is not None:
@@ -168,14 +173,3 @@ def _check_words(probe: Probe, turns: Turns, tagged: bool) -> tuple[list[str], s
             if not trained:
                 raise Unsure(f"it writes {what} outside the assistant's turn")
     return list(dict.fromkeys(notes)), reasoned
-
-
-def merge(spans: list[TextRange]) -> list[TextRange]:
-    """Joins sorted ranges that touch, and drops empty ones."""
-    merged: list[TextRange] = []
-    for start, end in spans:
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        elif start < end:
-            merged.append((start, end))
-    return merged

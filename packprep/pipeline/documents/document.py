@@ -46,6 +46,10 @@ class Documents:
     unusable: dict[int, str] = field(default_factory=dict)
     # How many documents each remark applies to.
     notes: Counter[str] = field(default_factory=Counter)
+    # How many documents left each column or key unread.
+    unread: Counter[str] = field(default_factory=Counter)
+    # Documents whose records are marked as not to be trained
+    switched_off: list[int] = field(default_factory=list)
     history: History | None = None
 
     @property

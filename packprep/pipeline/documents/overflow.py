@@ -70,7 +70,7 @@ def fit(documents: Documents, policy: str, options: Options) -> Fitted:
 def _useless(documents: Documents) -> dict[int, str]:
     """Documents that could teach nothing at any length."""
     tokens, lengths = documents.tokens, documents.tokens.lengths
-    reasons: dict[int, str] = {}
+    reasons = dict.fromkeys(documents.switched_off, NO_TARGETS)
     if documents.mask is not None:
         targets, filled = documents.mask.copy(), lengths > 0
         starts, trained = tokens.bounds[:-1][filled], np.zeros(len(lengths), bool)

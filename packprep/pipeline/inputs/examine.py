@@ -1,31 +1,28 @@
 """Each input's format, shape and checksum."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import xxhash
 
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.inputs import built, streamed
+from packprep.pipeline.inputs.first_records import detect_shape
 from packprep.pipeline.inputs.source import Found, Source
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.progress.observer import Advance, Observer
-from packprep.pipeline.readers import READERS, dataset
-from packprep.pipeline.readers.base import END, Span, Unreadable
+from packprep.pipeline.readers import dataset
+from packprep.pipeline.readers.base import END, Span
 from packprep.pipeline.readers.endings import TEXT_FORMATS
 from packprep.pipeline.readers.megatron import index_path
 from packprep.pipeline.readers.sniff import Binary, sniff
 from packprep.pipeline.readers.streams import HEAD_BYTES, open_file
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.known import KNOWN_SHAPES, OTHER_TEXT_NAMES
-from packprep.pipeline.shapes.tokens import COLUMN_NAMES, detect_any
+from packprep.pipeline.shapes.tokens import COLUMN_NAMES
 from packprep.storage.checksum import checksum_of
 from packprep.storage.paths import Location, is_url
 
-SKIP_HINT = "To count and skip such records, pass --on-bad-record skip."
 _TEXT = Shape(name="text", kind="text", columns={"text": "text"}, columnar=False)
 _TOKENS = Shape(name="tokens", kind="tokens", columns={"input_ids": "input_ids"}, columnar=False)
 _THREADS = 8
@@ -41,9 +38,11 @@ def inspect_inputs(
         remote = all(is_url(item.location) for item in found)
         examined = list((threads.map if remote else map)(examiner.examine, found))
     if left := [item.path for item, source in zip(found, examined, strict=True) if not source]:
-        observer.warn(f"{len(left):,} binary file(s) were not read, such as {left[0]}.")
+        observer.left_out(f"{len(left):,} binary file(s) were not read, such as {left[0]}.")
     if not (sources := list(filter(None, examined))):
         raise PackprepError(f"{left[0]}: binary data, and there is no other input. Check it.")
+    for remark in examiner.left_out.values():
+        observer.left_out(remark)
     for remark in examiner.remarks.values():
         observer.warn(remark)
     return [replace(source, number=number) for number, source in enumerate(sources)]
@@ -68,6 +67,7 @@ class _Examiner:
         self.options, self.work = options, work
         # The first of each sort
         self.remarks: dict[str, str] = {}
+        self.left_out: dict[str, str] = {}
         names = {name for known in KNOWN_SHAPES for names in known.needs.values() for name in names}
         named = map(fold, [*options.fields.values(), *options.keep_columns])
         self.known = {*names, *OTHER_TEXT_NAMES, *COLUMN_NAMES, *named}
@@ -118,54 +118,32 @@ class _Examiner:
             if not span.bytes and span.format != "files":
                 shape = None
         else:
-            shape = self._detect(span)
+            shape, remark = detect_shape(span, self.options)
+            if remark:
+                self.remarks.setdefault(remark, f"{span.name} {remark}")
         if shape:
             masked = shape.kind == "tokens" and shape.stored_kind != "text"
             self.options.check_kind("masked token" if masked else shape.stored_kind, span.name)
-        if span.form.header_line > 1:
-            self.remarks.setdefault(
-                "title",
-                f"{span.name}: the header is on line {span.form.header_line}, "
-                "and the lines above it were not read.",
-            )
+        self._check_header(span)
         return shape
 
-    def _detect(self, span: Span) -> Shape | None:
-        reader = READERS[span.format]
-        for line, records in self._heads(span):
-            try:
-                shape, remark = detect_any(records, self.options, reader.columnar)
-            except UsageError:
-                raise
-            except PackprepError as error:
-                hint = _hint(span, records)
-                raise PackprepError(f"{span.name}, {reader.unit} {line}: {error}{hint}") from error
-            if remark:
-                self.remarks.setdefault(remark, f"{span.name} {remark}")
-            return shape
-        return None
-
-    def _heads(self, span: Span) -> Iterator[tuple[int, list[Any]]]:
-        """Runs of readable records, each with the line of its first."""
-        reader = READERS[span.format]
-        with closing(reader.read(span, None, HEAD_BYTES)) as batches:  # type: ignore[type-var]
-            for batch in batches:
-                good = [i for i, v in enumerate(batch.values) if not isinstance(v, Unreadable)]
-                if batch.values and good[:1] != [0] and self.options.on_bad_record == "error":
-                    where = f"{span.name}, {reader.unit} {batch.lines[0]}"
-                    raise PackprepError(f"{where}: {batch.values[0].cause} {SKIP_HINT}")
-                if good:
-                    yield batch.lines[good[0]], [batch.values[i] for i in good]
-
-
-def _hint(span: Span, records: list[Any]) -> str:
-    if span.format == "csv":
-        return f". Line {span.form.header_line} was taken as the header; a CSV file needs one"
-    if len(records) == 1 and isinstance(records[0], dict):
-        for key, value in records[0].items():
-            if isinstance(value, list) and value and isinstance(value[0], dict):
-                return f". If {key!r} holds the records, save that array alone (jq '.{key}')"
-    return ""
+    def _check_header(self, span: Span) -> None:
+        line, names = span.form.header_line, span.form.header
+        if line > 1:
+            self.left_out.setdefault(
+                "title",
+                f"{span.name}: the header is on line {line}, and the lines above it were not read.",
+            )
+        if (
+            len(names) == 1
+            and fold(names[0]) not in self.known
+            and not fold(names[0]).isidentifier()
+        ):
+            self.left_out.setdefault(
+                "header",
+                f"{span.name}: line {line}, {names[0][:60]!r}, was taken as the header. "
+                "If it is a document, pass --format lines.",
+            )
 
 
 def _checksum(source: Source, advance: Advance) -> str:

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from packprep.formats.manifest import InputInfo
+from packprep.pipeline.options import fold
 from packprep.pipeline.readers import dataset
 from packprep.pipeline.readers.base import END, Form, Span
 from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.fields import below
 
 # A file with more than this share of the corpus is divided even if that means reading it through.
 # Smaller ones are numerous enough to keep the workers busy.
@@ -58,8 +60,14 @@ class Source:
     @property
     def wanted(self) -> list[str] | None:
         """The columns to read."""
+        return [*self.shape.used, *self.shape.others] if self.shape else None
+
+    @property
+    def spare(self) -> tuple[str, ...]:
+        """Those of them that are only counted."""
         shape = self.shape
-        return [*shape.columns.values(), *(c.name for c in shape.kept)] if shape else None
+        kept = [fold(column.name) for column in shape.kept] if shape else []
+        return tuple(name for name in shape.others if not below(kept, name)) if shape else ()
 
     def info(self) -> InputInfo:
         shape = self.shape.name if self.shape else None

@@ -10,14 +10,17 @@ from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.kinds.kept import narrowest, read_per_record
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.kinds.stored import restore
+from packprep.pipeline.kinds.switched_off import find_switched_off
 from packprep.pipeline.kinds.text import encode_text
 from packprep.pipeline.kinds.tokens import encode_tokens
 from packprep.pipeline.kinds.tuning import encode_tuning
+from packprep.pipeline.kinds.unread import Unread
 from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.head import without_ignored
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
 
-KINDS: dict[str, Callable[[list[Any], Shape, Encoder, Recipe], Documents]] = {
+KINDS: dict[str, Callable[[list[Any], Shape, Encoder, Recipe, Unread], Documents]] = {
     "text": encode_text,
     "completion": encode_tuning,
     "chat": encode_tuning,
@@ -36,8 +39,18 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
         documents = restore(values)
         recipe.options.check_kind(documents.kind, source.path)
         return documents
-    values, numbers = read_per_record(values, source.shape)
-    documents = KINDS[source.shape.kind](values, source.shape, encoder, recipe)
+    shape, options = source.shape, recipe.options
+    unread = Unread(without_ignored(values, options), shape, options)
+    values = unread.check_columns()
+    off = find_switched_off(values, shape, unread.keys) if options.train_on != "all" else set()
+    values, numbers = read_per_record(values, shape)
+    documents = KINDS[shape.kind](values, shape, encoder, recipe, unread)
+
+    counts, warnings = unread.counts(documents.unusable)
+    documents.unread.update(counts)
+    documents.notes.update(warnings)
+    if off:
+        documents.switched_off.extend(np.flatnonzero(np.isin(documents.records, [*off])).tolist())
     for name, own in numbers.items():
         of_documents = narrowest([own[index] for index in documents.records.tolist()])
         documents.columns[name] = of_documents[documents.owners]

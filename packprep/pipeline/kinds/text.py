@@ -8,6 +8,7 @@ import numpy as np
 from packprep.pipeline.accounting.notices import TYPED_CONTROLS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.recipe import Recipe
+from packprep.pipeline.kinds.unread import Unread
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import getter
@@ -16,7 +17,9 @@ from packprep.pipeline.tokenizing.encoder import Encoder
 _TYPE_NAMES = {list: "a list", dict: "an object", bool: "true or false", bytes: "binary data"}
 
 
-def encode_text(values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe) -> Documents:
+def encode_text(
+    values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe, _: Unread
+) -> Documents:
     column = shape.columns["text"]
     texts = list(map(getter(column), values))
     unusable = {

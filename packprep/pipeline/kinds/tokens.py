@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -12,9 +13,13 @@ from packprep.formats.columns import LOSS_MASK
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.kept import narrowest, read_per_token
 from packprep.pipeline.kinds.recipe import Recipe
+from packprep.pipeline.kinds.unread import Unread
+from packprep.pipeline.options import fold
 from packprep.pipeline.readers.base import Unreadable
+from packprep.pipeline.shapes.advice import ignore_flag
+from packprep.pipeline.shapes.boundaries import shows_boundaries
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.fields import getter
+from packprep.pipeline.shapes.fields import below, getter
 from packprep.pipeline.shapes.tokens import ROLES
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
@@ -25,7 +30,7 @@ _PACKED = "shows that the record holds several documents. Give one document a re
 
 
 def encode_tokens(
-    values: list[Any], shape: Shape, encoder: Encoder | None, recipe: Recipe
+    values: list[Any], shape: Shape, encoder: Encoder | None, recipe: Recipe, _: Unread
 ) -> Documents:
     batch = _FlatRecords(values, shape)
     ids = batch.flat["input_ids"]
@@ -69,6 +74,8 @@ class _FlatRecords:
         self.getters = {role: getter(name) for role, name in self.names.items()}
         self.unknown = {name for role in ROLES.keys() - self.names for name in ROLES[role]}
         self.unknown -= set(self.names.values())
+        used = list(map(fold, shape.used))
+        self.is_spare = cache(lambda key: not below(used, key))
         self.unusable: dict[int, str] = {}
         # Per-token kept columns: an array for each record, without its padding
         self.kept: dict[str, dict[int, np.ndarray]] = {
@@ -110,6 +117,11 @@ class _FlatRecords:
                 raise RecordError(
                     f"field {name!r} is here but not in the file's first records, so it would be "
                     "ignored. Give it in every record."
+                )
+        for name in filter(self.is_spare, value) if isinstance(value, dict) else ():
+            if shows_boundaries(name, value[name], len(row["input_ids"])):
+                raise RecordError(
+                    f"field {name!r} {_PACKED} If it does not, pass {ignore_flag(name)}."
                 )
         return row
 

@@ -8,36 +8,47 @@ import numpy as np
 
 from packprep.errors import RecordError
 from packprep.formats.columns import DESIRABLE, LOSS_MASK
-from packprep.formats.segments import ranges
-from packprep.pipeline.accounting.notices import TYPED_CONTROLS
+from packprep.pipeline.accounting.notices import TYPED_CONTROLS, tells_of_loss
 from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.kinds.masks import mask_tokens
 from packprep.pipeline.kinds.recipe import Recipe
+from packprep.pipeline.kinds.unread import Unread
+from packprep.pipeline.options import Options
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.runtime.tasks import keep
 from packprep.pipeline.runtime.work import fingerprint
+from packprep.pipeline.shapes.content import strings_in
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.parse import parse
+from packprep.pipeline.shapes.example import Chat, Example
+from packprep.pipeline.shapes.forms import OWN_TOOLS
+from packprep.pipeline.shapes.parse import Parser
 from packprep.pipeline.tokenizing.encoder import Encoder
-from packprep.pipeline.tokenizing.places import encode_with_places
 
 if TYPE_CHECKING:
     from packprep.pipeline.chat.rendered import Rendered
     from packprep.pipeline.chat.renderer import Renderer
 
 
-def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe) -> Documents:
+def encode_tuning(
+    values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe, unread: Unread
+) -> Documents:
     renderer = keep(
         "renderer", fingerprint(recipe), lambda: _renderer(recipe, encoder.controls.tokens)
     )
-    rendered: list[Rendered] = []
+    parser, rendered = Parser(shape), []
     records, counts, desirable, unusable = [], [], [], {}
     notes: Counter[str] = Counter()
     for index, value in enumerate(values):
         try:
             if isinstance(value, Unreadable):
                 raise RecordError(value.cause)
-            example = parse(shape, value)
+            example = parser.parse(value)
             sides = renderer.render(example)
+            if example.unread or example.passed_on:
+                texts = [side.text for side in sides]
+                unread.add(index, _left_unread(example, texts, renderer), texts)
+            if example.unanswered or any(side.notes or side.literals for side in sides):
+                notes.update(_notes(example, sides, recipe.options))
         except RecordError as error:
             unusable[index] = str(error)
             continue
@@ -45,52 +56,51 @@ def encode_tuning(values: list[Any], shape: Shape, encoder: Encoder, recipe: Rec
         records.append(index)
         counts.append(len(sides))
         desirable += [example.desirable] * len(sides)
-        if sides[0].notes or sides[0].literals or sides[-1].notes or sides[-1].literals:
-            typed = [TYPED_CONTROLS for side in sides if side.literals]
-            notes.update({*typed, *sides[0].notes, *sides[-1].notes})
 
-    places = [r.places for r in rendered]
-    found = encode_with_places(
-        encoder, [r.text for r in rendered], [r.literals for r in rendered], places
-    )
-    plain = not shape.templated
-    framed = (found.tokens.lengths > 0) & plain
-    tokens = encoder.frame(found.tokens, framed)
-    lead = encoder.lead * framed
-
-    spans = np.fromiter((r.span_count for r in rendered), np.int64, len(rendered))
-    firsts = np.cumsum([0, *map(len, places)])
-    owner = np.repeat(np.arange(len(rendered)), spans)
-    opening = firsts[owner] + 2 * ranges(np.zeros_like(spans), spans)
-    # A token that overlaps a span is trained, and so is the EOS after a completion.
-    base = (tokens.bounds[:-1] + lead)[owner]
-    starts = base + found.ended[opening]
-    stops = tokens.bounds[1:][owner] if plain else base + found.started[opening + 1]
-    prompts = firsts[:-1] + 2 * spans
-
-    def turn_ends(sequence: int) -> list[int]:
-        return [] if plain else found.started[prompts[sequence] + 1 : firsts[sequence + 1]].tolist()
-
-    columns = {LOSS_MASK.name: _mask(starts, stops, len(tokens.ids))}
+    masked = mask_tokens(rendered, encoder, framed=not shape.templated)
+    columns = {LOSS_MASK.name: masked.mask}
     if shape.labelled:
         columns[DESIRABLE.name] = np.array(desirable, bool)
     return Documents(
         kind=shape.kind,
-        tokens=tokens,
+        tokens=masked.tokens,
         records=np.array(records, np.int64),
         sequence_counts=np.array(counts, np.int64),
         columns=columns,
-        prompt_length=lambda sequence: int(lead[sequence] + found.ended[prompts[sequence]]),
-        turn_ends=turn_ends,
+        prompt_length=masked.prompt_length,
+        turn_ends=masked.turn_ends,
         unusable=unusable,
         notes=notes,
     )
 
 
-def _mask(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
-    # Two spans may share a token, which would make the edges step back.
-    edges = np.maximum.accumulate(np.r_[0, np.stack([starts, stops], axis=1).ravel(), size])
-    return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(edges))
+def _left_unread(example: Example, texts: list[str], renderer: "Renderer") -> list[tuple[str, Any]]:
+    """A key that went to the template was read if that mentions it, and wrote any text of it."""
+    found, chat = list(example.unread), example.sides[0]
+    for name, value in example.passed_on:
+        key = name.rpartition(".")[2]
+        if key == OWN_TOOLS:  # These reach every template, in one way or another.
+            continue
+        is_variable = key in (example.variables or ())
+        written = is_variable or all(any(s in text for text in texts) for s in strings_in(value))
+        if not (isinstance(chat, Chat) and renderer.reads(key, chat) and written):
+            found.append((name, value))
+    return found
+
+
+def _notes(example: Example, sides: list["Rendered"], options: Options) -> list[str]:
+    notes = [note for side in sides for note in side.notes]
+    notes += [TYPED_CONTROLS for side in sides if side.literals]
+    if options.strict and (lost := next(filter(tells_of_loss, notes), None)):
+        raise RecordError(f"{lost}. Pass a --chat-template that writes it, or leave out --strict")
+    for name in example.unanswered if options.train_on != "all" else ():
+        if options.strict:
+            raise RecordError(f"the field {name!r} is empty; give it the answer")
+        notes.append(
+            f"the field {name!r} is empty, so that turn is not trained. "
+            "--strict --on-bad-record skip would list them as bad records"
+        )
+    return list(dict.fromkeys(notes))
 
 
 def _renderer(recipe: Recipe, controls: list[str]) -> "Renderer":
@@ -104,4 +114,5 @@ def _renderer(recipe: Recipe, controls: list[str]) -> "Renderer":
         recipe.options.template_vars,
         datetime.date.fromisoformat(recipe.options.template_date),
         recipe.options.train_on,
+        recipe.options.empty_thinking,
     )

@@ -14,12 +14,18 @@ _log = logging.getLogger("packprep")
 
 class Observer:
     seconds_between_lines = 10.0
+    anything_left_out = False
 
     def note(self, text: str) -> None:
         _log.info("%s", text)
 
     def warn(self, text: str) -> None:
         _log.warning("%s", text)
+
+    def left_out(self, text: str) -> None:
+        """A warning about files or lines that gave no records, and so are in no ledger."""
+        self.anything_left_out = True
+        self.warn(text)
 
     @contextmanager
     def stage(self, name: str, total: int, unit: str) -> Iterator[Advance]:

@@ -22,6 +22,8 @@ class Form:
     # The rest is for CSV. A table of one column has no delimiter.
     delimiter: str = ""
     quoted: bool = True
+    # Many tab-separated files do not quote at all, and the user has not said that this one does.
+    quotes_unsure: bool = False
     # Spaces follow each delimiter.
     spaced: bool = False
     header: tuple[str, ...] = ()
@@ -49,6 +51,8 @@ class Span:
     # Known only if the file was scanned to find this span.
     lines_before: int = 0
     last: bool = True
+    # Columns of a table that are only counted, so that a fault in one spoils no row
+    spare: tuple[str, ...] = ()
 
     def error(self, cause: str, line: int | None = None) -> PackprepError:
         """For a fault after which no further record can be found, so skipping is no way out."""

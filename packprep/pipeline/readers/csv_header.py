@@ -50,16 +50,21 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _width(cells: list[str]) -> int:
+    """pandas leaves its index column without a name."""
+    return _filled(cells) + (not cells[0].strip() and _filled(cells[1:]) == len(cells) - 1 > 1)
+
+
 def _knows(cells: list[str], known: Collection[str]) -> bool:
     return any(fold(cell) in known for cell in cells)
 
 
 def _header(rows: list[_LineAndCells], known: Collection[str]) -> _LineAndCells:
     """A title or a note has fewer cells than the table below it."""
-    usual = Counter(_filled(cells) for _, cells in rows[len(rows) // 2 :]).most_common(1)[0][0]
+    usual = Counter(_width(cells) for _, cells in rows[len(rows) // 2 :]).most_common(1)[0][0]
     widest = 0
     for index, (line, cells) in enumerate(rows):
-        filled = _filled(cells)
+        filled = _width(cells)
         if _knows(cells, known) and (filled > widest or widest == 1):
             # A title may be a word such as "Text".
             below = next((row for _, row in rows[index + 1 :] if _filled(row) > 1), [])
@@ -67,7 +72,7 @@ def _header(rows: list[_LineAndCells], known: Collection[str]) -> _LineAndCells:
                 return line, cells
         if not cells[0].startswith("#"):
             widest = max(widest, filled)
-    return next(row for row in rows if _filled(row[1]) >= usual)
+    return next(row for row in rows if _width(row[1]) >= usual)
 
 
 def _refine(span: Span, head: bytes, form: Form, known: Collection[str], usual: str) -> Form:

@@ -16,6 +16,10 @@ from packprep.pipeline.readers.streams import Stream, block_reader
 _MOST_CELLS = 100_000
 # Stands in where there is no delimiter: decoded UTF-8 cannot hold it.
 _NEVER = "\udfff"
+_JOINED = Unreadable(
+    "a quote joins lines that each look like a row. If quotes are ordinary text in this file, "
+    "pass --format raw-tsv; if the cell does span lines, pass --format tsv."
+)
 
 
 @lru_cache
@@ -85,7 +89,21 @@ def _record(cells: list[str], form: Form) -> Any:
             f"the row has {len(cells):,} cell(s) and the header has {width:,}. Give it all its "
             f"cells, and quote those that hold {form.delimiter!r} or a line break."
         )
-    return dict(zip(form.header, cells, strict=False))
+    return dict(zip(_keys(form.header), cells, strict=False))
+
+
+@lru_cache
+def _keys(header: tuple[str, ...]) -> list[str]:
+    """A column without a name of its own goes by its number, or it would hide another."""
+    names = enumerate(header)
+    return [n if n.strip() and header.index(n) == i else f"column {i + 1}" for i, n in names]
+
+
+def _joins_rows(row: bytes, form: Form) -> bool:
+    """Whether each line of a row that spans several looks like a row itself."""
+    lines = row.strip(b"\r\n").split(b"\n")
+    tabs = len(form.header) - 1
+    return len(lines) > 1 and all(line.count(b"\t") == tabs and line[:1].strip() for line in lines)
 
 
 def _parse(stream: Stream, block: bytes) -> Parsed:
@@ -102,6 +120,8 @@ def _parse(stream: Stream, block: bytes) -> Parsed:
         cells = parse_cells(block[start:end], form)
         if span.lines_before + line <= form.header_line or cells == header:
             continue
+        if form.quotes_unsure and _joins_rows(block[start:end], form):
+            cells = _JOINED
         if isinstance(cells, Unreadable) or any(map(str.strip, cells)):
             values.append(cells if isinstance(cells, Unreadable) else _record(cells, form))
             lines.append(line)

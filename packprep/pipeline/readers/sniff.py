@@ -45,7 +45,9 @@ def sniff(
 
     chosen = format if format != "auto" else _guess(span, head, named)
     if chosen in _TABLES:
-        return replace(span, format="csv", form=find_header(span, head, chosen, known))
+        form = find_header(span, head, chosen, known)
+        unsure = format == "auto" and form.delimiter == "\t" and len(form.header) > 1
+        return replace(span, format="csv", form=replace(form, quotes_unsure=unsure))
     if chosen == "json" or (chosen == "jsonl" and format == "auto"):
         chosen = _json_layout(span, head, chosen == "jsonl", format == "json")
     return span if chosen == span.format else replace(span, format=chosen)

@@ -59,7 +59,7 @@ def read_table(
         return Records(values=values, lines=lines, lines_read=count, bytes_read=done)
 
     for step in steps(span, columns, batch_bytes):
-        values += _rows(step, surveying=columns is None)
+        values += _rows(step, columns is None, span.spare)
         # Even an empty row costs a Python object.
         count, size = count + len(step), size + max(step.nbytes, 16 * len(step))
         if size - reported >= batch_bytes:
@@ -69,36 +69,49 @@ def read_table(
         yield batch()
 
 
-def _rows(step: Any, surveying: bool) -> list[Any]:
+def _rows(step: Any, surveying: bool, spare: Sequence[str]) -> list[Any]:
     if step.nbytes > limits.RECORD_BYTES:
         rows = (step.slice(index, 1) for index in range(len(step)))
         if len(step) == 1:
             return [limits.TOO_LARGE]
-        return [value for row in rows for value in _rows(row, surveying)]
+        return [value for row in rows for value in _rows(row, surveying, spare)]
     names, rows_of_cells = step.schema.names, [()] * len(step)
     convert = _cells if surveying else _arrays_or_cells
+    columns = (
+        _glance(column) if name in spare else convert(column)
+        for name, column in zip(names, step.columns, strict=True)
+    )
     try:
         if names:
-            rows_of_cells = list(zip(*map(convert, step.columns), strict=True))
+            rows_of_cells = list(zip(*columns, strict=True))
     except (ValueError, OverflowError, LookupError):
-        return [_row(step.slice(index, 1), surveying) for index in range(len(step))]
+        return [
+            _row(step.slice(index, 1), names if surveying else spare) for index in range(len(step))
+        ]
     return [dict(zip(names, cells, strict=True)) for cells in rows_of_cells]
 
 
-def _row(row: Any, surveying: bool) -> Any:
+def _row(row: Any, spare: Sequence[str]) -> Any:
     record = {}
     for name, column in zip(row.schema.names, row.columns, strict=True):
         try:
             record[name] = _cells(column)[0]
         except (ValueError, OverflowError, LookupError) as error:
-            # It is not yet known whether the column matters.
-            if not surveying:
+            if name not in spare:
                 why = (
                     "is not valid UTF-8" if isinstance(error, UnicodeError) else f"is bad: {error}"
                 )
                 return Unreadable(f"the value in column {name!r} {why}. Mend the row.")
-            record[name] = "" if isinstance(error, UnicodeError) else None
+            record[name] = "\N{REPLACEMENT CHARACTER}" if isinstance(error, UnicodeError) else None
     return record
+
+
+def _glance(column: Any) -> list[Any]:
+    """Only text, marks and boundaries are looked at. Embeddings need only be counted."""
+    kind = str(column.type)
+    if column.null_count or "string" in kind or "int" in kind or not column.type.num_fields:
+        return _arrays_or_cells(column)
+    return [b""] * len(column)
 
 
 def _arrays_or_cells(column: Any) -> list[Any]:

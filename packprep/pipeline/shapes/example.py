@@ -1,18 +1,36 @@
 """A record in the one form that rendering takes, whatever shape it came in."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 """`role`; string `content`, which only a tool call may lack; perhaps `reasoning_content` (also as
 `thinking`), `tool_calls` and the record's own keys."""
 
 
+class Piece(NamedTuple):
+    """Characters of a message's `content` or `reasoning_content`."""
+
+    key: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Partly:
+    """A message that is trained in part."""
+
+    # Whether it is trained, but for the exceptions
+    rest: bool
+    exceptions: tuple[Piece, ...]
+
+
 @dataclass(slots=True)
 class Chat:
     messages: list[Message]
-    trainable: list[bool]
-    """Per message. Only assistant messages are ever trainable."""
+    trainable: list[bool | Partly]
+    """Per message. Only an assistant's can be trained whole."""
     tools: list[dict[str, Any]] | None = None
 
 
@@ -20,6 +38,8 @@ class Chat:
 class Completion:
     prompt: str
     completion: str
+    # Ranges of the two joined, of which no token may be trained
+    untrained: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(slots=True)
@@ -27,3 +47,10 @@ class Example:
     sides: tuple[Chat | Completion, ...]
     """One, or chosen and rejected."""
     desirable: bool | None = None
+    # The record's own, for the template
+    variables: dict[str, Any] | None = None
+    # As in `Reading`
+    unread: Sequence[tuple[str, Any]] = field(default=(), compare=False)
+    passed_on: Sequence[tuple[str, Any]] = field(default=(), compare=False)
+    # Columns that should have held an answer
+    unanswered: Sequence[str] = field(default=(), compare=False)

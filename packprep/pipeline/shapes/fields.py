@@ -1,10 +1,12 @@
 """Finds a column in a record, whatever its letter case or nesting."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 from packprep.pipeline.options import fold
+from packprep.pipeline.shapes.structured import decoded_or_same
 
 WHOLE_RECORD = ""
 """The column name of a record that is not an object: a bare string or list of messages."""
@@ -23,9 +25,34 @@ def getter(column: str) -> Callable[[Any], Any]:
                 return record[column]
             if not might_hold(tuple(record), folded):
                 return None
-        return _search(record, folded)
+        return None if isinstance(record, str) else _search(record, folded)
 
-    return get
+    def join(record: Any) -> Any:
+        if (whole := get(record)) is not None:
+            return whole
+        found = [getter(part)(record) for part in column.split("+")]
+        return "\n\n".join(as_text(value) for value in found if not is_empty(value)) or None
+
+    return join if "+" in column else get
+
+
+def parts_of(column: str) -> list[str]:
+    """`title+text` joins two columns, unless one has that very name."""
+    return [column, *filter(None, column.split("+"))] if "+" in column else [column]
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str | list | dict):
+        return not value
+    # Tables write an empty cell as NaN.
+    return value is None or (type(value) is float and value != value)
+
+
+def as_text(value: Any) -> str:
+    """A list of strings gives a line each."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 @lru_cache(maxsize=256)
@@ -35,6 +62,7 @@ def might_hold(keys: tuple[Any, ...], name: str) -> bool:
 
 
 def _search(value: Any, name: str) -> Any:
+    value = decoded_or_same(value)  # As in a CSV cell
     if isinstance(value, list):
         index, _, rest = name.partition(".")
         if not index.isdecimal() or int(index) >= len(value):
@@ -52,6 +80,37 @@ def _search(value: Any, name: str) -> Any:
             if found is not None:
                 return found
     return None
+
+
+def below(paths: Sequence[str], key: object) -> list[str]:
+    """(["a.b", "a", "c"], "A") -> ["b", ""]"""
+    head = fold(key) + "."
+    return [path[len(head) :] for path in paths if f"{path}.".startswith(head)]
+
+
+def rest_of(value: Any, used: Sequence[str], name: str) -> Iterator[tuple[str, Any]]:
+    """The name and value of all in `value` that lies beside the `used` paths."""
+    if "" in used or is_empty(value):
+        return
+    value = decoded_or_same(value) if used else value
+    if not (used and isinstance(value, dict | list)):
+        yield name, value
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from rest_of(item, below(used, index), name)
+    else:
+        for key, item in value.items():
+            yield from rest_of(item, below(used, key), f"{name}.{key}")
+
+
+def without(value: Any, paths: Sequence[str]) -> Any:
+    """A copy that lacks the `paths`. In a list they apply to every item."""
+    if not paths or not isinstance(value, dict | list):
+        return value
+    if isinstance(value, list):
+        return [without(item, paths) for item in value]
+    inner = ((key, item, below(paths, key)) for key, item in value.items())
+    return {key: without(item, own) for key, item, own in inner if "" not in own}
 
 
 def describe(value: Any) -> str:

@@ -16,9 +16,16 @@ ROLES = (
     "chosen",
     "rejected",
     "label",
+    "reasoning",
+    "segments",
+    "template_vars",
+    "enable_thinking",
+    "weight",
 )
 # A record must have a value for each of these that its shape has.
-BODY_ROLES = ("messages", "prompt", "completion", "chosen", "rejected")
+BODY_ROLES = ("messages", "prompt", "completion", "chosen", "rejected", "segments")
+# Plain text has no place for these.
+TEMPLATE_ROLES = ("reasoning", "template_vars", "enable_thinking")
 
 Names = dict[str, tuple[str, ...]]
 
@@ -38,9 +45,22 @@ class KnownShape:
         return "chosen" in self.needs
 
 
-_CONTEXT: Names = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
-_LABELLED: Names = _CONTEXT | {"label": ("label", "kto_tag", "desirable")}
-_ALPACA: Names = {"input": ("input", "context"), "history": ("history",)}
+_SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
+_CONTEXT: Names = {
+    "system": _SYSTEM,
+    "tools": ("tools", "functions", "toolconfig.tools", "chat_template_kwargs.tools"),
+    "template_vars": ("chat_template_kwargs",),
+    "enable_thinking": ("enable_thinking",),
+}
+_UNPAIRED: Names = _CONTEXT | {
+    "label": ("label", "kto_tag", "desirable"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+}
+_HISTORY: Names = {"history": ("history",)}
+_ALPACA: Names = _HISTORY | {"input": ("input", "context")}
+# As in OpenAI's Responses
+_INSTRUCTED: Names = {"system": (*_SYSTEM, "instructions")}
+_QUESTION = ("instruction", "question", "query", "input")
 _SHAREGPT = ("conversations", "conversation")
 _REPLY = ("output", "response", "answer", "completion")
 _SIDES: Names = {
@@ -55,8 +75,12 @@ _OPENAI: Names = {
 
 # The first shape of pairs that fits is taken. Among the others, two that fit are an ambiguity.
 KNOWN_SHAPES = (
-    KnownShape("OpenAI preference pairs", "chat", _OPENAI, {"tools": ("input.tools", "tools")}),
-    KnownShape("preference pairs", "completion", {"prompt": ("prompt",), **_SIDES}, _CONTEXT),
+    KnownShape(
+        "OpenAI preference pairs", "chat", _OPENAI, _CONTEXT | {"tools": ("input.tools", "tools")}
+    ),
+    KnownShape(
+        "preference pairs", "completion", {"prompt": ("prompt",), **_SIDES}, _CONTEXT | _HISTORY
+    ),
     KnownShape(
         "ShareGPT preference pairs",
         "chat",
@@ -64,35 +88,57 @@ KNOWN_SHAPES = (
         _CONTEXT,
     ),
     KnownShape(
-        "Alpaca preference pairs",
-        "chat",
-        {"prompt": ("instruction", "question", "query", "input"), **_SIDES},
-        _CONTEXT | _ALPACA,
+        "Alpaca preference pairs", "chat", {"prompt": _QUESTION, **_SIDES}, _CONTEXT | _ALPACA
+    ),
+    KnownShape(
+        "preference pairs", "chat", {"messages": ("context", "history"), **_SIDES}, _CONTEXT
     ),
     KnownShape("preference pairs with the prompt in both sides", "completion", _SIDES, _CONTEXT),
     KnownShape(
-        "chats", "chat", {"messages": ("messages", "chat", "dialog", "dialogue")}, _LABELLED
+        "ms-swift preference pairs",
+        "chat",
+        {"chosen": ("messages", *_SHAREGPT), "rejected": _SIDES["rejected"]},
+        _CONTEXT,
     ),
-    KnownShape("ShareGPT chats", "chat", {"messages": _SHAREGPT}, _LABELLED),
+    KnownShape(
+        "ms-swift preference pairs",
+        "chat",
+        {"prompt": (*_QUESTION, "prompt"), "chosen": _REPLY, "rejected": ("rejected_response",)},
+        _CONTEXT | _ALPACA,
+    ),
+    KnownShape(
+        "chats",
+        "chat",
+        {"messages": ("messages", "chat", "dialog", "dialogue", "contents")},
+        _UNPAIRED | _INSTRUCTED,
+    ),
+    KnownShape("ShareGPT chats", "chat", {"messages": _SHAREGPT}, _UNPAIRED),
     KnownShape(
         "prompts and completions",
         "completion",
         {"prompt": ("prompt",), "completion": ("completion", "response", "answer", "output")},
-        _LABELLED,
+        _UNPAIRED | _HISTORY,
     ),
     KnownShape(
         "Alpaca instructions",
         "chat",
         {"prompt": ("instruction",), "completion": _REPLY},
-        _LABELLED | _ALPACA,
+        _UNPAIRED | _ALPACA,
     ),
     KnownShape(
         "questions and answers",
         "chat",
         {"prompt": ("question", "query", "problem", "input"), "completion": (*_REPLY, "solution")},
-        _LABELLED | _ALPACA,
+        _UNPAIRED | _ALPACA | _INSTRUCTED,
     ),
+    KnownShape("Axolotl segments", "completion", {"segments": ("segments",)}),
     KnownShape("text", "text", {"text": ("text",)}),
+)
+KNOWN_NAMES = frozenset(
+    name
+    for known in KNOWN_SHAPES
+    for own in (known.needs | known.may_have).values()
+    for name in own
 )
 
 OTHER_TEXT_NAMES = (
@@ -111,3 +157,6 @@ OTHER_TEXT_NAMES = (
 """Taken as text only when nothing else fits and the record has just one of them."""
 
 ID_NAMES = ("id", "_id", "uuid", "doc_id")
+# A record's own training mark. A weight that is a fraction is refused; a `loss` of 2.3 is a score.
+WEIGHT_NAMES = ("weight", "loss_weight", "sample_weight", "loss_scale")
+SWITCH_NAMES = ("train", "training", "loss", "loss_mask")

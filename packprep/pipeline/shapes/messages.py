@@ -1,159 +1,230 @@
-"""Messages in any dialect (OpenAI, ShareGPT, typed parts) to the one that templates read."""
+"""Messages in any of the `forms` to the one form that templates read."""
 
-import json
+import re
+from itertools import pairwise
 from typing import Any
 
 from packprep.errors import RecordError
-from packprep.pipeline.options import fold
-from packprep.pipeline.shapes.example import Chat, Message
+from packprep.pipeline.shapes import forms
+from packprep.pipeline.shapes.blocks import as_json, read_block, read_blocks, refuse_media, text_of
+from packprep.pipeline.shapes.example import Chat, Piece
 from packprep.pipeline.shapes.fields import describe
+from packprep.pipeline.shapes.forms import BLOCKS, ROLES, plain
+from packprep.pipeline.shapes.keys import Keys, Reading
+from packprep.pipeline.shapes.marks import take_mark, take_ranges
+from packprep.pipeline.shapes.structured import python_calls
 from packprep.pipeline.shapes.tools import read_calls
+from packprep.pipeline.shapes.turn import TEXT, THOUGHT, Turn
 
-_SPEAKERS = {
-    "system": ("system",),
-    "developer": ("developer",),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai"),
-    "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
-}
-_ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
-_CALLERS = ("function_call", "tool_call")
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-_WEIGHTS = ("weight", "loss_weight")
-_KNOWN = {"role", "from", "content", "value", "text", "tool_calls", "function_call"}
-_KNOWN |= {*_REASONING, *_WEIGHTS}
-_TEXT_PARTS = ("text", "input_text", "output_text")
-MEDIA = frozenset(("image", "images", "image_url", "audio", "audios", "video", "videos"))
+_THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def refuse_media(what: str) -> RecordError:
-    return RecordError(
-        f"the chat holds {what}, and only text can be packed; "
-        "remove the media, or leave such records out with --on-bad-record skip"
-    )
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(plain(key) in forms.SPEAKER for key in value)
 
 
-def read_messages(value: Any, columnar: bool) -> Chat:
+def is_turn(value: Any) -> bool:
+    """A message whose speaker is known."""
+    return is_message(value) and plain(str(Keys(value, "").take(forms.SPEAKER))) in ROLES
+
+
+def is_chat(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(is_message(item) or _is_item(item) or _is_exchange(item) for item in value)
+    return is_message(value) or (isinstance(value, dict) and is_chat(value.get("messages")))
+
+
+def _is_item(value: Any) -> bool:
+    """A block that stands among the messages, as in OpenAI's Responses."""
+    block = isinstance(value, dict) and BLOCKS.get(plain(str(value.get("type"))))
+    return bool(block and block.means in ("reasoning", "call", "result"))
+
+
+def _is_exchange(value: Any) -> bool:
+    """{"human": "Hi", "assistant": "Hello"}"""
+    speakers = {ROLES.get(plain(k)) for k in value if k != "model"} if type(value) is dict else ()
+    return "user" in speakers and "assistant" in speakers
+
+
+def read_messages(value: Any, reading: Reading, path: str) -> Chat:
     if isinstance(value, dict):
         value = [value]
     elif not isinstance(value, list):
         raise RecordError(
             f"the messages are {describe(value)}; write a list of objects with role and content"
         )
-    messages, trainable = [], []
-    for raw in value:
-        if type(raw) is dict and len(raw) == 2:
+    chat = Chat([], [])
+    messages, trainable = chat.messages, chat.trainable
+    last: Turn | None = None
+    for number, raw in enumerate(value, 1):
+        if type(raw) is dict and len(raw) == 2 and not (last and last.fragment):
             # Nearly every message is just a known speaker and a string.
             speaker = raw.get("role") or raw.get("from")
             content = raw.get("content") or raw.get("value")
-            if type(content) is str and type(speaker) is str and speaker in _ROLES:
-                role = _ROLES[speaker]
+            if type(content) is str and type(speaker) is str and speaker in ROLES:
+                role, last = ROLES[speaker], None
                 messages.append({"role": role, "content": content})
                 trainable.append(role == "assistant")
                 continue
         try:
-            message, trained = _read_message(raw, columnar)
+            turns = _read_message(raw, reading, path)
         except RecordError as error:
-            raise RecordError(f"message {len(messages) + 1}: {error}") from None
-        messages.append(message)
-        trainable.append(trained)
-    return Chat(messages, trainable)
+            raise RecordError(f"message {number}: {error}") from None
+        for turn in turns:
+            if turn.fragment and last is None and messages and messages[-1]["role"] == "assistant":
+                last = Turn("assistant", True)
+                last.add(TEXT, messages[-1]["content"], True)
+            if last and last.is_continued_by(turn):
+                last.extend(turn)
+                del messages[-1], trainable[-1]
+            else:
+                last = turn
+            messages.append(last.message())
+            trainable.append(last.trainable())
+    return chat
 
 
-def _read_message(raw: Any, columnar: bool) -> tuple[Message, bool]:
+def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
     if not isinstance(raw, dict):
         raise RecordError(f"it is {describe(raw)}; write an object with role and content")
-    given, extras = {}, {}
-    for key, value in raw.items():
-        if value is not None:
-            name = key if key in _KNOWN else fold(key)
-            if name in _KNOWN:
-                given[name] = value
-            elif name not in MEDIA:
-                extras[key] = value
-            elif value:
-                raise refuse_media(repr(key))
-
-    speaker = given.get("role", given.get("from"))
-    name = fold(speaker)
-    role = "assistant" if name in _CALLERS else _ROLES.get(name)
-    if role is None:
+    keys = Keys(raw, path)
+    speaker = keys.take(forms.SPEAKER)
+    if speaker is None and _is_item(raw):
+        turn = Turn("assistant", True, fragment=True)
+        return read_block(keys, turn, TEXT, reading, True) or [turn]
+    if speaker is None and _is_exchange(raw):
+        return _read_exchange(keys, reading)
+    caller = plain(str(speaker)) in forms.CALLERS
+    if (role := "assistant" if caller else ROLES.get(plain(str(speaker)))) is None:
         found = "it has no role" if speaker is None else f"the role {speaker!r} is not known"
         raise RecordError(f"{found}; use system, user, assistant or tool")
+    for name in forms.MEDIA.intersection(keys.names()):
+        if keys.take((name,)):
+            raise refuse_media(repr(name))
+    if keys.peek("type") == "message":
+        keys.take(("type",))
 
-    content = given.get("content", given.get("value", given.get("text")))
-    reasoning = next((given[key] for key in _REASONING if given.get(key)), "")
-    if not isinstance(reasoning, str):
-        raise RecordError(f"its reasoning is {describe(reasoning)}; write it as a string")
-    listed = given.get("tool_calls") or given.get("function_call")
-    calls = read_calls(listed, columnar) if listed else []
-    if name in _CALLERS and content:
-        content, calls = None, calls + read_calls(content, columnar)
-    elif content is None:
-        if extras and not (calls or reasoning or role == "tool"):
-            raise RecordError(f"it has no content, only {', '.join(extras)}; name the text content")
-        # Some templates write an empty text block for empty content, and none for absent.
-        content = None if calls else ""
-    elif role == "tool" and not isinstance(content, str) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    elif isinstance(content, list | dict):
-        content, thoughts, more = _read_parts(content, columnar)
-        reasoning, calls = reasoning + thoughts, calls + more
-        content = None if calls and not content else content
-    elif type(content) in (int, float):
-        content = str(content)
-    elif not isinstance(content, str):
-        raise RecordError(f"its content is {describe(content)}; write a string or typed parts")
+    mark = take_mark(keys, reading, role == "assistant")
+    turn = Turn(role, role == "assistant" if mark is None else mark, fragment=caller)
+    if role == "assistant":
+        _take_reasoning(keys, turn, reading)
+    _take_calls(keys, turn, reading)
+    results = _take_content(keys, turn, reading)
+    if role != "assistant" and turn.calls:
+        raise RecordError(f"a {role} message has tool calls; give them to the assistant")
+    if role != "assistant" and (thought := turn.texts.pop(THOUGHT, None)):
+        reading.unread.append((f"{path}.reasoning", thought))
+        turn.pieces = [own for own in turn.pieces if own[0].key != THOUGHT]
+    if (ranges := take_ranges(keys, reading, len(turn.texts.get(TEXT, "")))) is not None:
+        _train_only(ranges, turn)
 
-    message = {"role": role} | ({} if content is None else {"content": content}) | extras
-    if role != "assistant":
-        if calls:
-            raise RecordError(f"a {role} message has tool calls; give them to the assistant")
-        return message, False
-    if reasoning:
-        # Templates disagree on the name; transformers fills these two as well.
-        message |= dict.fromkeys(("thinking", "reasoning_content"), reasoning)
-        if "reasoning" in given:
-            message["reasoning"] = reasoning
-    if calls:
-        message["tool_calls"] = calls
-    weight = next((given[key] for key in _WEIGHTS if key in given), 1)
-    if weight not in (0, 1):
-        raise RecordError(f"its weight is {weight!r}, but a token is trained or not; use 0 or 1")
-    return message, weight == 1
+    turn.extras |= keys.rest()
+    if role == "tool":
+        for link in forms.LINKS:
+            keys.take((link,))
+    keys.leave_to(reading.passed_on)
+    # A user's message that carries results is the tools' turn, and perhaps then the user's.
+    return [*results, turn] if turn.pieces or turn.calls or not results else results
+
+
+def _read_exchange(keys: Keys, reading: Reading) -> list[Turn]:
+    turns, mark = [], take_mark(keys, reading, True)
+    for role in ("system", "user", "assistant"):
+        spoken = keys.take(tuple(name for name in ROLES if ROLES[name] == role and name != "model"))
+        if spoken or role != "system":
+            turns.append(turn := Turn(role, role == "assistant" and mark is not False))
+            turn.add(TEXT, text_of(spoken, reading, keys.path), turn.trained)
+    keys.leave_to(reading.unread)
+    return turns
+
+
+def _take_reasoning(keys: Keys, turn: Turn, reading: Reading) -> None:
+    own_name = keys.peek("reasoning") is not None
+    named = [plain(reading.named["reasoning"])] if "reasoning" in reading.named else []
+    if reasoning := keys.take((*named, *forms.REASONING)):
+        if not isinstance(reasoning, str | list):
+            raise RecordError(f"its reasoning is {describe(reasoning)}; write it as a string")
+        read_blocks(reasoning, turn, THOUGHT, reading, f"{keys.path}.reasoning")
+        if own_name:  # The template may know it by that name alone.
+            turn.extras["reasoning"] = turn.texts.get(THOUGHT, "")
+
+
+def _take_calls(keys: Keys, turn: Turn, reading: Reading) -> None:
+    listed, written = keys.take(forms.CALLS), keys.peek(plain(forms.PYTHON_CALLS))
+    if not listed and isinstance(written, str) and (listed := python_calls(written)):
+        # OLMo's own template writes them as they are.
+        turn.extras[forms.PYTHON_CALLS] = keys.take((plain(forms.PYTHON_CALLS),))
+    if listed:
+        turn.calls += read_calls(listed, reading, f"{keys.path}.tool_calls")
+
+
+def _take_content(keys: Keys, turn: Turn, reading: Reading) -> list[Turn]:
+    blocks, path = keys.peek("parts") is not None, f"{keys.path}.content"
+    content, key = keys.take(forms.CONTENT), TEXT
+    if turn.role == "assistant" and str(keys.peek("channel")) in forms.CHANNELS:
+        channel = keys.take(("channel",))
+        key = THOUGHT if forms.CHANNELS[channel] == "reasoning" else TEXT
+        turn.fragment = channel != "final"
+        if str(keys.peek("recipient")).startswith("functions."):
+            name = keys.take(("recipient",)).removeprefix("functions.")
+            call = {"name": name, "arguments": text_of(content or "", reading, path)}
+            turn.calls += read_calls(call, reading, path)
+            return []
+    elif turn.fragment and content:
+        turn.calls += read_calls(_without_thought(content, turn), reading, path)
+        return []
+
+    results = []
+    if content is None:
+        if not (turn.calls or turn.pieces or turn.role == "tool"):
+            _missing_content(keys, turn, reading)
+    elif turn.role == "tool" and not (blocks or isinstance(content, str) or _is_parts(content)):
+        turn.add(TEXT, as_json(content), turn.trained)
+    else:
+        results = read_blocks(content, turn, key, reading, path)
+        if turn.calls and not isinstance(content, str) and not turn.texts.get(TEXT):
+            turn.texts.pop(TEXT, None)
+    if "input" in reading.named and (more := keys.take((plain(reading.named["input"]),))):
+        turn.add(TEXT, "\n\n" * bool(turn.texts.get(TEXT)), turn.trained)
+        turn.add(TEXT, text_of(more, reading, path), turn.trained)
+    return results
+
+
+def _missing_content(keys: Keys, turn: Turn, reading: Reading) -> None:
+    if keys.peek(plain(forms.PYTHON_CALLS)) or keys.peek(forms.OWN_TOOLS):
+        return
+    if rest := keys.rest():
+        raise RecordError(f"it has no content, only {', '.join(rest)}; name the text content")
+    if turn.role == "assistant" and turn.trained:
+        reading.unanswered.append(f"{keys.path}.content")
+        turn.trained = False
+
+
+def _without_thought(content: Any, turn: Turn) -> Any:
+    """LLaMA-Factory lets a call follow <think>...</think>, and stand within <tool_call> tags."""
+    if not isinstance(content, str):
+        return content
+    if thought := _THOUGHT.match(content):
+        turn.add(THOUGHT, thought[1], turn.trained)
+        content = content[thought.end() :]
+    if not content.lstrip().startswith(("{", "[")) and (calls := _TAGGED_CALL.findall(content)):
+        if text := _TAGGED_CALL.sub("", content).strip():
+            turn.add(TEXT, text, turn.trained)
+        return calls
+    return content
+
+
+def _train_only(ranges: list[tuple[int, int]], turn: Turn) -> None:
+    edges = [0, *(edge for own in ranges for edge in own), len(turn.texts[TEXT])]
+    turn.pieces = [own for own in turn.pieces if own[0].key != TEXT]
+    for number, (start, end) in enumerate(pairwise(edges)):
+        if start < end:
+            turn.pieces.append((Piece(TEXT, start, end), number % 2 == 1))
 
 
 def _is_parts(content: Any) -> bool:
     """Tells typed parts from a tool's own JSON result."""
-    kinds = (*_TEXT_PARTS, "input_image", "input_audio", *MEDIA)
     return isinstance(content, list) and any(
-        isinstance(part, dict) and part.get("type") in kinds for part in content
+        isinstance(part, dict) and part.get("type") in forms.TYPED_PARTS for part in content
     )
-
-
-def _read_parts(parts: Any, columnar: bool) -> tuple[str, str, list[dict[str, Any]]]:
-    text, reasoning, calls = "", "", []
-    for part in parts if isinstance(parts, list) else [parts]:
-        if isinstance(part, str):
-            text += part
-            continue
-        if not isinstance(part, dict):
-            raise RecordError(f"a content part is {describe(part)}; write an object with a type")
-        kind = fold(part.get("type") or next((key for key in part if key in MEDIA), "text"))
-        keys = ("text", "value", kind, "content")
-        value = next((part[key] for key in keys if part.get(key) is not None), None)
-        if kind in (*_CALLERS, "tool_use"):
-            calls += read_calls(value or part, columnar)
-        elif any(word in kind for word in ("image", "audio", "video", "file", "document")):
-            raise refuse_media(f"a part of type {kind!r}")
-        elif kind not in (*_TEXT_PARTS, *_REASONING):
-            raise RecordError(
-                f"the content part type {kind!r} is not known; use text, reasoning or tool_call"
-            )
-        elif not isinstance(value, str):
-            raise RecordError(f"a {kind} part's text is {describe(value)}; write it as a string")
-        elif kind in _REASONING:
-            reasoning += value
-        else:
-            text += value
-    return text, reasoning, calls

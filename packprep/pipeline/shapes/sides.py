@@ -1,27 +1,28 @@
-"""A record's values, by role, to its sides: one chat or completion, or the two of a pair."""
+"""A record's values, by role, to the sides that go through the template: a chat, or a pair."""
 
-import os
-import re
 from typing import Any
 
 from packprep.errors import RecordError
+from packprep.pipeline.shapes.content import is_setting
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.example import Chat, Completion, Message
-from packprep.pipeline.shapes.fields import describe
-from packprep.pipeline.shapes.messages import read_messages
-from packprep.pipeline.shapes.tools import decode_json, read_tools
+from packprep.pipeline.shapes.example import Chat, Message
+from packprep.pipeline.shapes.forms import ARGUMENTS
+from packprep.pipeline.shapes.keys import Keys, Reading
+from packprep.pipeline.shapes.messages import is_message, read_messages
+from packprep.pipeline.shapes.structured import decoded_or_same
+from packprep.pipeline.shapes.tools import read_tools
+from packprep.pipeline.shapes.values import Values
 
-_WORD_THEN_SPACE = re.compile(r"\S*\s*")
 
-
-def make_chats(shape: Shape, values: dict[str, Any]) -> tuple[Chat, ...]:
-    columnar = shape.columnar
+def make_chats(shape: Shape, values: Values, reading: Reading) -> tuple[Chat, ...]:
+    tools = read_tools(values.pop("tools"), reading.columnar) if "tools" in values else None
+    summary = isinstance(values.get("prompt"), str)
     if "messages" in values:
-        lead = read_messages(values["messages"], columnar)
-        if len(values) == 1 and lead.messages and not shape.labelled:
+        lead = _turns(values, "messages", reading, tools)
+        if not (values or tools or shape.labelled) and lead.messages:
             return (lead,)
     elif "prompt" in values:
-        lead = _turns(values, "prompt", columnar)
+        lead = _turns(values, "prompt", reading, tools)
     else:
         lead = Chat([], [])
         if isinstance(values["chosen"], str):
@@ -32,59 +33,118 @@ def make_chats(shape: Shape, values: dict[str, Any]) -> tuple[Chat, ...]:
 
     sides: tuple[Chat, ...] = (lead,)
     if "chosen" in values:
-        chosen = _turns(values, "chosen", columnar)
-        rejected = _turns(values, "rejected", columnar)
-        sides = _pair(lead.messages, chosen, rejected, isinstance(values.get("prompt"), str))
+        chosen, rejected = (_turns(values, role, reading, tools) for role in ("chosen", "rejected"))
+        prompt, needless = _prompt_before(lead.messages, chosen, summary)
+        if needless:
+            reading.unread.append(
+                (values.columns.get("prompt") or values.columns["messages"], needless)
+            )
+        sides = _pair(prompt, chosen, rejected)
     elif "completion" in values:
-        sides = (_after(lead.messages, _turns(values, "completion", columnar)),)
+        sides = (_after(lead.messages, _turns(values, "completion", reading, tools)),)
+    elif shape.labelled:
+        # The label judges the reply to the last user message, not the turns before it.
+        start = _reply_start(lead.messages)
+        lead.trainable[:start] = [False] * start
 
-    tools = read_tools(values.get("tools"), columnar)
-    system = read_string(values, "system")
-    judged = shape.labelled or len(sides) == 2
+    history, system = values.take_history(reading), values.take_system(reading)
+    if shape.labelled or len(sides) == 2:
+        history.trainable = [False] * len(history.messages)
     for side in sides:
         if not side.messages:
             raise RecordError("the chat has no messages; remove the record")
-        side.tools = tools
-        if values.get("history"):
-            history = _read_history(values, columnar)
-            side.messages[:0] = history.messages
-            side.trainable[:0] = [trained and not judged for trained in history.trainable]
+        side.tools = tools or side.tools or lead.tools
+        start = int(side.messages[0]["role"] == "system")
+        side.messages[start:start], side.trainable[start:start] = (
+            history.messages,
+            history.trainable,
+        )
         if system and side.messages[0]["role"] != "system":
             side.messages.insert(0, {"role": "system", "content": system})
             side.trainable.insert(0, False)
-        if shape.labelled and "completion" not in values:
-            # The label judges the reply to the last user message, not the turns before it.
-            roles = [message["role"] for message in side.messages]
-            start = max((i for i, role in enumerate(roles) if role == "user"), default=0)
-            side.trainable[:start] = [False] * start
+        elif system and side.messages[0]["content"] != system:
+            reading.unread.append((values.columns["system"], system))
+    _add_reasoning(values, sides[0])
     return sides
 
 
-def _turns(values: dict[str, Any], role: str, columnar: bool) -> Chat:
-    if isinstance(values[role], list | dict):
-        return read_messages(values[role], columnar)
+def _turns(values: Values, role: str, reading: Reading, tools: Any) -> Chat:
+    value, path = values[role], values.columns[role]
+    if tools and role not in ("messages", "prompt") and _are_calls(decoded_or_same(value), tools):
+        value = {"role": "assistant", "tool_calls": value}
+    if role == "messages" or isinstance(value, list | dict):
+        del values[role]
+        if type(value) is not dict or "messages" not in value or is_message(value):
+            return read_messages(value, reading, path)
+        keys = Keys(value, path)
+        chat = read_messages(keys.take(("messages",)), reading, f"{path}.messages")
+        chat.tools = None if tools else read_tools(keys.take(("tools",)), reading.columnar)
+        keys.leave_to(reading.unread)
+        return chat
     if role == "prompt":
-        return Chat([{"role": "user", "content": _read_instruction(values)}], [False])
-    return Chat([{"role": "assistant", "content": read_string(values, role)}], [True])
+        return Chat([{"role": "user", "content": values.take_instruction()}], [False])
+    text = values.take_text(role)
+    if missing := role == "completion" and not text.strip():
+        reading.unanswered.append(path)
+    return Chat([{"role": "assistant", "content": text}], [not missing])
+
+
+def _are_calls(value: Any, tools: list[dict[str, Any]]) -> bool:
+    """As in xLAM, whose answers are [{"name": "tide", "arguments": {...}}]"""
+    known = [tool["function"].get("name") for tool in tools if type(tool.get("function")) is dict]
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(type(c) is dict and c.get("name") in known and c.keys() & ARGUMENTS for c in value)
+    )
+
+
+def _add_reasoning(values: Values, chat: Chat) -> None:
+    """A record's reasoning is its last answer's, unless that has its own."""
+    reasoning, last = values.get("reasoning"), chat.messages[-1]
+    if isinstance(reasoning, str) and not is_setting(reasoning) and last["role"] == "assistant":
+        own = "reasoning_content" in last or "</think>" in last.get("content", "")
+        if not own:
+            last["thinking"] = last["reasoning_content"] = values.pop("reasoning")
 
 
 def _after(prompt: list[Message], reply: Chat) -> Chat:
-    return Chat(prompt + reply.messages, [False] * len(prompt) + reply.trainable)
+    return Chat(prompt + reply.messages, [False] * len(prompt) + reply.trainable, reply.tools)
 
 
 def _first_question(messages: list[Message]) -> str | None:
     return next((message["content"] for message in messages if message["role"] == "user"), None)
 
 
-def _pair(prompt: list[Message], chosen: Chat, rejected: Chat, summary: bool) -> tuple[Chat, Chat]:
-    """`summary`: the prompt is a string, which sides that are whole chats make redundant."""
+def _reply_start(messages: list[Message]) -> int:
+    return max(
+        (i + 1 for i, message in enumerate(messages) if message["role"] == "user"), default=0
+    )
+
+
+def _prompt_before(
+    prompt: list[Message], chosen: Chat, summary: bool
+) -> tuple[list[Message], list[Message]]:
+    """What of the prompt the sides lack, and what they replace. A `summary` is a string."""
+    messages = chosen.messages
+    if not messages or messages[0]["role"] == "assistant":
+        return prompt, []
+    for start in range(len(prompt)):
+        if prompt[start:] == messages[: len(prompt) - start]:
+            return prompt[:start], []
+    if summary or _first_question(prompt) == _first_question(messages):
+        return [], [message for message in prompt if message not in messages]
+    return prompt, []
+
+
+def _pair(prompt: list[Message], chosen: Chat, rejected: Chat) -> tuple[Chat, Chat]:
     if not chosen.messages or not rejected.messages:
         raise RecordError("one side of the pair has no messages; remove the record")
-    whole = chosen.messages[0]["role"] != "assistant"
-    if whole and (summary or _first_question(prompt) == _first_question(chosen.messages)):
-        prompt = []
+    if not prompt and not _reply_start(rejected.messages):
+        # As in ms-swift, it takes the place of the last reply.
+        rejected = _after(chosen.messages[: _reply_start(chosen.messages)], rejected)
     shared = 0
-    if not prompt or whole:
+    if not prompt or chosen.messages[0]["role"] != "assistant":
         limit = min(len(chosen.messages), len(rejected.messages)) - 1
         while shared < limit and chosen.messages[shared] == rejected.messages[shared]:
             shared += 1
@@ -99,62 +159,3 @@ def _pair(prompt: list[Message], chosen: Chat, rejected: Chat, summary: bool) ->
             )
         side.trainable[:shared] = [False] * shared
     return _after(prompt, chosen), _after(prompt, rejected)
-
-
-def make_completions(shape: Shape, values: dict[str, Any]) -> tuple[Completion, ...]:
-    if read_tools(values.get("tools"), False):
-        raise RecordError("plain text has no place for tools; use --kind chat")
-    replies = [read_string(values, r) for r in ("completion", "chosen", "rejected") if r in values]
-    if "prompt" in values:
-        prompt = _read_instruction(values)
-    else:
-        prompt, *replies = _split_shared(*replies)
-    earlier = [message.get("content") for message in _read_history(values, False).messages]
-    prompt = "\n\n".join(filter(None, [read_string(values, "system"), *earlier, prompt]))
-    if shape.instruction and prompt and not prompt[-1].isspace():
-        prompt += "\n\n"
-    return tuple(Completion(prompt, reply) for reply in replies)
-
-
-def _split_shared(chosen: str, rejected: str) -> tuple[str, str, str]:
-    """The prompt is what both strings start with, back to the end of a whole word."""
-    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
-    partial = _WORD_THEN_SPACE.match(shared[::-1])
-    # Scripts without spaces have no word to go back to.
-    cut = len(shared) - (partial.end() if partial else 0) or len(shared)
-    if cut == 0 and chosen != rejected:
-        raise RecordError(
-            "chosen and rejected do not start with the same prompt; "
-            "name the prompt's column with --field prompt=COLUMN"
-        )
-    return chosen[:cut], chosen[cut:], rejected[cut:]
-
-
-def read_string(values: dict[str, Any], role: str) -> str:
-    value = values.get(role)
-    # Tables write an empty cell as NaN.
-    if value is None or value != value:
-        return ""
-    if not isinstance(value, str) and type(value) not in (int, float):
-        raise RecordError(f"the {role} is {describe(value)}; write it as a string")
-    return str(value)
-
-
-def _read_instruction(values: dict[str, Any]) -> str:
-    prompt, extra = read_string(values, "prompt"), read_string(values, "input")
-    return f"{prompt}\n\n{extra}" if prompt and extra else prompt or extra
-
-
-def _read_history(values: dict[str, Any], columnar: bool) -> Chat:
-    history = values.get("history") or []
-    if isinstance(history, str):
-        history = decode_json(history, "the history")
-    if isinstance(history, list) and not any(isinstance(turn, dict) for turn in history):
-        if not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in history):
-            raise RecordError("the history must be a list of [prompt, response] pairs; correct it")
-        history = [
-            {"role": role, "content": content}
-            for turn in history
-            for role, content in zip(("user", "assistant"), turn, strict=True)
-        ]
-    return read_messages(history, columnar)

@@ -1,50 +1,77 @@
 """What the first records of a file hold in each column."""
 
+import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
-
-import msgspec
 
 from packprep.errors import PackprepError
 from packprep.pipeline.options import fold
-from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter
+from packprep.pipeline.shapes import forms
+from packprep.pipeline.shapes.content import is_setting
+from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter, is_empty, parts_of
+from packprep.pipeline.shapes.keys import Keys
 from packprep.pipeline.shapes.known import ID_NAMES
+from packprep.pipeline.shapes.marks import as_label, as_switch
+from packprep.pipeline.shapes.messages import is_chat, is_message
+from packprep.pipeline.shapes.structured import REPR, decoded_or_same
 
 _CHAT = {"messages", "json"}
 _ACCEPTS = {
     "text": {"string"},
-    "system": {"string"},
+    "system": {"string", "blocks", "messages"},
     "input": {"string"},
+    "reasoning": {"string"},
     "messages": _CHAT,
     "prompt": {"string"} | _CHAT,
     "completion": {"string", "number"} | _CHAT,
     "chosen": {"string"} | _CHAT,
     "rejected": {"string"} | _CHAT,
 }
-_LABELS = dict.fromkeys(("true", "1", "1.0", "good", "desirable"), True)
-_LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "bad", "undesirable"), False)
+# For roles whose usual names also have other meanings: a value that tells that this one is meant
+_TELLS: dict[str, Callable[[Any], bool]] = {
+    "reasoning": lambda value: not is_setting(value),
+    "history": lambda value: isinstance(decoded_or_same(value), list),
+    "segments": lambda value: (
+        form_of(own := decoded_or_same(value)) == "blocks"
+        and isinstance(own, list)
+        and any(isinstance(segment, dict) and "label" in segment for segment in own)
+    ),
+    "enable_thinking": lambda value: as_switch(value) is not None,
+}
+_QUOTED_SPEAKER = re.compile(rf"[\"'](?:{'|'.join(forms.ROLES)}|\w*_call)[\"']", re.I)
 
 
-def as_label(value: Any) -> bool | None:
-    """True or false in the spellings of JSON, Parquet and CSV; None for anything else."""
-    return _LABELS.get(str(value).strip().lower())
+def spells_structure(text: str) -> bool:
+    """Whether a string is no prose, but a chat or NumPy's arrays. A CSV cell can hold no more."""
+    if not text.startswith(("[", "{")):
+        return False
+    if REPR.match(text) and "dtype=object)" in text:
+        return True
+    if not _QUOTED_SPEAKER.search(text):
+        return False
+    if (value := decoded_or_same(text)) is text:
+        return bool(REPR.match(text)) and ("'role':" in text or "'from':" in text)
+    # An answer may well be {"role": "user", "id": 7}.
+    items = value if isinstance(value, list) else [value]
+    return any(is_chat([item]) and _says_something(item) for item in items) or (
+        not is_message(value) and isinstance(value, dict) and is_chat(value)
+    )
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(fold(key) in ("role", "from") for key in value)
+def _says_something(item: Any) -> bool:
+    said = (*forms.CONTENT, *forms.CALLS)
+    return not is_message(item) or Keys(item, "").take(said) is not None
 
 
-def _form(value: Any) -> str:
+def form_of(value: Any) -> str:
     if isinstance(value, str):
-        # CSV can hold a chat only as JSON.
-        if value.startswith("[") and value.endswith("]"):
-            with suppress(ValueError, RecursionError):
-                if _form(msgspec.json.decode(value)) == "messages":
-                    return "json"
-        return "string"
-    if _is_message(value) or (isinstance(value, list) and any(map(_is_message, value))):
+        return "json" if spells_structure(value) else "string"
+    if is_chat(value):
         return "messages"
+    blocks = value.get("parts") if isinstance(value, dict) else value
+    if isinstance(blocks, list) and any(isinstance(b, dict) and "text" in b for b in blocks):
+        return "blocks"
     return "number" if isinstance(value, int | float) else "other"
 
 
@@ -78,10 +105,11 @@ class Survey:
 
     def require(self, role: str, column: str) -> str:
         """The spelling of a column that --field names."""
-        # Optional columns may first appear later in the file, but a typing slip is likelier.
-        if not self.has(column):
+        if fold(column) in self.names:
+            return self.spelling(column)
+        if not all(map(self.has, parts_of(column)[1:] or [column])):
             raise PackprepError(
-                f"--field {role}={column} names a column that the first records lack "
+                f"--field {role}={column} names a column that the records lack "
                 f"({self.listing()}); name one of these"
             )
         return self.spelling(column)
@@ -90,9 +118,13 @@ class Survey:
         return next((self.spelling(name) for name in ID_NAMES if self.has(name)), None)
 
     def form(self, column: str) -> str | None:
-        """`string`, `number`, `messages`, `json` (messages in a string), `other` or None."""
-        forms = Counter(_form(value) for value in self.values(column) if value != [])
-        return forms.most_common(1)[0][0] if forms else None
+        """`string`, `number`, `messages`, `json` (messages in a string), `blocks` or `other`."""
+        found = Counter(form_of(value) for value in self.values(column) if value not in ("", []))
+        found = found or Counter("string" for value in self.values(column) if value == "")
+        return found.most_common(1)[0][0] if found else None
+
+    def filled(self, column: str) -> list[Any]:
+        return [value for value in self.values(column) if not is_empty(value)]
 
     def fits(self, role: str, column: str) -> bool:
         if role == "label":
@@ -101,9 +133,12 @@ class Survey:
                 return True
             return bool(values) and all(as_label(value) is not None for value in values)
         form = self.form(column)
-        if role == "text" and form == "json":
+        if form is None or form not in _ACCEPTS.get(role, {form}):
+            return False
+        if role not in _TELLS:
             return True
-        return form is not None and form in _ACCEPTS.get(role, {form})
+        filled = self.filled(column)
+        return not filled or any(map(_TELLS[role], filled))
 
     def listing(self) -> str:
         """The fields found, for messages."""

@@ -25,7 +25,7 @@ BOUNDARIES = ("seq_lengths", "cu_seqlens", "position_ids")
 def detect_any(records: list[Any], options: Options, columnar: bool) -> tuple[Shape, str | None]:
     """The records' shape, and a warning if they could have been read another way."""
     survey, kind = Survey(records), options.kind
-    named = {fold(role): column for role, column in options.fields.items()}
+    named = {fold(role): name for role, name in options.fields.items() if fold(role) != "weight"}
     if kind == "tokens" or (kind == "auto" and named.keys() & {"input_ids", *ROLES}):
         return _shape(survey, named, columnar), None
     if kind != "auto" or named.keys() - {"id"} or (column := _ids_column(survey)) is None:

@@ -64,8 +64,10 @@ def _refuse_unused(sources: list[Source], options: Options, settings: Settings, 
         "--eos-token": not settings.tokenizer and settings.eos_token is not None,
         "--chat-template": not raw and settings.chat_template is not None,
         "--template-var": not raw and options.template_vars,
+        "--empty-thinking": not raw and options.empty_thinking != "train",
         "--special-tokens": not raw and options.special_tokens != "text",
         "--field": only_built and options.fields,
+        "--ignore-column": only_built and options.ignore_columns,
         "--kind": only_built and options.kind != "auto",
     }
     for flag in filter(unused.get, unused):
@@ -108,8 +110,8 @@ def _load(prepared: Prepared, raw: list[Source], settings: Settings) -> Prepared
         prepared.recipe, tokenizer=spec.info, family=family, named_tokens=spec.named_tokens
     )
     if chats:
-        recipe = replace(recipe, templates=templates)
-        identity = json.dumps([templates, spec.named_tokens], sort_keys=True).encode()
+        recipe = replace(recipe, templates=templates, named_tokens=spec.tokens_for(templates))
+        identity = json.dumps([templates, recipe.named_tokens], sort_keys=True).encode()
         entry = {"hash": checksum_of(identity), "date": recipe.options.template_date}
         prepared = replace(prepared, template=entry)
     return replace(

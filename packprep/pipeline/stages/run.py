@@ -18,6 +18,7 @@ from packprep.pipeline.runtime.pool import Pool, default_workers
 from packprep.pipeline.runtime.sizes import Sizes
 from packprep.pipeline.runtime.tasks import Runtime
 from packprep.pipeline.runtime.work import SHARED, make_folder
+from packprep.pipeline.stages.cautions import cautions
 from packprep.pipeline.stages.encode import Encoded, encode_all
 from packprep.pipeline.stages.encode.task import Encode
 from packprep.pipeline.stages.pack import Packed, pack_all
@@ -72,6 +73,8 @@ def start_run(
         kept = choose_kept(sources, options.keep_columns)
         sources = add_checksums(sources, observer) if checksums else sources
         prepared = prepare(sources, Recipe(options=options, kept=kept), request.settings)
+        for caution in cautions(sources, prepared, request.settings):
+            observer.warn(caution)
         yield Run(Runtime(work, executor, request.sizes, observer), sources, kind, prepared)
 
 

@@ -23,8 +23,6 @@ class Encoder:
         self._fast = CheckedEngine(engine, self.reference) if family else None
         self._eos = info.eos_id or 0
         self.controls = self.reference.controls
-        # How many tokens `frame` puts before a text.
-        self.lead = len(self.reference.before)
         # Characters of the next batch to check beyond the usual sample.
         self.extra_checked = 0
 
@@ -38,6 +36,11 @@ class Encoder:
             return self.reference.encode(texts, parse)
         extra, self.extra_checked = self.extra_checked, 0
         return self._fast.encode(texts, parse, extra)
+
+    def leads(self, tokens: Tokens, which: np.ndarray) -> np.ndarray:
+        """How many tokens `frame` puts before each sequence."""
+        before = self.reference.before
+        return np.where(which & ~tokens.has(which, before), len(before), 0)
 
     def frame(self, tokens: Tokens, which: np.ndarray) -> Tokens:
         """Adds the post-processor's tokens and an EOS to the chosen sequences."""

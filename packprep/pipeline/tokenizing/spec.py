@@ -32,7 +32,15 @@ class TokenizerSpec:
     family: str | None
     # As chat templates see them: {"eos_token": "</s>", ...}
     named_tokens: dict[str, str]
+    # Where transformers shows a template other tokens than those. None is undefined.
+    token_changes: dict[str, str | None]
     templates: dict[str, str]
+
+    def tokens_for(self, templates: dict[str, str]) -> dict[str, str]:
+        """Only those that they mention change, since the manifest holds a hash of these."""
+        source = "".join(templates.values())
+        changes = {name: token for name, token in self.token_changes.items() if name in source}
+        return {name: token for name, token in (self.named_tokens | changes).items() if token}
 
 
 def load_spec(name: str, eos_token: str | None, templates: bool) -> TokenizerSpec:
@@ -56,9 +64,8 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
     spec["model"] = {k: v if k == "merges" else msgspec.json.decode(v) for k, v in model.items()}
     spec["truncation"] = spec["padding"] = None
 
-    config = _read(files, "special_tokens_map.json") | {
-        key: value for key, value in _read(files, "tokenizer_config.json").items() if value
-    }
+    stated_config = _read(files, "tokenizer_config.json")
+    config = _read(files, "special_tokens_map.json") | {k: v for k, v in stated_config.items() if v}
     named = {f"{role}_token": _text(config.get(f"{role}_token")) for role in _ROLES}
     vocab = _add_declared_tokens(spec, config, set(named.values()))
     controls = {token["content"] for token in spec["added_tokens"] if token["special"]}
@@ -99,8 +106,22 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
         json=merged,
         family=family_of(spec),
         named_tokens={key: token for key, token in named.items() if token},
+        token_changes=_token_changes(stated_config | config),
         templates=_templates(files, config),
     )
+
+
+def _token_changes(config: dict[str, Any]) -> dict[str, str | None]:
+    """A tokenizer's own config is all that transformers goes by, with its class's defaults."""
+    no_defaults = config.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    entries = dict.fromkeys(f"{role}_token" for role in _ROLES if no_defaults) | config
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        entries |= config[key] if isinstance(config.get(key), dict) else {}
+    return {
+        name: _text(token)
+        for name, token in entries.items()
+        if name.endswith("_token") and name != "eos_token" and isinstance(token, str | dict | None)
+    }
 
 
 def _add_declared_tokens(

@@ -44,12 +44,22 @@ class Tokens:
             lengths[index], done = len(parts[-1]), self.bounds[index + 1]
         return Tokens(np.concatenate([*parts, self.ids[done:]]), np.append(0, lengths.cumsum()))
 
+    def has(self, which: np.ndarray, ids: list[int], at_end: bool = False) -> np.ndarray:
+        """Per sequence, whether it is chosen and starts with `ids`, or else ends with them."""
+        found = which & (self.lengths >= len(ids))
+        starts = self.bounds[1:] - len(ids) if at_end else self.bounds[:-1]
+        for place, own in enumerate(ids):
+            found[found] = self.ids[starts[found] + place] == own
+        return found
+
     def wrap(self, which: np.ndarray, before: list[int], after: list[int], eos: int) -> "Tokens":
-        """Frames the chosen, non-empty sequences, and ends each in exactly one added or own EOS."""
+        """Frames the chosen, non-empty sequences, with no token that one already has there."""
         starts, ends = self.bounds[:-1][which], self.bounds[1:][which]
         values = np.tile(np.array([*before, *after, eos], self.ids.dtype), (len(starts), 1))
         places = np.repeat([starts, ends], [len(before), len(after) + 1], axis=0).T
         wanted = np.ones(values.shape, bool)
+        wanted[self.has(which, before)[which], : len(before)] = False
+        wanted[self.has(which, after, at_end=True)[which], len(before) : -1] = False
         wanted[:, -1] = (after[-1] if after else self.ids[ends - 1]) != eos
         added = np.zeros(len(self.bounds), np.int64)
         added[1:][which] = wanted.sum(axis=1)

@@ -1,6 +1,5 @@
 import json
 import random
-from importlib.resources import files
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers, processors
@@ -21,6 +20,7 @@ from tests.building import (
     tiny,
     turns,
 )
+from tests.pipeline.kinds.marking import trl_template
 from tests.support import SHARED, shared
 
 START, END = 1, 2
@@ -34,10 +34,6 @@ def trained_text(segment, tokenizer=None):
 
 def build_chats(tmp_path, records, **options):
     return build(tmp_path, records, **{"chat_template": chatml(tmp_path), "seq_len": 512} | options)
-
-
-def trl_template(name):
-    return files("trl") / "chat_templates" / f"{name}.jinja"
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
@@ -254,3 +250,48 @@ def test_an_image_is_refused_with_its_line(tmp_path):
     picture = {"messages": turns([{"type": "image", "url": "x.png"}], "a cat")}
     with pytest.raises(packprep.PackprepError, match=r"data.jsonl, line 3: .*image"):
         build_chats(tmp_path, [*random_chats(2), picture])
+
+
+@pytest.mark.parametrize("record", [{"text": "{}a b{}"}, {"prompt": "{}a", "completion": " b{}"}])
+def test_formatted_text_gets_no_second_bos_or_eos(tmp_path, record):
+    def frame(tokenizer):
+        tokens = [("B", START), ("E", EOS)]
+        tokenizer.post_processor = processors.TemplateProcessing("B $A E", special_tokens=tokens)
+
+    typed = json.loads(
+        json.dumps(record).replace("{}a", "<|im_start|>a").replace("{}", "<|endoftext|>")
+    )
+    bare = json.loads(json.dumps(record).replace("{}", ""))
+    options = {"tokenizer": variant(tmp_path, frame), "special_tokens": "parse"}
+    segments = read_segments(build(tmp_path, [typed, bare], **options)[0])
+    assert segments[0] == segments[1] and segments[0][0][1] == [
+        START,
+        *tiny().encode("a b").ids,
+        EOS,
+    ]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"bos_token": None},
+        {},
+        {"bos_token": "<|im_start|>", "extra_special_tokens": {"image_token": "<|im_end|>"}},
+        {"image_token": "<|im_end|>", "add_bos_token": False},
+    ],
+    ids=str,
+)
+def test_a_template_sees_the_named_tokens_that_transformers_shows_it(tmp_path, config):
+    import transformers
+
+    names = "[{{ bos_token }}|{{ pad_token is defined }}|{{ image_token }}|{{ add_bos_token }}]"
+    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    config["chat_template"] = names + chatml(tmp_path).read_text()
+    (tmp_path / "tokenizer.json").write_bytes(TINY.read_bytes())
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"bos_token_id": 0, "pad_token_id": 0}))
+    out, _ = build(tmp_path, [{"messages": turns("a", "b")}], tokenizer=tmp_path, seq_len=512)
+    assert (
+        read_segments(out)[0][0][1] == reference.apply_chat_template(turns("a", "b"))["input_ids"]
+    )

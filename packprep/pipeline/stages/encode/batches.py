@@ -1,7 +1,7 @@
 """A chunk's records, a batch at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packprep.pipeline.inputs.source import Part, Source
@@ -36,7 +36,9 @@ def read_batches(parts: Sequence[Part], counts: list[PartCounts]) -> Iterator[Ba
         if batch and not (small and batch.source.shape == source.shape):
             yield batch
             batch = None
-        for records in READERS[part.span.format].read(part.span, source.wanted, BATCH_BYTES):
+        reader = READERS[part.span.format]
+        span = replace(part.span, spare=source.spare) if reader.columnar else part.span
+        for records in reader.read(span, source.wanted, BATCH_BYTES):
             values, lines = records.values, records.lines
             if part.thinning.share < 1:
                 kept = [at for at in range(len(values)) if part.thinning.keeps(seen + at)]

@@ -15,7 +15,7 @@ from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.accounting.notices import BAD_RECORD
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.documents.overflow import Fitted, aligned, fit
-from packprep.pipeline.inputs.examine import SKIP_HINT
+from packprep.pipeline.inputs.first_records import SKIP_HINT
 from packprep.pipeline.options import Options
 from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.stages.encode import files
@@ -162,6 +162,7 @@ class Recorder(ExitStack):
         ledger.dropped_tokens += int(lengths[kept == 0].sum())
         ledger.drop_reasons.update(reasons.values())
         ledger.notes.update(documents.notes)
+        ledger.unread.update(documents.unread)
         ledger.document_lengths.add(lengths[lengths > 0])
         ledger.needed_lengths.add(fitted.needed_seq_len[fitted.usable])
 

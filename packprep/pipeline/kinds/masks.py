@@ -1,0 +1,63 @@
+"""Encodes rendered texts, and turns their trained ranges of characters into a mask of tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from packprep.formats.segments import ranges
+from packprep.pipeline.tokenizing.encoder import Encoder
+from packprep.pipeline.tokenizing.places import encode_with_places
+from packprep.pipeline.tokenizing.tokens import Tokens
+
+if TYPE_CHECKING:
+    from packprep.pipeline.chat.rendered import Rendered
+
+
+@dataclass(frozen=True)
+class Masked:
+    tokens: Tokens
+    mask: np.ndarray
+    # As in `Documents`
+    prompt_length: Callable[[int], int]
+    turn_ends: Callable[[int], list[int]]
+
+
+def mask_tokens(rendered: list["Rendered"], encoder: Encoder, framed: bool) -> Masked:
+    """Plain text is `framed` by the tokenizer's special tokens and an EOS."""
+    places = [[*r.places, *chain(*r.barred)] if r.barred else r.places for r in rendered]
+    found = encode_with_places(
+        encoder, [r.text for r in rendered], [r.literals for r in rendered], places
+    )
+    which = (found.tokens.lengths > 0) & framed
+    tokens, lead = encoder.frame(found.tokens, which), encoder.leads(found.tokens, which)
+
+    spans = np.fromiter((r.span_count for r in rendered), np.int64, len(rendered))
+    firsts = np.cumsum([0, *map(len, places)])
+    owner = np.repeat(np.arange(len(rendered)), spans)
+    opening = firsts[owner] + 2 * ranges(np.zeros_like(spans), spans)
+    # A token that overlaps a span is trained.
+    base = tokens.bounds[:-1] + lead
+    starts, stops = base[owner] + found.ended[opening], base[owner] + found.started[opening + 1]
+    if framed:  # So is the EOS after a span that ends the text.
+        ends = np.fromiter((end == len(r.text) for r in rendered for _, end in r.spans), bool)
+        stops[ends] = tokens.bounds[1:][owner[ends]]
+    mask = _mask(starts, stops, len(tokens.ids))
+    for i in (i for i, r in enumerate(rendered) if r.barred):
+        for at in range(firsts[i] + len(rendered[i].places), firsts[i + 1], 2):
+            mask[base[i] + found.ended[at] : base[i] + found.started[at + 1]] = False
+
+    prompts, counts = firsts[:-1] + 2 * spans, [len(r.places) for r in rendered]
+
+    def turn_ends(i: int) -> list[int]:
+        return [] if framed else found.started[prompts[i] + 1 : firsts[i] + counts[i]].tolist()
+
+    return Masked(tokens, mask, lambda i: int(lead[i] + found.ended[prompts[i]]), turn_ends)
+
+
+def _mask(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
+    # Two spans may share a token, which would make the edges step back.
+    edges = np.maximum.accumulate(np.r_[0, np.stack([starts, stops], axis=1).ravel(), size])
+    return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(edges))

@@ -1,0 +1,137 @@
+"""Counts the values of a batch's records that were not read, and tells of those that matter."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+from packprep.errors import RecordError
+from packprep.pipeline.accounting.ledger import MOST_NAMES, OTHER_NAMES
+from packprep.pipeline.accounting.notices import NOT_READ
+from packprep.pipeline.options import Options, fold
+from packprep.pipeline.readers.base import Unreadable
+from packprep.pipeline.shapes import advice
+from packprep.pipeline.shapes.content import (
+    any_passages,
+    is_mark,
+    names_a_mark,
+    passages,
+    strings_in,
+)
+from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.fields import below, getter, is_empty, rest_of
+from packprep.pipeline.shapes.known import KNOWN_NAMES
+from packprep.pipeline.shapes.structured import decoded_or_same
+
+
+class Unread:
+    def __init__(self, records: list[Any], shape: Shape, options: Options) -> None:
+        self._records, self._shape, self._options = records, shape, options
+        self._objects = records
+        if set(map(type, records)) != {dict}:
+            self._objects = [record if type(record) is dict else {} for record in records]
+        self.keys: set[str] = set().union(*self._objects)
+        self._ignored = list(map(fold, options.ignore_columns))
+        self._used = list(map(fold, shape.used))
+        # By name: a value or None for each record, or else the indexes of those that have one
+        self._columns: dict[str, list[Any]] = {}
+        self._holders: dict[str, set[int]] = defaultdict(set)
+        # By (name, what it holds): the warning, and the records that it is about
+        self._losses: dict[tuple[str, str], tuple[str, set[int]]] = {}
+
+    def check_columns(self) -> list[Any]:
+        """The records, with those that may not lose a column made unreadable."""
+        objects = self._objects
+        keys = sorted(key for key in self.keys if "" not in below(self._used, key))
+        suspects: dict[int, list[tuple[str, Any]]] = defaultdict(list)
+        for key in keys[:MOST_NAMES]:
+            column, inner = [record.get(key) for record in objects], below(self._used, key)
+            if not (inner or names_a_mark(key) or any_passages(key, column)):
+                self._columns[key] = column
+                continue
+            for index, value in enumerate(column):
+                suspects[index] += rest_of(value, inner, key)
+        if many := set(keys[MOST_NAMES:]):
+            for index, record in enumerate(objects):
+                for key in filter(many.__contains__, record):
+                    suspects[index] += rest_of(record[key], below(self._used, key), key)
+
+        records = self._records.copy()
+        for index, found in sorted(suspects.items()):
+            try:
+                self.add(index, found, self._strings_used(records[index]))
+            except RecordError as error:
+                records[index] = Unreadable(str(error))
+        return records
+
+    def add(self, index: int, found: Iterable[tuple[str, Any]], read: Iterable[str]) -> None:
+        """`read` is the record's text that was. A copy of a part of that is no loss."""
+        texts: list[str] | None = None
+        for name, value in found:
+            if self._is_ignored(name):
+                continue
+            self._holders[self._shown(name)].add(index)
+            if is_mark(name, value):
+                self._lose(index, name, "looks like a training mark, and", value)
+            elif self._shape.kind != "tokens":  # Their text is what the ids were made of.
+                for path, text in passages(name, value):
+                    texts = list(read) if texts is None else texts
+                    if not any(text in own for own in texts):
+                        self._lose(index, name, "holds text that", value, (path, text))
+                        break
+
+    def counts(self, bad: Iterable[int]) -> tuple[Counter[str], Counter[str]]:
+        """The records by name, and by warning. A bad record is counted as that alone."""
+        bad = set(bad)
+        unread = Counter({name: len(own - bad) for name, own in self._holders.items()})
+        for name, column in self._columns.items():
+            if not self._is_ignored(name):
+                good = [value for i, value in enumerate(column) if i not in bad] if bad else column
+                unread[self._shown(name)] += _count_filled(good)
+        return +unread, +Counter({note: len(own - bad) for note, own in self._losses.values()})
+
+    def _lose(
+        self, index: int, name: str, what: str, value: Any, passage: tuple[str, str] | None = None
+    ) -> None:
+        shape, options = self._shape, self._options
+        key = self._shown(name), what
+        if key not in self._losses:
+            if passage:
+                fix = advice.for_content(shape, self._records[index], name, passage, options)
+            else:
+                fix = advice.for_mark(shape, name, value, options)
+            self._losses[key] = f"the field {name[:80]!r} {what} {NOT_READ}. {fix}", set()
+        note, holders = self._losses[key]
+        if options.strict:
+            raise RecordError(note)
+        if passage and self._comes_late(name):
+            raise RecordError(f"the file's first records lack this field, so {note}")
+        holders.add(index)
+
+    def _comes_late(self, name: str) -> bool:
+        """Among the first records, a column of this name could have made them another shape."""
+        shape = self._shape
+        seen = any(filled and fold(own) == fold(name) for own, filled in shape.others.items())
+        known = fold(name) in KNOWN_NAMES and not below(self._used, name)
+        return known and not seen and shape.kind != "text"
+
+    def _strings_used(self, record: Any) -> Iterable[str]:
+        for column in self._shape.used:
+            value = getter(column)(record)
+            yield from chain(strings_in(value), strings_in(decoded_or_same(value)))
+
+    def _is_ignored(self, name: str) -> bool:
+        """By its path, by the start of that, or by its own key."""
+        path = fold(name)
+        return any(below([path], own) or path.endswith(f".{own}") for own in self._ignored)
+
+    def _shown(self, name: str) -> str:
+        name = name[:80] or "(unnamed)"
+        listed = name in self._holders or name in self._columns
+        return name if listed or len(self._holders) < MOST_NAMES else OTHER_NAMES
+
+
+def _count_filled(column: Sequence[Any]) -> int:
+    if set(map(type, column)) <= {str, list, dict, type(None)}:
+        return sum(map(bool, column))
+    return len(column) - sum(map(is_empty, column))

@@ -1,0 +1,58 @@
+"""A file's first records and the build's options to the shape that all its records are read by."""
+
+from dataclasses import replace
+from typing import Any
+
+from packprep.pipeline.options import Options, fold
+from packprep.pipeline.shapes.detect import UNUSED, Shape
+from packprep.pipeline.shapes.fields import below, parts_of, without
+from packprep.pipeline.shapes.known import SWITCH_NAMES, WEIGHT_NAMES
+from packprep.pipeline.shapes.marks import as_switch
+from packprep.pipeline.shapes.survey import Survey
+from packprep.pipeline.shapes.tokens import detect_any
+
+
+def without_ignored(records: list[Any], options: Options) -> list[Any]:
+    """What --ignore-column names is removed before anything sees it, unless a flag reads it."""
+    named = [*options.fields.values(), *options.keep_columns]
+    read = [fold(part) for column in named for part in parts_of(column)]
+    paths = [name for name in map(fold, options.ignore_columns) if not below(read, name)]
+    # The messages of a record that is a bare list go by that name.
+    bare = list(filter(None, below(paths, "messages")))
+    return [without(r, bare if type(r) is list else paths) for r in records] if paths else records
+
+
+def shape_of(records: list[Any], options: Options, columnar: bool) -> tuple[Shape, str | None]:
+    """The shape, and a warning if the records could have been read another way."""
+    survey = Survey(without_ignored(records, options))
+    shape, remark = detect_any(survey.records, options, columnar)
+    shape = replace(shape, marks=_marks(survey, shape, options))
+    used = list(map(fold, shape.used))
+    others = {
+        name: bool(survey.filled(name)) for name in survey.names.values() if not below(used, name)
+    }
+    return replace(shape, others=others), remark
+
+
+def _marks(survey: Survey, shape: Shape, options: Options) -> tuple[str, ...]:
+    named = {fold(role): column for role, column in options.fields.items()}.get("weight")
+    if named == UNUSED and not survey.has(named):
+        return ()
+    if named and "weight" not in shape.message_keys:
+        return (survey.require("weight", named),)
+
+    def is_mark(name: str) -> bool:
+        values = survey.filled(name)
+        # Beside text, a weight is as likely a parcel's.
+        if name in WEIGHT_NAMES and shape.kind not in ("text", "tokens"):
+            return all(map(_is_number, values))
+        return all(as_switch(value) is not None for value in values)
+
+    taken = set(map(fold, [*shape.used, *options.keep_columns]))
+    return tuple(
+        name for name in (*WEIGHT_NAMES, *SWITCH_NAMES) if name not in taken and is_mark(name)
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return as_switch(value) is not None or str(value).replace(".", "", 1).isdecimal()

@@ -1,0 +1,66 @@
+"""One speaker's turn while it is put together, perhaps from several messages and blocks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from packprep.pipeline.shapes.example import Message, Partly, Piece
+
+TEXT, THOUGHT = "content", "reasoning_content"
+
+
+@dataclass(slots=True)
+class Turn:
+    role: str
+    # For all that has no mark of its own: the calls, and the template's text around the content
+    trained: bool
+    texts: dict[str, str] = field(default_factory=dict)
+    pieces: list[tuple[Piece, bool]] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    # The record's own keys
+    extras: dict[str, Any] = field(default_factory=dict)
+    # Its form has a message for each part of a turn, so a neighbour may belong to the same turn.
+    fragment: bool = False
+
+    def add(self, key: str, text: str, trained: bool) -> None:
+        before = self.texts.get(key, "")
+        self.texts[key] = before + text
+        if text:
+            self.pieces.append((Piece(key, len(before), len(before) + len(text)), trained))
+
+    def is_continued_by(self, other: "Turn") -> bool:
+        """A turn is reasoning, then text, then calls."""
+        if not (self.role == other.role == "assistant" and (self.fragment or other.fragment)):
+            return False
+        return not (other.pieces and (self.calls or self.texts.get(TEXT)))
+
+    def extend(self, other: "Turn") -> None:
+        for piece, trained in other.pieces:
+            self.add(piece.key, other.texts[piece.key][piece.start : piece.end], trained)
+        self.trained = other.trained and (self.trained or not self.calls)
+        self.calls += other.calls
+        self.extras |= other.extras
+        self.fragment = other.fragment
+
+    def message(self) -> Message:
+        message: Message = {"role": self.role}
+        # Some templates write an empty text block for empty content, and none for absent.
+        if TEXT in self.texts or not self.calls:
+            message[TEXT] = self.texts.get(TEXT, "")
+        message |= self.extras
+        if reasoning := self.texts.get(THOUGHT):
+            # Templates disagree on the name; transformers fills these two as well.
+            message["thinking"] = message[THOUGHT] = reasoning
+            if "reasoning" in message:
+                message["reasoning"] = reasoning
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
+
+    def trainable(self) -> bool | Partly:
+        rest = self.trained and self.role == "assistant"
+        if not (exceptions := tuple(piece for piece, own in self.pieces if own != rest)):
+            return rest
+        # With all of its text marked off, a turn would train only its end.
+        if rest and not self.calls and len(exceptions) == len(self.pieces):
+            return False
+        return Partly(rest, exceptions)

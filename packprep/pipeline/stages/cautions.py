@@ -1,0 +1,53 @@
+"""Inputs that are each in order, but probably not what the user means."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from packprep.errors import PackprepError
+from packprep.pipeline.inputs.source import Source
+from packprep.pipeline.options import Settings
+from packprep.pipeline.stages.preparation import Prepared
+from packprep.pipeline.tokenizing.spec import load_spec
+
+_TWICE = "so its documents are packed twice. Leave one out, unless that is meant."
+
+
+def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> Iterator[str]:
+    built = list(zip((source for source in sources if source.built), prepared.earlier, strict=True))
+    tokenizers = [(source.path, manifest.tokenizer) for source, manifest in built]
+    if any(source.needs_tokenizer for source in sources):
+        tokenizers.append(("the new records", prepared.recipe.tokenizer))
+    ends = {own.eos_id: path for path, own in tokenizers if own and own.eos_id is not None}
+    if len(ends) > 1:
+        listed = ", ".join(f"id {eos_id} in {path}" for eos_id, path in ends.items())
+        yield (
+            f"The inputs end their documents with different EOS tokens: {listed}. "
+            "Unless that is meant, build them all with the same --eos-token."
+        )
+
+    holders: dict[str, str] = {}
+    for source, manifest in built:
+        for checksum in manifest.file_checksums:
+            if (first := holders.setdefault(checksum, source.path)) != source.path:
+                yield f"{first} and {source.path} hold the same file, {_TWICE}"
+                break
+    if held := [source for source in sources if source.checksum in holders]:
+        more = f" (and {len(held) - 1:,} more)" * (len(held) > 1)
+        yield f"{holders[held[0].checksum]} already holds {held[0].path}{more}, {_TWICE}"
+
+    glued = [source for source in sources if source.shape and source.shape.glued]
+    if glued and _has_template(str(settings.tokenizer), settings.eos_token):
+        columns = glued[0].shape.columns if glued[0].shape else {}
+        answer = columns.get("completion") or columns["chosen"]
+        yield (
+            f"{glued[0].path}: each {columns['prompt']!r} is joined to its {answer!r} with nothing "
+            "between them, and without the model's chat template. Pass --kind chat to use that, "
+            "or --kind completion if this is meant."
+        )
+
+
+def _has_template(name: str, eos_token: str | None) -> bool:
+    # The build does not need the template, so it need not be reachable.
+    with suppress(PackprepError):
+        return bool(load_spec(name, eos_token, templates=True).templates)
+    return False

@@ -1,0 +1,53 @@
+"""Builds records and gives them back as text, with what is trained in ⟦brackets⟧."""
+
+import shlex
+from contextvars import copy_context
+from importlib.resources import files
+from itertools import count, groupby
+
+from packprep.cli.main import run
+from tests.building import CHATML, TINY, read_segments, tiny, write_jsonl
+
+_numbers = count()
+
+
+def trl_template(name):
+    return files("trl") / "chat_templates" / f"{name}.jinja"
+
+
+def marked(ids, mask):
+    runs = groupby(zip(ids, mask or [True] * len(ids), strict=True), key=lambda pair: pair[1])
+    decoded = ((on, tiny().decode([i for i, _ in own], False)) for on, own in runs)
+    text = "".join(f"⟦{own}⟧" if on else own for on, own in decoded)
+    return text.replace("<|im_start|>", "<").replace("<|im_end|>\n", ">")
+
+
+class Built:
+    """A run of the command. `template` is one of trl's, or else plain ChatML if needed."""
+
+    def __init__(self, folder, capsys, records, flags="", template=None):
+        folder = folder / str(next(_numbers))
+        folder.mkdir()
+        is_file = hasattr(records, "is_file")
+        source = records if is_file else write_jsonl(folder / "data.jsonl", records)
+        (folder / "tokenizer.json").write_bytes(TINY.read_bytes())
+        text = trl_template(template).read_text() if template else CHATML
+        (folder / "chat_template.jinja").write_text(text)
+        self.folder = folder / "out"
+        where = [source, "-o", self.folder, "--tokenizer", folder, "--seq-len", 4096]
+        where += ["--engine", "hf"]  # It starts quicker.
+        self.status = copy_context().run(run, ["build", *map(str, where), *shlex.split(flags)])
+        self.summary, progress = capsys.readouterr()
+        self.told = [line for line in progress.splitlines() if line.startswith(("warn", "error"))]
+
+    @property
+    def texts(self):
+        assert self.status == 0, self.told
+        documents = sorted(read_segments(self.folder).items())
+        return [marked(ids, mask) for _, own in documents for _, ids, mask in own]
+
+    @property
+    def clean(self):
+        """The texts, of a build that has nothing to tell."""
+        assert not self.told and "Nothing was lost." in self.summary, (self.told, self.summary)
+        return self.texts

@@ -1,0 +1,311 @@
+"""Every value is used or counted, and the advice about one that matters works."""
+
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import packprep
+from packprep.formats.manifest import read_manifest
+from tests.building import build_in_pieces, read_table, turns, write_jsonl
+from tests.pipeline.chat.reference import TOOLS, assistant, call, result, user
+from tests.support import shared
+
+PROSE = "The mill opened in the spring."
+CHAT, QA = {"messages": turns("Which?", "Pike")}, {"question": "Which?", "answer": "Pike"}
+ALPACA = {"instruction": "Which?", "input": "Of fish", "output": "Pike"}
+PAIR = {"prompt": "Which? ", "chosen": "Pike", "rejected": "Cow"}
+LONG = {"id": "x" * 40_000}  # Two of these fill the first records.
+
+
+def unread_of(result):
+    return read_manifest(result.folder).stats.unread
+
+
+def suggested(message):
+    """The flags of the first piece of advice."""
+    return re.search(r"(--(?:field|kind|format) [^\s,;]*[^\s,;.] ?)+", message)[0]
+
+
+def test_ids_urls_dates_and_scores_are_listed_and_no_more(built):
+    meta = {"url": "https://a.example/the mill", "date": "Mon, 3 Jan 2022 10:00:00 GMT"}
+    meta |= {"title": "How the old mill came to open in spring", "score": 0.5, "prompt_id": "p1"}
+    meta |= {
+        "meta": repr({"set": "Wikipedia (en)"}),
+        "tags": ["old mills"],
+        "empty": "",
+        "no": None,
+    }
+    result = built([{"text": "a", **meta}, {"text": "b", "score": 0}])
+    counted = {name: 1 for name in meta if meta[name]} | {"score": 2}
+    assert unread_of(result) == counted and not result.told
+    assert "Nothing was lost" not in result.summary
+    assert result.summary.splitlines()[-1].startswith("Not read: score, date (in 1 record), ")
+    assert built([{"text": "a", "url": "u"}], "--ignore-column URL").clean
+
+
+def test_keys_of_messages_parts_and_calls_are_counted_once_a_record(built):
+    parts = [{"type": "thinking", "thinking": "Hm", "signature": "x"}]
+    calls = [call("1") | {"index": 0}]
+    messages = [user("q") | {"name": "bo", "time": 1}, assistant(parts, tool_calls=calls, time=2)]
+    record = {"messages": [*messages, result("1", "r")], "chat_template_kwargs": {"fps": 2}}
+    names = ["name", "time", "content.signature", "tool_calls.index"]
+    expected = {f"messages.{name}": 2 for name in names} | {"chat_template_kwargs.fps": 2}
+    assert unread_of(built([record, record], template="qwen3")) == expected
+
+
+def test_a_key_is_read_only_if_the_template_writes_it(built):
+    record = {"messages": [user("q"), assistant("a", function_calls="Look at the old mill first")]}
+    assert "old mill" in built([record], template="olmo3_instruct").clean[0]
+    assert unread_of(built([record])) == {"messages.function_calls": 1}
+
+
+def test_a_copy_of_what_was_read_is_no_loss(built):
+    result = built([CHAT | {"prompt": "Which?"}], "--strict")
+    assert unread_of(result) == {"prompt": 1} and not result.told
+
+
+LOSSES = {
+    "solution": QA | {"solution": PROSE},
+    "Complex_CoT": QA | {"Complex_CoT": PROSE},
+    "choices": QA | {"choices": ["Cow", PROSE]},
+    "context": ALPACA | {"context": PROSE},
+    "background": PAIR | {"background": PROSE},
+    "earlier": PAIR | {"earlier": turns(PROSE, "So")},
+    "persona": CHAT | {"persona": PROSE},
+    "system": {
+        "messages": [{"role": "system", "content": "s"}, *CHAT["messages"]],
+        "system": PROSE,
+    },
+    "response2": {"context": turns("Which?"), "response2": PROSE},
+    "bad_answer_rejected": QA | {"bad_answer_rejected": PROSE},
+    "abstract": {"text": "Pike", "abstract": PROSE},
+    "meta": {"text": "Pike", "meta": {"page": 1, "the summary": PROSE}},
+    "replies": {"text": "Which?", "replies": [{"role": "assistant", "text": PROSE}]},
+    "rationale": {"prompt": "Which? ", "completion": "Pike", "rationale": PROSE},
+    "messages.thought": {"messages": [user("Which?"), assistant("Pike", thought=PROSE)]},
+    "messages.attached": {"messages": [user("Which?") | {"attached": PROSE}, assistant("Pike")]},
+    "注": {"text": "Pike", "注": "水車小屋は春に開きました"},
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_content_is_told_of_with_flags_that_work(built, name):
+    record, lost = LOSSES[name], PROSE if name.isascii() else "水車小屋"
+    first = built([record], template="qwen3")
+    [told] = [line for line in first.told if f"{name!r} holds text that was not read" in line]
+    assert "Nothing was lost" not in first.summary
+    if name == "system":  # The chat has its own, and only one can be written.
+        assert "--field" not in told
+    else:
+        flags = re.search("Use it with (.*), or leave", told)[1]
+        assert lost in "".join(built([record], flags, "qwen3").texts)
+    ignoring = re.search(r"--ignore-column \S*[^\s.]", told)[0]
+    assert not [line for line in built([record], ignoring, "qwen3").told if "not read" in line]
+    assert f"line 1: the field {name!r}" in built([record], "--strict", "qwen3").told[0]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        CHAT | {"is_trainable": False},
+        {"messages": [user("q"), assistant("Pike", step_loss_mask=0)]},
+        {
+            "messages": [
+                user("q"),
+                assistant([{"type": "text", "text": "Pike", "supervise": False}]),
+            ]
+        },
+        {"input_ids": [5, 6, 7], "response_loss_weights": [0, 0, 0]},
+    ],
+    ids=["record", "message", "part", "tokens"],
+)
+def test_an_unknown_mark_is_told_of_with_a_flag_that_honours_it(built, record):
+    [told] = built([record]).told
+    assert "looks like a training mark" in told
+    assert "1 no targets" in built([record], suggested(told)).told[0]
+
+
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [
+        ([ALPACA | {"text": "### Which? Of fish ### Pike"}], "<user\nWhich?\n\nOf fish>"),
+        ([{"instruction": "Which?", "output": "Pike", "text": "x"}], "<user\nWhich?>"),
+        ([{"question": "Which?", "context": PROSE, "answers": {"text": ["Pike"]}}], PROSE),
+        ([{"the_query": "Which? ", "gold_answer": "Pike"}], "Which?⟦ Pike"),
+        ([{"prompt": "Which?", "response": "Pike"}], "<assistant\n⟦Pike>⟧"),
+        ([{"prompt": turns("Which?"), "reward_model": {"ground_truth": "4"}}], "⟦4>⟧"),
+        (turns("Which?", "Pike"), "⟦Which?<|endoftext|>⟧"),
+    ],
+)
+def test_the_first_advice_of_other_messages_works(built, records, expected):
+    assert expected in built(records, suggested(built(records).told[0])).texts[0]
+
+
+def test_answers_that_are_calls_are_trained_as_calls(built):
+    answers = json.dumps([{"name": "weather", "arguments": {"city": "Hull"}}])
+    records = [{"query": "Rain?", "answers": answers, "tools": json.dumps(TOOLS)}]
+    [text] = built(records, suggested(built(records).told[0]), "qwen2_5").clean
+    assert '⟦<tool_call>\n{"name": "weather", "arguments": {"city": "Hull"}}' in text
+
+
+def test_a_field_overrides_one_role_and_leaves_the_rest(built):
+    record = ALPACA | {"other": "Cod"}
+    expected = built([ALPACA]).clean[0]
+    assert built([record], "--field completion=other").texts == [expected.replace("Pike", "Cod")]
+    assert built([record], "--field prompt=other").texts == [expected.replace("Which?", "Cod")]
+    assert built([ALPACA], "--field prompt=instruction --field completion=output").clean == [
+        expected
+    ]
+    # With nothing else to read, naming both still asks for plain text.
+    plain = built([QA], "--field prompt=question --field completion=answer")
+    assert plain.texts == ["Which?⟦Pike<|endoftext|>⟧"]
+
+
+@pytest.mark.parametrize("late", ["context", "system_prompt"])
+def test_a_role_is_read_wherever_it_first_appears(built, late):
+    early = {"instruction": "Which?", "output": "Pike"}
+    assert PROSE in built([ALPACA | LONG] * 3 + [early | {late: PROSE}]).clean[-1]
+
+
+def test_a_late_column_that_changes_the_shape_is_a_bad_record(built):
+    records = [QA | LONG] * 3 + [QA | {"chosen": "Cod", "rejected": "Cow"}]
+    assert "line 4: the file's first records lack this field" in built(records).told[0]
+
+
+def test_a_late_column_can_be_named(built):
+    records = [QA | LONG] * 5 + [QA | {"source text": PROSE}]
+    [told] = built(records).told
+    assert "1 of 6 documents" in told
+    assert PROSE in built(records, "--field 'input=source text'").clean[-1]
+
+
+def test_a_table_s_other_columns_are_counted_and_spoil_no_row(built, tmp_path):
+    broken = pa.array([b"\xff", None, b"a"]).view(pa.string())
+    columns = {"text": ["a", "b", "c"], "note": [None, None, PROSE], "raw": broken}
+    pq.write_table(pa.table(columns | {"vector": [[0.5]] * 3}), tmp_path / "a.parquet")
+    result = built(tmp_path / "a.parquet")
+    assert unread_of(result) == {"note": 1, "raw": 2, "vector": 3} and len(result.texts) == 3
+    assert "'note' holds text" in result.told[0]
+
+
+def test_columns_of_one_name_or_none_are_told_apart(built, tmp_path):
+    (tmp_path / "a.csv").write_text(f",text,x,x\n0,a,{PROSE},1\n")
+    result = built(tmp_path / "a.csv")
+    assert unread_of(result) == {"column 1": 1, "x": 1, "column 4": 1} and len(result.told) == 1
+
+
+def test_counts_are_bounded_exact_and_kept_by_a_repack(tmp_path):
+    records = [{"text": "a b " * 20, "n": i, f"k{i}": 1} for i in range(900)]
+    source = write_jsonl(tmp_path / "a.jsonl", records)
+    stats = build_in_pieces(source, tmp_path / "out", workers=2).stats
+    assert stats.unread["n"] == 900 and len(stats.unread) <= 201
+    assert sum(stats.unread.values()) == 1800
+    assert (
+        packprep.build(tmp_path / "out", tmp_path / "again", seq_len=99)["unread"] == stats.unread
+    )
+
+
+def test_strict_with_skip_drops_just_the_records_that_would_lose_content(built):
+    calling = {"messages": [user("q"), assistant("", tool_calls=[call("1", city="Hull")])]}
+    records = [CHAT | {"url": "u"}, CHAT | {"note": PROSE, "url": "u"}, calling]
+    result = built(records, "--strict --on-bad-record skip")
+    assert [row["reason"] for row in read_table(result.folder)] == [None, *["bad record"] * 2]
+    assert unread_of(result) == {"url": 1}
+
+
+@pytest.mark.parametrize("flags", ["", "--train-on all"])
+def test_a_turn_that_the_template_empties_is_never_trained(built, flags):
+    emptied = [assistant("", tool_calls=[call("1")]), assistant(" ", reasoning_content="Hm")]
+    for turn in emptied:
+        result = built([[user("q"), turn, user("r"), assistant("a")]], flags)
+        assert re.search(r"<assistant\n⟧? ?>", result.texts[0]) and "a>⟧" in result.texts[0]
+        assert any("dropped by the template" in line for line in result.told)
+        assert "Nothing was lost" not in result.summary
+
+
+def test_no_call_of_glaive_s_becomes_a_trained_end_of_turn(built):
+    result = built(shared("sft/glaive_toolcall_en_demo.json"), "--seq-len 32768", "smollm2")
+    assert sum("<assistant\n>" in text for text in result.texts) == 153
+    assert not any("⟦>" in text for text in result.texts)
+
+
+def test_text_that_a_template_cuts_at_a_tag_is_told_of(built):
+    twice = built(
+        [turns("q", "<think>One.</think>Cod. <think>Two.</think>Pike.")], template="qwen3"
+    )
+    assert any("assistant text dropped by the template" in line for line in twice.told)
+    assert built([turns("q", "<think>\n\n</think>\n\nCod.", "q", "a")], "--strict", "qwen3").clean
+
+
+def test_a_missing_answer_is_told_of_and_not_trained(built):
+    result = built([QA, QA | {"answer": " "}])
+    assert len(result.texts) == 1 and "the field 'answer' is empty" in result.told[-1]
+    assert len(built([CHAT, {"messages": turns("q", None)}]).texts) == 1
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"seq_start_id": [0, 4]},
+        {"sizes": [3, 5]},
+        {"ends": [4, 8]},
+        {"spans": [[0, 4], [4, 8]]},
+        {"doc_lens": [3, 4, 0, 0]},
+        {"eos_at": [3, 7]},
+        {"p": [0, 1, 2, 0, 1, 2, 3, 4]},
+        {"which": [1, 1, 1, 2, 2, 2, 2, 0]},
+        {"document_ids": [70, 70, 70, 91, 91, 91, 91, 91]},
+        {"meta": {"cuts": [0, 5, 8]}},
+    ],
+    ids=str,
+)
+def test_a_record_that_another_tool_packed_is_refused(built, tmp_path, column):
+    record, (name,) = {"input_ids": [5, 6, 7, 2, 8, 9, 10, 2]} | column, column
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
+    for source in ([record], tmp_path / "a.parquet"):
+        assert f"{name!r} shows that the record holds several" in built(source).told[0]
+    assert built([record], f"--ignore-column {name}").clean
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"seq_start_id": [0]},
+        {"doc_lens": [8]},
+        {"seq_len": [5]},
+        {"span": [0, 8]},
+        {"token_type_ids": [0, 0, 0, 1, 1, 1, 1, 1]},
+        {"p": list(range(8))},
+        {"segment_ids": [1, 1, 1, 1, 1, 1, 0, 0]},
+        {"teacher": [9, 3, 7, 7, 1, 8, 2, 5]},
+        {"years": [1840, 1900]},
+    ],
+    ids=str,
+)
+def test_other_lists_of_numbers_are_no_boundaries(tmp_path, column):
+    stats = packprep.build([{"input_ids": list(range(5, 13))} | column], tmp_path, seq_len=8)
+    assert stats["unread"] == dict.fromkeys(column, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "first one\nsecond one\n", ["first one", "second one"]),
+        ("a.tsv", 'id\ttext\n1\t"Open\n2\tsecond\n3\tends 5"\n', ['"Open', "second", 'ends 5"']),
+    ],
+)
+def test_a_table_that_may_be_misread_is_told_of(built, tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    first = built(tmp_path / name)
+    assert "Nothing was lost" not in first.summary
+    texts = built(tmp_path / name, suggested(first.told[0])).clean
+    assert texts == [f"⟦{text}<|endoftext|>⟧" for text in expected]
+
+
+def test_an_unnamed_index_column_does_not_hide_the_header(built, tmp_path):
+    (tmp_path / "a.csv").write_text(",type,said\n0,text,hello\n1,image,a cat\n")
+    assert "Line 1 was taken as the header" in built(tmp_path / "a.csv").told[0]
+    assert len(built(tmp_path / "a.csv", "--field text=said").texts) == 2

@@ -1,0 +1,39 @@
+import pytest
+
+import packprep
+from tests.building import TINY, write_jsonl
+
+
+@pytest.fixture
+def told(tmp_path, caplog):
+    def build(inputs, name="out", **options):
+        caplog.clear()
+        options = {"tokenizer": TINY, "seq_len": 32, "overwrite": True} | options
+        packprep.build(inputs, tmp_path / name, **options)
+        return [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+    return build
+
+
+def test_different_eos_tokens_are_told_of_in_a_merge_and_a_mix(told, tmp_path):
+    a, b, c = (tmp_path / name for name in "abc")
+    told([{"text": "the row"}], "a")
+    told([{"text": "a river"}], "b", eos_token="<|im_end|>")
+    told([{"text": "a mill"}], "c")
+    assert not told([a, c])
+    for inputs in ([a, b], [b, write_jsonl(tmp_path / "new.jsonl", ["rain"])]):
+        [warning] = told(inputs)
+        assert "different EOS tokens" in warning and f"id 2 in {b}" in warning
+    with pytest.warns(UserWarning, match=r"different EOS tokens \(ids 0, 2\)"):
+        packprep.mix([packprep.PackedArrowDataset(path) for path in (a, b)], [1, 1])
+
+
+def test_a_file_that_a_dataset_holds_is_told_of_under_any_name_and_after_a_repack(told, tmp_path):
+    told(write_jsonl(tmp_path / "a.jsonl", ["the row"]), "first")
+    told(tmp_path / "first", "second")
+    copy = write_jsonl(tmp_path / "copy.jsonl", ["the row"])
+    assert not told([tmp_path / "second", write_jsonl(tmp_path / "new.jsonl", ["rain"])])
+    for name in ("first", "second"):
+        [warning] = told([tmp_path / name, copy])
+        assert warning.startswith(f"{tmp_path / name} already holds {copy}")
+    assert "hold the same file" in told([tmp_path / "first", tmp_path / "second"])[0]
