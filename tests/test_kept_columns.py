@@ -218,7 +218,7 @@ def test_the_type_holds_every_value_whichever_chunk_has_it(tmp_path, last, first
         ({"teacher": [1, "2"]}, "'teacher' holds a value that is a string"),
         ({"teacher": [None, 2]}, "'teacher' holds a value that is missing"),
         ({"teacher": [[1], [2]]}, "'teacher' holds a value that is a list"),
-        ({"teacher": [1, float("-inf")]}, "'teacher' holds a value that is too large"),
+        ({"teacher": [1, float("-inf")]}, "'teacher' holds a value that is infinite"),
         ({"teacher": [1, 2**70]}, "'teacher' holds a value that is too large"),
     ],
     ids=str,
@@ -233,6 +233,12 @@ def test_a_bad_value_is_a_bad_record(tmp_path, change, cause, place):
     assert stats["drop_reasons"] == {"bad record": 1} and read_table(out)[place]["id"] == str(place)
     assert values_by_doc(out) == [None if n == place else n for n in range(3)]
     assert type_of(out) == type_of(out, "teacher") == torch.int64
+
+
+def test_bad_first_records_do_not_decide_whether_a_column_is_per_token(tmp_path):
+    records = [{"input_ids": [5, 6], "a": value} for value in ("n/a", "n/a", [1, 2])]
+    out, _ = build(tmp_path, records, keep_column="a", on_bad_record="skip")
+    assert read_rows(out)[0]["a"] == [1, 2]
 
 
 def test_values_under_padding_go_with_it(tmp_path):

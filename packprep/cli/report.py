@@ -1,13 +1,14 @@
 """A dataset's statistics in words."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packprep.cli.figures import counted, percent, share_of, table
 from packprep.cli.text import printable
 from packprep.formats.manifest import Manifest
-from packprep.formats.statistics import Statistics, list_reasons
-from packprep.pipeline.accounting.notices import tells_of_loss
-from packprep.pipeline.forecast.comparison import Comparison
+from packprep.formats.statistics import Statistics, list_reasons, tells_of_loss
+
+if TYPE_CHECKING:
+    from packprep.pipeline.forecast.comparison import Comparison
 
 
 def summary(folder: str, manifest: Manifest, anything_left_out: bool = False) -> str:
@@ -87,7 +88,7 @@ def report(manifest: Manifest) -> str:
     return "\n".join(map(printable, lines))
 
 
-def comparison(forecast: Comparison) -> str:
+def comparison(forecast: "Comparison") -> str:
     sample, plans = forecast.sample, forecast.plans
     about = "~" if sample else ""
 

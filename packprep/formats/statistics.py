@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+# The notes that tell of a loss hold one of these.
+DROPPED = "dropped by the template"
+NOT_READ = "was not read"
+
 
 @dataclass(frozen=True, kw_only=True)
 class DocumentCounts:
@@ -43,6 +47,10 @@ class Padded:
 
     slots: int
     compute_saved: float
+
+
+def tells_of_loss(note: str) -> bool:
+    return DROPPED in note or NOT_READ in note
 
 
 def list_reasons(reasons: dict[str, int]) -> str:

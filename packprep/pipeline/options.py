@@ -308,6 +308,8 @@ def read_keywords(**keywords: Any) -> tuple[Options, Settings]:
     """Checks the keywords of a call, or the flags of a command."""
     if unknown := sorted(keywords.keys() - OPTIONS):
         raise TypeError(f"build() got an unexpected keyword argument {unknown[0]!r}")
+    if "seq_len" not in keywords:
+        raise TypeError("build() missing 1 required keyword-only argument: 'seq_len'")
     options, settings = (
         {
             name: keywords[o.keyword]

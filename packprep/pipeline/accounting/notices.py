@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from packprep.formats.manifest import DOCUMENTS
-from packprep.formats.statistics import Statistics, list_reasons
+from packprep.formats.statistics import DROPPED, Statistics, list_reasons
 from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.options import Options
 
@@ -16,9 +16,6 @@ IDENTICAL = "identical sides"
 AFTER_CUT = " after truncation"
 
 TYPED_CONTROLS = "control tokens typed in the content"
-# The notes that tell of a loss hold one of these.
-DROPPED = "dropped by the template"
-NOT_READ = "was not read"
 
 
 def notices(stats: Statistics, options: Options) -> Iterator[str]:
@@ -39,10 +36,6 @@ def notices(stats: Statistics, options: Options) -> Iterator[str]:
         yield _length_advice(keep["99%"], keep["100%"], options)
     for note, count in stats.notes.items():
         yield f"{count:,} of {documents.read:,} documents: {note}.{_advice(note, options)}"
-
-
-def tells_of_loss(note: str) -> bool:
-    return DROPPED in note or NOT_READ in note
 
 
 def why_no_rows(ledger: Ledger, options: Options) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from packprep.pipeline.accounting.notices import DROPPED
+from packprep.formats.statistics import DROPPED
 from packprep.pipeline.chat.probes import ANSWER, CALLS, REASONING
 from packprep.pipeline.chat.turn_finder import Verdict
 from packprep.pipeline.shapes.example import Message

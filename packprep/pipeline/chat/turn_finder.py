@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from packprep.errors import RecordError
-from packprep.pipeline.accounting.notices import DROPPED
+from packprep.formats.statistics import DROPPED
 from packprep.pipeline.chat.dialect import Dialect
 from packprep.pipeline.chat.message_loop import MessageLoop, Unsure
 from packprep.pipeline.chat.probes import ANSWER, REASONING, WORD, Probe, Structure, structure_of

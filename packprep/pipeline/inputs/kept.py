@@ -1,5 +1,6 @@
 """Settles which columns a build keeps, and whether each is per record or per token."""
 
+import re
 from dataclasses import replace
 
 from packprep.errors import PackprepError
@@ -15,6 +16,7 @@ from packprep.pipeline.shapes.tokens import is_numbers
 _SEARCHED, _SEARCHED_FILES = 1000, 16
 # Holds booleans, float32 and whole numbers up to 2**53 alike, until all values have been seen.
 _WORKING_DTYPE = "float64"
+_NUMBER = re.compile(r"[-+.\de]+|true|false", re.I)
 
 
 def choose_kept(sources: list[Source], names: tuple[str, ...]) -> tuple[Column, ...]:
@@ -54,7 +56,9 @@ def _survey(name: str, sources: list[Source]) -> Column:
             values = [v for v in map(getter(name), records.values) if v is not None and str(v)]
             if values:
                 lists = sum(isinstance(value, list) or is_numbers(value) for value in values)
-                per_token = 2 * lists >= len(values) and not source.needs_tokenizer
+                # Other strings are bad records, and have no say.
+                numbers = sum(bool(_NUMBER.fullmatch(str(value).strip())) for value in values)
+                per_token = lists >= max(numbers, 1) and not source.needs_tokenizer
                 return Column(name, "token" if per_token else "segment", _WORKING_DTYPE)
             if records.values and not lacking:
                 place = f"{source.path}, {reader.unit} {records.lines[0]}"

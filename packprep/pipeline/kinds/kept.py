@@ -1,5 +1,6 @@
 """Reads the values of kept columns. Anything but a finite number or a boolean is a bad record."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -67,7 +68,7 @@ def _value(record: Any, name: str, shape: Shape) -> Any:
 
 def _parse_cell(text: str) -> Any:
     """As a spreadsheet or pandas writes it: 3, +.5, TRUE or [0.1, 0.2]."""
-    for parse in (msgspec.json.decode, int, float):
+    for parse in (msgspec.json.decode, int, float) if "_" not in text else ():
         with suppress(ValueError, RecursionError):
             return parse(text.lower()) if text.strip() else None
     return text
@@ -79,6 +80,7 @@ def _number(value: Any, name: str, subject: str = "") -> Any:
         return value
     if type(value) in _LARGEST:
         fault = "is NaN" if value != value else "is too large to store"
+        fault = "is infinite" if abs(value) == math.inf else fault
         fix = "Give a finite float32, or a whole number of at most 2**53"
     elif isinstance(value, list | np.ndarray) and not subject:
         fault, fix = "is a list", "Give one number, or tokenized records that all have a list"

@@ -8,7 +8,8 @@ import numpy as np
 
 from packprep.errors import RecordError
 from packprep.formats.columns import DESIRABLE, LOSS_MASK
-from packprep.pipeline.accounting.notices import TYPED_CONTROLS, tells_of_loss
+from packprep.formats.statistics import tells_of_loss
+from packprep.pipeline.accounting.notices import TYPED_CONTROLS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.masks import mask_tokens
 from packprep.pipeline.kinds.recipe import Recipe

@@ -6,8 +6,8 @@ from itertools import chain
 from typing import Any
 
 from packprep.errors import RecordError
+from packprep.formats.statistics import NOT_READ
 from packprep.pipeline.accounting.ledger import MOST_NAMES, OTHER_NAMES
-from packprep.pipeline.accounting.notices import NOT_READ
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes import advice
