@@ -1,7 +1,9 @@
 """Chats that spell out in text what a template would write for tools. Each is written once."""
 
+import json
 import re
 from dataclasses import replace
+from typing import Any
 
 from packprep.pipeline.chat.template import Template
 from packprep.pipeline.shapes.example import Chat
@@ -14,10 +16,9 @@ _RESULT = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOT
 def without_repeats(chat: Chat, template: Template) -> Chat:
     """As in Hermes, whose system prompt lists the tools, and whose results carry their tags."""
     first = chat.messages[0]
-    if chat.tools and first["role"] == "system" and "<tools>" in (system := first["content"]):
-        names = [tool["function"].get("name") for tool in chat.tools if "function" in tool]
-        if names and all(f'"{name}"' in system or f"'{name}'" in system for name in names):
-            chat = replace(chat, tools=None)
+    system = first["content"] if first["role"] == "system" else ""
+    if "<tools>" in system and all(_is_listed(t.get("function"), system) for t in chat.tools or ()):
+        chat = replace(chat, tools=None)
     tagged = [m["role"] == "tool" and "<tool_response>" in m["content"] for m in chat.messages]
     if not (any(tagged) and "<tool_response>" in template.source):
         return chat
@@ -30,6 +31,13 @@ def without_repeats(chat: Chat, template: Template) -> Chat:
         own.messages += results
         own.trainable += [trainable] * len(results)
     return own
+
+
+def _is_listed(function: Any, system: str) -> bool:
+    if not isinstance(function, dict):
+        return False
+    texts = [str(function.get(key) or "") for key in ("name", "description")]
+    return all(text in system or json.dumps(text)[1:-1] in system for text in texts)
 
 
 def with_listed_tools(chat: Chat, text: str) -> Chat | None:

@@ -70,10 +70,8 @@ def _with_named_columns(survey: Survey, runs: Iterator[_Run], options: Options) 
 
 
 def _explain(error: PackprepError, span: Span, records: list[Any], options: Options) -> str:
-    if isinstance(error, UnknownShape):
-        columnar = READERS[span.format].columnar
-        if flags := for_unknown_shape(records[0], options, columnar):
-            return f"{error.cause}. For a prompt and its answer, pass {flags}"
+    if isinstance(error, UnknownShape) and (flags := for_unknown_shape(records[0], options)):
+        return f"{error.cause}. For a prompt and its answer, pass {flags}"
     if span.format == "csv":
         return (
             f"{error}. Line {span.form.header_line} was taken as the header; a CSV file needs one"

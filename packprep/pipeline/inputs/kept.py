@@ -1,6 +1,5 @@
 """Settles which columns a build keeps, and whether each is per record or per token."""
 
-import re
 from dataclasses import replace
 
 from packprep.errors import PackprepError
@@ -9,6 +8,7 @@ from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.streams import HEAD_BYTES
 from packprep.pipeline.shapes.fields import getter
+from packprep.pipeline.shapes.marks import as_switch, is_number
 from packprep.pipeline.shapes.survey import Survey
 from packprep.pipeline.shapes.tokens import is_numbers
 
@@ -16,7 +16,6 @@ from packprep.pipeline.shapes.tokens import is_numbers
 _SEARCHED, _SEARCHED_FILES = 1000, 16
 # Holds booleans, float32 and whole numbers up to 2**53 alike, until all values have been seen.
 _WORKING_DTYPE = "float64"
-_NUMBER = re.compile(r"[-+.\de]+|true|false", re.I)
 
 
 def choose_kept(sources: list[Source], names: tuple[str, ...]) -> tuple[Column, ...]:
@@ -57,7 +56,7 @@ def _survey(name: str, sources: list[Source]) -> Column:
             if values:
                 lists = sum(isinstance(value, list) or is_numbers(value) for value in values)
                 # Other strings are bad records, and have no say.
-                numbers = sum(bool(_NUMBER.fullmatch(str(value).strip())) for value in values)
+                numbers = sum(is_number(v) or as_switch(v) is not None for v in values)
                 per_token = lists >= max(numbers, 1) and not source.needs_tokenizer
                 return Column(name, "token" if per_token else "segment", _WORKING_DTYPE)
             if records.values and not lacking:

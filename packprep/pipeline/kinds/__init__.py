@@ -15,6 +15,7 @@ from packprep.pipeline.kinds.text import encode_text
 from packprep.pipeline.kinds.tokens import encode_tokens
 from packprep.pipeline.kinds.tuning import encode_tuning
 from packprep.pipeline.kinds.unread import Unread
+from packprep.pipeline.shapes.advice import ignore_flag
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.head import without_ignored
 from packprep.pipeline.tokenizing.encoder import Encoder
@@ -42,15 +43,20 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
     shape, options = source.shape, recipe.options
     unread = Unread(without_ignored(values, options), shape, options)
     values = unread.check_columns()
-    off = find_switched_off(values, shape, unread.keys) if options.train_on != "all" else set()
+    off = find_switched_off(values, shape, unread.keys) if options.train_on != "all" else {}
     values, numbers = read_per_record(values, shape)
     documents = KINDS[shape.kind](values, shape, encoder, recipe, unread)
 
     counts, warnings = unread.counts(documents.unusable)
     documents.unread.update(counts)
     documents.notes.update(warnings)
-    if off:
-        documents.switched_off.extend(np.flatnonzero(np.isin(documents.records, [*off])).tolist())
+    for doc, index in enumerate(documents.records.tolist()) if off else ():
+        if index in off:
+            documents.switched_off.append(doc)
+            flag = ignore_flag(off[index])
+            documents.notes[
+                f"the field {off[index]!r} switches them off, unless you pass {flag}"
+            ] += 1
     for name, own in numbers.items():
         of_documents = narrowest([own[index] for index in documents.records.tolist()])
         documents.columns[name] = of_documents[documents.owners]

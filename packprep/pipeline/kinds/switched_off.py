@@ -10,14 +10,14 @@ from packprep.pipeline.shapes.fields import below, getter, is_empty
 from packprep.pipeline.shapes.marks import read_switch
 
 
-def find_switched_off(records: list[Any], shape: Shape, keys: set[Any]) -> set[int]:
-    """Their indexes. A record with another mark than 0 or 1 is made unreadable, in place."""
-    found = set()
+def find_switched_off(records: list[Any], shape: Shape, keys: set[Any]) -> dict[int, str]:
+    """The column that says so, by index. A mark other than 0 or 1 makes its record unreadable."""
+    found = {}
     for column in (name for name in shape.marks if any(below([fold(name)], key) for key in keys)):
         for index, value in enumerate(map(getter(column), records)):
             try:
                 if not is_empty(value) and not read_switch(value, column):
-                    found.add(index)
+                    found[index] = column
             except RecordError as error:
                 records[index] = Unreadable(str(error))
     return found

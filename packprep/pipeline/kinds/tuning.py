@@ -80,7 +80,8 @@ def _left_unread(example: Example, texts: list[str], renderer: "Renderer") -> li
     found, chat = list(example.unread), example.sides[0]
     for name, value in example.passed_on:
         key = name.rpartition(".")[2]
-        if key == OWN_TOOLS:  # These reach every template, in one way or another.
+        # These reach every template in one way or another, unless the record has tools too.
+        if key == OWN_TOOLS and getattr(chat, "tools", None) is None:
             continue
         is_variable = key in (example.variables or ())
         written = is_variable or all(any(s in text for text in texts) for s in strings_in(value))
@@ -98,8 +99,8 @@ def _notes(example: Example, sides: list["Rendered"], options: Options) -> list[
         if options.strict:
             raise RecordError(f"the field {name!r} is empty; give it the answer")
         notes.append(
-            f"the field {name!r} is empty, so that turn is not trained. "
-            "--strict --on-bad-record skip would list them as bad records"
+            f"the field {name!r} is empty, where an answer should be. "
+            "--strict --on-bad-record skip drops such records"
         )
     return list(dict.fromkeys(notes))
 

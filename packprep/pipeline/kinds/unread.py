@@ -1,7 +1,9 @@
 """Counts the values of a batch's records that were not read, and tells of those that matter."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,18 +12,19 @@ from packprep.formats.statistics import NOT_READ
 from packprep.pipeline.accounting.ledger import MOST_NAMES, OTHER_NAMES
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.shapes import advice
-from packprep.pipeline.shapes.content import (
-    any_passages,
-    is_mark,
-    names_a_mark,
-    passages,
-    strings_in,
-)
+from packprep.pipeline.shapes.advice import Adviser, ignore_flag
+from packprep.pipeline.shapes.content import marks_in, needs_a_look, passages, strings_in
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import below, getter, is_empty, rest_of
 from packprep.pipeline.shapes.known import KNOWN_NAMES
 from packprep.pipeline.shapes.structured import decoded_or_same
+
+_TEXT, _MARK = "holds text that", "looks like a training mark, and"
+_IDS = "says more about the tokens, and"
+# Such as rejected_input_ids and prompt_len
+_BESIDE_IDS = re.compile(
+    r"(prompt|completion|response|target|chosen|rejected)\w*_ids$|prompt_len", re.I
+)
 
 
 class Unread:
@@ -46,7 +49,7 @@ class Unread:
         suspects: dict[int, list[tuple[str, Any]]] = defaultdict(list)
         for key in keys[:MOST_NAMES]:
             column, inner = [record.get(key) for record in objects], below(self._used, key)
-            if not (inner or names_a_mark(key) or any_passages(key, column)):
+            if not (inner or self._goes_with_ids(key) or needs_a_look(key, column)):
                 self._columns[key] = column
                 continue
             for index, value in enumerate(column):
@@ -55,6 +58,8 @@ class Unread:
             for index, record in enumerate(objects):
                 for key in filter(many.__contains__, record):
                     suspects[index] += rest_of(record[key], below(self._used, key), key)
+        for index, key in self._twins():
+            suspects[index].append((key, objects[index][key]))
 
         records = self._records.copy()
         for index, found in sorted(suspects.items()):
@@ -71,14 +76,18 @@ class Unread:
             if self._is_ignored(name):
                 continue
             self._holders[self._shown(name)].add(index)
-            if is_mark(name, value):
-                self._lose(index, name, "looks like a training mark, and", value)
-            elif self._shape.kind != "tokens":  # Their text is what the ids were made of.
-                for path, text in passages(name, value):
-                    texts = list(read) if texts is None else texts
-                    if not any(text in own for own in texts):
-                        self._lose(index, name, "holds text that", value, (path, text))
-                        break
+            for path, mark in marks_in(name, value):
+                if not self._is_ignored(path):
+                    self._lose(index, path, _MARK, partial(Adviser.on_mark, name=path, value=mark))
+            if self._goes_with_ids(name):
+                self._lose(index, name, _IDS, partial(_on_ids, name=name))
+            # The text beside token ids is what they were made of.
+            for path, text in passages(name, value) if self._shape.kind != "tokens" else ():
+                texts = list(read) if texts is None else texts
+                if not any(text in own for own in texts):
+                    advise = partial(Adviser.on_content, name=name, path=path, text=text)
+                    self._lose(index, name, _TEXT, advise)
+                    break
 
     def counts(self, bad: Iterable[int]) -> tuple[Counter[str], Counter[str]]:
         """The records by name, and by warning. A bad record is counted as that alone."""
@@ -90,23 +99,32 @@ class Unread:
                 unread[self._shown(name)] += _count_filled(good)
         return +unread, +Counter({note: len(own - bad) for note, own in self._losses.values()})
 
-    def _lose(
-        self, index: int, name: str, what: str, value: Any, passage: tuple[str, str] | None = None
-    ) -> None:
-        shape, options = self._shape, self._options
-        key = self._shown(name), what
+    def _lose(self, index: int, name: str, what: str, advise: Callable[[Adviser], str]) -> None:
+        key, options = (self._shown(name), what), self._options
         if key not in self._losses:
-            if passage:
-                fix = advice.for_content(shape, self._records[index], name, passage, options)
-            else:
-                fix = advice.for_mark(shape, name, value, options)
+            fix = advise(Adviser(self._shape, self._records[index], options))
             self._losses[key] = f"the field {name[:80]!r} {what} {NOT_READ}. {fix}", set()
         note, holders = self._losses[key]
         if options.strict:
             raise RecordError(note)
-        if passage and self._comes_late(name):
+        if what == _TEXT and self._comes_late(name):
             raise RecordError(f"the file's first records lack this field, so {note}")
         holders.add(index)
+
+    def _twins(self) -> Iterator[tuple[int, str]]:
+        """Each record and key where `Text` stands beside the `text` that is read."""
+        spellings = defaultdict(list)
+        for key in sorted(key for key in self.keys if "" in below(self._used, key)):
+            spellings[fold(key)].append(key)
+        for column in self._shape.used:
+            keys = spellings.pop(fold(column), [])
+            for key in keys if len(keys) > 1 else ():
+                for index, record in enumerate(self._objects):
+                    if not is_empty(own := record.get(key)) and own is not getter(column)(record):
+                        yield index, key
+
+    def _goes_with_ids(self, name: str) -> bool:
+        return self._shape.kind == "tokens" and _BESIDE_IDS.search(name) is not None
 
     def _comes_late(self, name: str) -> bool:
         """Among the first records, a column of this name could have made them another shape."""
@@ -129,6 +147,10 @@ class Unread:
         name = name[:80] or "(unnamed)"
         listed = name in self._holders or name in self._columns
         return name if listed or len(self._holders) < MOST_NAMES else OTHER_NAMES
+
+
+def _on_ids(_: Adviser, name: str) -> str:
+    return f"Give all ids in one list with a loss_mask, or leave it out with {ignore_flag(name)}"
 
 
 def _count_filled(column: Sequence[Any]) -> int:

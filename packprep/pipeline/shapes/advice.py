@@ -11,6 +11,7 @@ from packprep.pipeline.options import Options, fold
 from packprep.pipeline.shapes import content
 from packprep.pipeline.shapes.content import passages, strings_in, words_of
 from packprep.pipeline.shapes.detect import Shape, as_flags
+from packprep.pipeline.shapes.example import Chat, Example
 from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.shapes.head import shape_of
 from packprep.pipeline.shapes.known import BODY_ROLES
@@ -18,48 +19,121 @@ from packprep.pipeline.shapes.parse import parse
 from packprep.pipeline.shapes.survey import form_of
 
 Fields = dict[str, str]
-_NEGATIVE = re.compile(r"skip|ignor|exclu|masked|not?_|dont")
+# Marks under which true may mean "do not train"
+_NEGATIVE = re.compile(r"skip|ignor|exclu|masked|(^|_|is)(un|not?_?|dont)(train|loss|super)|^mask$")
 
 
 def ignore_flag(name: str) -> str:
     return f"--ignore-column {shlex.quote(name)}"
 
 
-def for_content(
-    shape: Shape, record: Any, name: str, passage: tuple[str, str], options: Options
-) -> str:
-    """`passage` is a path within the unread `name`, and the text there."""
-    path, text = passage
-    for fields in _uses(shape, record, name, path):
-        if any(text in own for own in _strings_read(record, fields, options, shape.columnar)):
-            return _use_or_ignore(fields, name, options)
-    return f"No flag reads it, so move it into the text, or leave it out with {ignore_flag(name)}"
+class Adviser:
+    def __init__(self, shape: Shape, record: Any, options: Options) -> None:
+        self._shape, self._record, self._options = shape, record, options
+        # Of the shape's columns, those that this record has
+        self._columns = {r: c for r, c in shape.columns.items() if getter(c)(record) is not None}
+
+    def on_content(self, name: str, path: str, text: str) -> str:
+        """`text` lies at `path`, within the unread `name`."""
+        for fields in self._uses(name, path, text):
+            if any(text in own for own in _strings_read(self._record, fields, self._options)):
+                return (
+                    f"Use it with {self._flags(fields)}, or leave it out with {ignore_flag(name)}"
+                )
+        return (
+            f"No flag reads it, so move it into the text, or leave it out with {ignore_flag(name)}"
+        )
+
+    def on_mark(self, name: str, value: Any) -> str:
+        listed = isinstance(value, list) or hasattr(value, "dtype")
+        fields = {"mask" if listed else "weight": name}
+        if _NEGATIVE.search(name.rpartition(".")[2].lower()) or not self._honours(fields, name):
+            usual = "loss_mask for each token" if self._shape.kind == "tokens" else "weight"
+            return f"Write it as a {usual} of 0 or 1, or leave it out with {ignore_flag(name)}"
+        return (
+            f'If 0 or false means "do not train", use it with {self._flags(fields)}, '
+            f"or else leave it out with {ignore_flag(name)}"
+        )
+
+    def _honours(self, fields: Fields, name: str) -> bool:
+        if getter(name)(self._record) is not None:  # The record's own
+            return "mask" not in fields or self._shape.kind == "tokens"
+        example = _read(self._record, fields, self._options)
+        left = [*example.unread, *example.passed_on] if isinstance(example, Example) else None
+        return left is not None and not any(f"{name}.".startswith(f"{own}.") for own, _ in left)
+
+    def _flags(self, fields: Fields) -> str:
+        replaced = " and ".join(_replaced(fields, self._options))
+        return as_flags(fields) + f" (in place of what you gave for {replaced})" * bool(replaced)
+
+    def _uses(self, name: str, path: str, text: str) -> Iterator[Fields]:
+        """The likeliest first. An answer is never offered as a part of the prompt."""
+        words, value = set(words_of(path)), getter(name)(self._record)
+        answer = self._columns.get("completion")
+        if fold(name) == "text" and answer and str(getter(answer)(self._record)) in text:
+            yield {"text": name}  # The whole record, already formatted
+        elif words & content.THOUGHTS and "text" not in self._columns:
+            if "chosen" not in self._columns:
+                yield {"reasoning": name if value is None else path}
+                yield from [self._beside("completion", path, first=True)] * bool(answer)
+        elif words & content.ANSWERS or not self._has_answer():
+            whole = form_of(value) in ("messages", "json") and "text" not in self._columns
+            yield from self._as_answer(name if whole else path, "rejected" in words)
+        elif value is None:  # A key of the messages
+            yield {"input": name}
+        else:
+            yield from self._as_context(name, path, words)
+
+    def _has_answer(self) -> bool:
+        return "messages" not in self._columns or bool(_read(self._record, {}, self._options))
+
+    def _as_answer(self, column: str, rejected: bool) -> Iterator[Fields]:
+        own = self._columns
+        question = own.get("prompt") or own.get("messages") or own.get("text") or ""
+        if "chosen" in own:
+            yield {"rejected" if rejected else "chosen": column}
+        elif rejected:
+            yield {"chosen": own.get("completion") or question, "rejected": column}
+        elif "completion" in own:
+            yield {"completion": column}
+        else:
+            yield {"prompt": question, "completion": column}
+
+    def _as_context(self, name: str, path: str, words: set[str]) -> Iterator[Fields]:
+        own = self._columns
+        if "system" in words:
+            yield self._beside("system", path)
+        if words & {"tool", "function"}:
+            yield {"tools": name}
+        elif form_of(getter(name)(self._record)) in ("messages", "json") or "history" in words:
+            yield {"history" if "prompt" in own or "messages" in own else "prompt": name}
+            yield from [{"messages": name}] * ("text" in own)
+        else:
+            # All of a list or of lettered options, and not just the entry that was noticed
+            column = re.sub(r"\.(\d+(\..*)?|[A-Za-z])$", "", path)
+            if "text" in own:
+                yield self._beside("text", column, bool(words & {"context", *content.QUESTIONS}))
+            else:
+                yield self._beside("input" if "prompt" in own else "system", column)
+                yield self._beside("system", column)
+
+    def _beside(self, role: str, column: str, first: bool = False) -> Fields:
+        both = [column, *filter(None, [self._columns.get(role)])]
+        return {role: "+".join(dict.fromkeys(both if first else both[::-1]))}
 
 
-def for_mark(shape: Shape, name: str, value: Any, options: Options) -> str:
-    listed = isinstance(value, list | dict) or hasattr(value, "dtype")
-    if _NEGATIVE.search(name.lower()) or (listed and shape.kind != "tokens"):
-        return f"Write it as a weight of 0 or 1, or leave it out with {ignore_flag(name)}"
-    return _use_or_ignore({"mask" if listed else "weight": name}, name, options)
-
-
-def for_unknown_shape(record: Any, options: Options, columnar: bool) -> str:
+def for_unknown_shape(record: Any, options: Options) -> str:
     """Flags that make a shape of the columns whose names say question and answer, if any do."""
     found = [path[1:] for path, _ in passages("", record)] if isinstance(record, dict) else []
     questions = [path for path in found if content.QUESTIONS.intersection(words_of(path))]
     answers = [path for path in found if content.ANSWERS.intersection(words_of(path))]
-    for fields in [{"prompt": q, "completion": a} for q in questions[:1] for a in answers[:1]]:
+    if questions and answers:
         # A prompt that is found without its flag keeps the shape that its name stands for.
-        for own in ({"completion": fields["completion"]}, fields):
-            if _strings_read(record, own, options, columnar):
-                return as_flags(own)
+        answer = {"completion": answers[0]}
+        for fields in (answer, {"prompt": questions[0]} | answer):
+            if _read(record, fields, options):
+                return as_flags(fields)
     return ""
-
-
-def _use_or_ignore(fields: Fields, name: str, options: Options) -> str:
-    replaced = " and ".join(_replaced(fields, options))
-    instead = f" (in place of what you gave for {replaced})" if replaced else ""
-    return f"Use it with {as_flags(fields)}{instead}, or leave it out with {ignore_flag(name)}"
 
 
 def _replaced(fields: Fields, options: Options) -> list[str]:
@@ -68,60 +142,22 @@ def _replaced(fields: Fields, options: Options) -> list[str]:
     return [role for role in options.fields if fold(role) in (*fields, *rivals)]
 
 
-def _uses(shape: Shape, record: Any, name: str, path: str) -> Iterator[Fields]:
-    """The likeliest first. Only another answer takes the place of what is read now."""
-    words, value = set(words_of(path)), getter(name)(record)
-    columns = {role: own for role, own in shape.columns.items() if getter(own)(record) is not None}
-    is_chat = form_of(value) in ("messages", "json")
-    # A list of strings is read whole.
-    whole = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    question = columns.get("prompt") or columns.get("messages") or columns.get("text")
-
-    def beside(role: str, first: bool = False) -> Fields:
-        both = [name if whole else path, *filter(None, [columns.get(role)])]
-        return {role: "+".join(dict.fromkeys(both if first else both[::-1]))}
-
-    answer = getter(columns["completion"])(record) if "completion" in columns else None
-    if fold(name) == "text" and isinstance(answer, str) and answer in str(value):
-        yield {"text": name}  # The whole record, already formatted
-    if words & content.THOUGHTS:
-        yield {"reasoning": name if value is None else path}
-        yield beside("completion", first=True)
-    elif words & content.ANSWERS:
-        side = "rejected" if "rejected" in words else "chosen"
-        if "chosen" in columns:
-            yield {side: name if is_chat else path}
-        elif side == "rejected":
-            yield {"chosen": columns.get("completion") or question or "", side: name}
-        elif "completion" in columns:
-            yield {"completion": name if is_chat else path}
-        elif question:
-            yield {"prompt": question, "completion": path}
-    elif "system" in words:
-        yield {"system": path}
-    elif "tool" in words:
-        yield {"tools": name}
-    if is_chat:
-        yield {"history" if "prompt" in columns or "messages" in columns else "prompt": name}
-        yield {"messages": name}
-    elif value is None:  # A key of the messages
-        yield {"input": name}
-    elif "text" in columns:
-        yield beside("text", first=bool(words & {"title", "context", *content.QUESTIONS}))
-    else:
-        yield beside("input")
-        yield beside("system")
-
-
-def _strings_read(record: Any, fields: Fields, options: Options, columnar: bool) -> list[str]:
-    """Of the record under these flags: none if they fail."""
+def _read(record: Any, fields: Fields, options: Options) -> Any:
+    """The record's example or text under these flags. None if they fail, or leave no answer."""
     replaced = _replaced(fields, options)
     given = {role: name for role, name in options.fields.items() if role not in replaced}
     try:
-        shape, _ = shape_of([record], replace(options, fields=given | fields), columnar)
-        if shape.kind == "text":
-            return list(strings_in(getter(shape.columns["text"])(record)))
-        sides = [astuple(side) for side in parse(shape, record).sides]
+        shape, _ = shape_of([record], replace(options, fields=given | fields), columnar=True)
+        if shape.kind in ("text", "tokens"):
+            return getter(shape.columns.get("text", ""))(record)
+        example = parse(shape, record)
     except PackprepError:
-        return []
-    return list(strings_in(sides))
+        return None
+    side = example.sides[0]
+    answered = not isinstance(side, Chat) or any(m["role"] == "assistant" for m in side.messages)
+    return example if answered else None
+
+
+def _strings_read(record: Any, fields: Fields, options: Options) -> Iterator[str]:
+    read = _read(record, fields, options)
+    return strings_in(list(map(astuple, read.sides)) if isinstance(read, Example) else read)

@@ -91,6 +91,11 @@ def _take_kind(keys: Keys) -> str:
             f"the content part type {given!r} is not known; use text, reasoning or tool_call"
         )
     kind = next((name for name in keys.names() if name in BLOCKS), "text")
+    if kind == "text" and not any(map(keys.peek, BLOCKS[kind].value)) and keys.peek(kind) is None:
+        raise RecordError(
+            f"a content part has only {', '.join(map(str, keys.rest())) or 'null keys'}; "
+            "use text, reasoning or tool_call"
+        )
     if kind != "json" and isinstance(keys.peek(kind), dict):
         keys.add(keys.take((kind,)))  # {"toolUse": {...}} is {"type": "tool_use", ...}.
     return kind

@@ -10,35 +10,50 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from packprep.pipeline.shapes.marks import as_switch
+from packprep.pipeline.shapes.marks import as_switch, is_number
 from packprep.pipeline.shapes.structured import decoded_or_same
 
+
+def _words(listed: str) -> frozenset[str]:
+    return frozenset(listed.split())
+
+
+ANSWERS = _words("answer response reply replie solution output completion truth chosen rejected")
+THOUGHTS = _words("reasoning thinking thought cot rationale explanation")
+QUESTIONS = _words("prompt question query instruction problem")
 # Under a name that ends in one of these, even "4" is content.
-ANSWERS = {"answer", "response", "reply", "replie", "solution", "output", "completion", "truth"}
-ANSWERS |= {"chosen", "rejected"}
-THOUGHTS = {"reasoning", "thinking", "thought", "cot", "rationale", "explanation"}
-QUESTIONS = {"prompt", "question", "query", "instruction", "problem"}
-_CONTENT = {*ANSWERS, *THOUGHTS, *QUESTIONS, "text", "content", "context", "input", "passage"}
-_CONTENT |= {"choice", "option", "call", "hint"}
-# Under these, a line or two of words is still a label.
-_LABELS = {"title", "name", "author", "license", "licence", "topic", "subject", "tag", "keyword"}
-_LABELS |= {"category", "categorie", "path", "url", "id", "date", "agent"}
+_CONTENT = ANSWERS | THOUGHTS | QUESTIONS
+_CONTENT |= _words("text content context input passage history choice option call hint")
+# Under these, two words are.
+_WORDY = _words("system message code schema description")
+# Under these, a line or two is still a label.
+_LABELS = _words("title name author license licence topic subject tag keyword category categorie")
+_LABELS |= _words("path url id date agent")
 _LONGEST_LABEL = 300
-_MARK = re.compile(r"weight|loss|(un)?train|(un)?mask|supervis|learn|skip|ignor|exclu")
-_SETTINGS = {"on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high"}
+_SETTINGS = _words("on off true false yes no none low medium high auto required")
+
+_MARK = re.compile(r"weight|loss|(un|no)?(train|mask|supervis)|learn|skip|ignor|exclu")
+# Marks only as booleans within something else: a record's label is its class.
+_OF_TURNS = _words("label target")
+# These may follow a mark's word, as in train_on_turn and loss_scale.
+_FILLERS = _words("on turn message sample example token step flag scale this for from value")
 
 _WORD = r"[^\W\d_]\S{0,30}+"
-# Five words, a short sentence, or a run of a script that has no spaces
-_PROSE = re.compile(
-    rf"(?<!\S)(?:(?:{_WORD}\s++){{4}}[^\W\d_]|{_WORD} {_WORD}(?<=\w\w[.?!])(?!\S))"
-    r"|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{8}"
+_UNSPACED = r"[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]"
+_FIVE_WORDS = re.compile(rf"(?<!\S)(?:{_WORD}\s++){{4}}[^\W\d_]")
+_SENTENCE = re.compile(
+    rf"(?<!\S){_WORD} {_WORD}(?<=\w\w[.?!])(?!\S)"
+    rf"|{_UNSPACED}{{4}}(?:{_UNSPACED}{{12}}|[\u3002\uff01\uff1f])"
 )
+_HEADERS = re.compile(r"(?:[a-z][\w-]*+: [^\n]*+(?:\n|\Z)){3,}\s*")
 _URL = re.compile(r"\w+://\S+")
 
 
 @lru_cache(maxsize=4096)
 def words_of(name: str) -> tuple[str, ...]:
     """'meta.altAnswers_2' -> ('meta', 'alt', 'answer')"""
+    if name in tuple("ABCDE"):
+        return ("option",)
     words = re.findall(r"[a-z]{2,}", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower())
     return tuple(word if word.endswith("ss") else word.removesuffix("s") for word in words) or ("",)
 
@@ -53,12 +68,23 @@ def _says_content(name: str) -> bool:
 
 
 def _is_content(name: str, text: str) -> bool:
+    last = words_of(name)[-1]
     if _says_content(name):
-        is_switch = words_of(name)[-1] in THOUGHTS and is_setting(text)
+        is_switch = last not in ANSWERS and is_setting(text)
         return bool(text.strip()) and not is_switch and not _URL.fullmatch(text)
-    if words_of(name)[-1] in _LABELS and len(text) <= _LONGEST_LABEL:
+    if last in _WORDY:
+        return " " in text.strip()
+    if (last in _LABELS and len(text) <= _LONGEST_LABEL) or _HEADERS.fullmatch(text):
         return False
-    return _PROSE.search(text) is not None
+    # Saint Vincent and the Grenadines is no prose.
+    if _FIVE_WORDS.search(text) and sum(not word[0].isupper() for word in text[:2000].split()) > 2:
+        return True
+    return _SENTENCE.search(text) is not None
+
+
+def _inside(name: str, value: Any) -> Any:
+    """JSON in a string is judged by its parts, unless its name says that it is content."""
+    return value if _says_content(name) else decoded_or_same(value)
 
 
 def _key_name(name: str, key: Any, holder: dict[Any, Any]) -> str:
@@ -68,10 +94,8 @@ def _key_name(name: str, key: Any, holder: dict[Any, Any]) -> str:
 
 def passages(name: str, value: Any) -> Iterator[tuple[str, str]]:
     """The strings in `value` that look like content, each with its path."""
-    if isinstance(value, str):
-        if (inner := value if _says_content(name) else decoded_or_same(value)) is not value:
-            yield from ((name, text) for _, text in passages(name, inner))
-        elif _is_content(name, value):
+    if isinstance(value := _inside(name, value), str):
+        if _is_content(name, value):
             yield name, value.strip()
     elif isinstance(value, dict):
         for key, item in value.items():
@@ -81,50 +105,55 @@ def passages(name: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from passages(f"{name}.{index}", item)
 
 
-def any_passages(name: str, values: list[Any]) -> bool:
-    """Whether `passages` could find one in a whole column, which is far quicker to rule out."""
+def marks_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The same for training marks: `is_trainable: false`, but not `training_set: "web"`."""
+    if isinstance(value := _inside(name, value), dict):
+        for key, item in value.items():
+            yield from marks_in(f"{name}.{key}", item)
+    elif _names_a_mark(name):
+        if isinstance(value, list) or hasattr(value, "dtype"):
+            found = len(value) > 0 and not isinstance(value[0], str)
+        else:
+            # A weight of 180 is a molecule's. NeMo names the speaker whose turns are masked.
+            weighs = bool({"weight", "scale"} & {*words_of(name)}) and is_number(value)
+            found = as_switch(value) is not None or str(value).lower() == "assistant"
+            found = found or (weighs and abs(float(value)) <= 10)
+        yield from [(name, value)] * found
+    elif type(value) is bool and "." in name and words_of(name)[-1] in _OF_TURNS:
+        yield name, value
+
+
+@lru_cache(maxsize=4096)
+def _names_a_mark(name: str) -> bool:
+    words = [word for word in words_of(name.rpartition(".")[2]) if word not in _FILLERS] or [""]
+    # As in in_gsm8k_train and attention_mask
+    return bool(_MARK.match(words[-1])) and words[0] not in ("in", "attention", "special")
+
+
+def needs_a_look(name: str, values: list[Any]) -> bool:
+    """Whether a whole column may hold content or marks. This is far quicker to rule out."""
     types = set(map(type, values))
+    if _names_a_mark(name) or (bool in types and "." in name and words_of(name)[-1] in _OF_TURNS):
+        return True
     if str in types:
         texts = values if len(types) == 1 else [value for value in values if type(value) is str]
-        joined = "\0".join(texts)
         if _says_content(name):
             return True
+        joined = "\0".join(texts)
+        # Ids and URLs end here.
         if " " in joined or "\n" in joined or "{" in joined or not joined.isascii():
-            if "{" in joined or "[" in joined:
-                inner = [own for own in map(decoded_or_same, set(texts)) if type(own) is not str]
-                if any_passages(name, inner):
-                    return True
-                texts = [text for text in set(texts) if decoded_or_same(text) is text]
-            if words_of(name)[-1] in _LABELS:
-                texts = [text for text in texts if len(text) > _LONGEST_LABEL]
-            if _PROSE.search(" \0 ".join(set(texts))):
+            inner = [decoded_or_same(text) for text in set(texts)]
+            if any(type(own) is str and _is_content(name, own) for own in inner):
                 return True
-    if list in types and any_passages(name, [*chain(*(v for v in values if type(v) is list))]):
+            values = [*values, *inner]
+            types.update(map(type, inner))
+    if list in types and needs_a_look(name, [*chain(*(v for v in values if type(v) is list))]):
         return True
     columns = defaultdict(list)
     for value in values if dict in types else ():
         for key, item in value.items() if type(value) is dict else ():
-            columns["content" if key == "value" else key].append(item)
-    return any(any_passages(f"{name}.{key}", column) for key, column in columns.items())
-
-
-@lru_cache(maxsize=4096)
-def names_a_mark(name: str) -> bool:
-    words = words_of(name.rpartition(".")[2])
-    return any(map(_MARK.match, words)) and not {"attention", "special"}.intersection(words)
-
-
-def is_mark(name: str, value: Any) -> bool:
-    """`is_trainable: false` or `turn_weight: 0.5`, but not `training_set: "web"`."""
-    if not names_a_mark(name):
-        return False
-    if isinstance(value, list) or hasattr(value, "dtype"):
-        return len(value) > 0 and not isinstance(value[0], str)
-    if as_switch(value) is not None:
-        return True
-    return (
-        bool({"weight", "scale"} & {*words_of(name)}) and str(value).replace(".", "", 1).isdecimal()
-    )
+            columns[key if key != "value" or "from" not in value else "content"].append(item)
+    return any(needs_a_look(f"{name}.{key}", column) for key, column in columns.items())
 
 
 def strings_in(value: Any) -> Iterator[str]:

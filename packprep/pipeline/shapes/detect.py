@@ -109,6 +109,8 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
         name += " (through the chat template)" if templated else " (as plain text)"
     if not templated:
         columns = {role: column for role, column in columns.items() if role not in TEMPLATE_ROLES}
+    if labelled and "reasoning" not in named:  # It is as likely the judge's.
+        columns.pop("reasoning", None)
     spares = _spares(known, survey, columns, named)
     if user_id is not None:
         columns["id"] = user_id
@@ -207,7 +209,7 @@ def _matches(survey: Survey, kind: str, named: dict[str, str]) -> list[Match]:
     if "prompt" in named and found:
         # Every shape with a prompt now fits, and the file's own goes first.
         own = next((match for match in found if _is_native(match[0], survey)), found[0])
-        reads_more = set(filter(survey.has, own[1].values())) - set(found[0][1].values())
+        reads_more = set(filter(survey.filled, own[1].values())) - set(found[0][1].values())
         # Naming a prompt and its answers is also how to ask for plain text.
         if reads_more or not named.keys() >= own[0].needs.keys():
             found.sort(key=lambda match: match is not own)

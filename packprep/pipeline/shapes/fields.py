@@ -1,6 +1,5 @@
 """Finds a column in a record, whatever its letter case or nesting."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -30,7 +29,7 @@ def getter(column: str) -> Callable[[Any], Any]:
     def join(record: Any) -> Any:
         if (whole := get(record)) is not None:
             return whole
-        found = [getter(part)(record) for part in column.split("+")]
+        found = [getter(part)(record) for part in parts_of(column)[1:]]
         return "\n\n".join(as_text(value) for value in found if not is_empty(value)) or None
 
     return join if "+" in column else get
@@ -49,10 +48,12 @@ def is_empty(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    """A list of strings gives a line each."""
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return "\n".join(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    """["Cow", "Cod"] and {"A": "Cow", "B": "Cod"} give a line for each entry."""
+    if isinstance(value, list):
+        return "\n".join(as_text(item) for item in value if not is_empty(item))
+    if isinstance(value, dict):
+        return "\n".join(f"{key}: {as_text(v)}" for key, v in value.items() if not is_empty(v))
+    return str(value)
 
 
 @lru_cache(maxsize=256)
@@ -105,7 +106,7 @@ def rest_of(value: Any, used: Sequence[str], name: str) -> Iterator[tuple[str, A
 
 def without(value: Any, paths: Sequence[str]) -> Any:
     """A copy that lacks the `paths`. In a list they apply to every item."""
-    if not paths or not isinstance(value, dict | list):
+    if not paths or not isinstance(value := decoded_or_same(value), dict | list):
         return value
     if isinstance(value, list):
         return [without(item, paths) for item in value]

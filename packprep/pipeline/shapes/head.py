@@ -7,7 +7,7 @@ from packprep.pipeline.options import Options, fold
 from packprep.pipeline.shapes.detect import UNUSED, Shape
 from packprep.pipeline.shapes.fields import below, parts_of, without
 from packprep.pipeline.shapes.known import SWITCH_NAMES, WEIGHT_NAMES
-from packprep.pipeline.shapes.marks import as_switch
+from packprep.pipeline.shapes.marks import as_switch, is_number
 from packprep.pipeline.shapes.survey import Survey
 from packprep.pipeline.shapes.tokens import detect_any
 
@@ -19,7 +19,11 @@ def without_ignored(records: list[Any], options: Options) -> list[Any]:
     paths = [name for name in map(fold, options.ignore_columns) if not below(read, name)]
     # The messages of a record that is a bare list go by that name.
     bare = list(filter(None, below(paths, "messages")))
-    return [without(r, bare if type(r) is list else paths) for r in records] if paths else records
+    return (
+        [without(r, {list: bare, dict: paths}.get(type(r), ())) for r in records]
+        if paths
+        else records
+    )
 
 
 def shape_of(records: list[Any], options: Options, columnar: bool) -> tuple[Shape, str | None]:
@@ -45,14 +49,10 @@ def _marks(survey: Survey, shape: Shape, options: Options) -> tuple[str, ...]:
         values = survey.filled(name)
         # Beside text, a weight is as likely a parcel's.
         if name in WEIGHT_NAMES and shape.kind not in ("text", "tokens"):
-            return all(map(_is_number, values))
+            return all(is_number(value) or as_switch(value) is not None for value in values)
         return all(as_switch(value) is not None for value in values)
 
     taken = set(map(fold, [*shape.used, *options.keep_columns]))
     return tuple(
         name for name in (*WEIGHT_NAMES, *SWITCH_NAMES) if name not in taken and is_mark(name)
     )
-
-
-def _is_number(value: Any) -> bool:
-    return as_switch(value) is not None or str(value).replace(".", "", 1).isdecimal()

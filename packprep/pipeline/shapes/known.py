@@ -45,7 +45,7 @@ class KnownShape:
         return "chosen" in self.needs
 
 
-_SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _CONTEXT: Names = {
     "system": _SYSTEM,
     "tools": ("tools", "functions", "toolconfig.tools", "chat_template_kwargs.tools"),

@@ -1,5 +1,6 @@
 """Training marks: which records, messages, parts and ranges of characters are trained."""
 
+import re
 from typing import Any
 
 from packprep.errors import RecordError
@@ -9,7 +10,9 @@ from packprep.pipeline.shapes.keys import Keys, Reading
 
 _LABELS = dict.fromkeys(("true", "1", "1.0", "good", "desirable"), True)
 _LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "bad", "undesirable"), False)
-_SWITCHES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_SWITCHES = dict.fromkeys(("true", "1", "1.0", "yes"), True)
+_SWITCHES |= dict.fromkeys(("false", "0", "0.0", "no"), False)
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?", re.I)
 
 
 def as_label(value: Any) -> bool | None:
@@ -19,6 +22,11 @@ def as_label(value: Any) -> bool | None:
 
 def as_switch(value: Any) -> bool | None:
     return _SWITCHES.get(str(value).strip().lower())
+
+
+def is_number(value: Any) -> bool:
+    """Also as text, as in CSV."""
+    return _NUMBER.fullmatch(str(value).strip()) is not None
 
 
 def read_switch(value: Any, what: str) -> bool:

@@ -98,6 +98,8 @@ def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
     caller = plain(str(speaker)) in forms.CALLERS
     if (role := "assistant" if caller else ROLES.get(plain(str(speaker)))) is None:
         found = "it has no role" if speaker is None else f"the role {speaker!r} is not known"
+        if speaker is None and (kind := keys.peek("type")):
+            raise RecordError(f"items of type {kind!r} are not known; remove them, or give a role")
         raise RecordError(f"{found}; use system, user, assistant or tool")
     for name in forms.MEDIA.intersection(keys.names()):
         if keys.take((name,)):
@@ -185,6 +187,8 @@ def _take_content(keys: Keys, turn: Turn, reading: Reading) -> list[Turn]:
         results = read_blocks(content, turn, key, reading, path)
         if turn.calls and not isinstance(content, str) and not turn.texts.get(TEXT):
             turn.texts.pop(TEXT, None)
+    if content == "" and turn.trainable() and not (turn.calls or turn.pieces or keys.rest()):
+        reading.unanswered.append(path)
     if "input" in reading.named and (more := keys.take((plain(reading.named["input"]),))):
         turn.add(TEXT, "\n\n" * bool(turn.texts.get(TEXT)), turn.trained)
         turn.add(TEXT, text_of(more, reading, path), turn.trained)

@@ -26,7 +26,11 @@ def make_completions(shape: Shape, values: Values, reading: Reading) -> tuple[Co
     else:
         prompt, *replies = _split_shared(*replies)
     if values:
-        earlier = [message.get("content") for message in values.take_history(reading).messages]
+        history = values.take_history(reading).messages
+        earlier = [message.pop("content", "") for message in history]
+        for key, value in (item for message in history for item in message.items()):
+            if key not in ("role", "thinking", "reasoning"):  # Those two repeat reasoning_content.
+                reading.unread.append((f"{values.columns['history']}.{key}", value))
         prompt = "\n\n".join(filter(None, [values.take_system(reading), *earlier, prompt]))
     if shape.instruction and prompt and not prompt[-1].isspace():
         prompt += "\n\n"

@@ -22,7 +22,8 @@ def read_tools(value: Any, columnar: bool) -> list[dict[str, Any]] | None:
             bare = {k: v for k, v in tool.items() if (k, v) != ("type", "function")}
             tools.append({"type": "function", "function": _definition(bare)})
         elif wrapped := [v for k, v in tool.items() if plain(k) in forms.TOOL_WRAPPERS]:
-            tools += read_tools(_lower_types(wrapped[0]), False) or ()
+            rest = {k: v for k, v in tool.items() if plain(k) not in forms.TOOL_WRAPPERS}
+            tools += [*(read_tools(_lower_types(wrapped[0]), False) or ()), *filter(None, [rest])]
         elif not all(plain(key) in forms.CACHE_HINTS for key in tool):
             tools.append(tool)
     return tools or None

@@ -47,8 +47,9 @@ class Values(dict[str, Any]):
                 keys.take(SPEAKER)
                 item = keys.take(CONTENT)
                 keys.leave_to(reading.unread)
-            texts.append(text_of(item, reading, path))
-        return "".join(texts)
+            blocks = item if isinstance(item, list) else [item]
+            texts += [text_of(block, reading, path) for block in blocks]
+        return "\n".join(texts)
 
     def take_history(self, reading: Reading) -> Chat:
         history = self.pop("history", [])

@@ -46,12 +46,14 @@ def test_a_mark_switches_off_a_record_however_late(built, record, mark):
     padding = record | {"id": "x" * 40_000}
     result = built([padding, padding, padding, record | mark])
     assert len(result.texts) == 3 and "1 no targets" in result.summary
+    assert f"unless you pass --ignore-column {next(iter(mark))}" in result.told[1]
 
 
 def test_fractions_are_refused_and_a_parcel_s_weight_is_not_a_mark(built):
     chat = {"messages": turns("q", "a")}
     for record, name in [
-        (chat | {"weight": 0.5}, "weight"),
+        (chat | {"weight": 1e-5}, "weight"),
+        ({"messages": json.dumps([user("q"), assistant("a", weight=0.5)])}, "messages.weight"),
         ({"messages": [user("q"), assistant("a", loss_scale=2)]}, "messages.loss_scale"),
         ({"messages": [user("q"), assistant([part("a", weight=0.5)])]}, "messages.content.weight"),
     ]:

@@ -87,7 +87,11 @@ LOSSES = {
     "rationale": {"prompt": "Which? ", "completion": "Pike", "rationale": PROSE},
     "messages.thought": {"messages": [user("Which?"), assistant("Pike", thought=PROSE)]},
     "messages.attached": {"messages": [user("Which?") | {"attached": PROSE}, assistant("Pike")]},
-    "注": {"text": "Pike", "注": "水車小屋は春に開きました"},
+    "options": QA | {"options": {"A": "Cow", "B": PROSE}},
+    "arc": QA | {"arc": {"text": ["Cow", PROSE], "label": ["A", "B"]}},
+    "choices_log": {"messages": turns("Which?"), "choices_log": [{"message": assistant(PROSE)}]},
+    "history": CHAT | {"history": [["Hi", PROSE]]},
+    "注": {"text": "Pike", "注": "水車小屋は春に開きました。"},
 }
 
 
@@ -101,6 +105,7 @@ def test_content_is_told_of_with_flags_that_work(built, name):
         assert "--field" not in told
     else:
         flags = re.search("Use it with (.*), or leave", told)[1]
+        assert ".0" not in flags or name in ("replies", "choices_log")
         assert lost in "".join(built([record], flags, "qwen3").texts)
     ignoring = re.search(r"--ignore-column \S*[^\s.]", told)[0]
     assert not [line for line in built([record], ignoring, "qwen3").told if "not read" in line]
@@ -118,9 +123,11 @@ def test_content_is_told_of_with_flags_that_work(built, name):
                 assistant([{"type": "text", "text": "Pike", "supervise": False}]),
             ]
         },
+        CHAT | {"meta": {"weight": 0}},
+        {"messages": [user("q"), assistant("Pike", train_on_turn="no")]},
         {"input_ids": [5, 6, 7], "response_loss_weights": [0, 0, 0]},
     ],
-    ids=["record", "message", "part", "tokens"],
+    ids=["record", "message", "part", "nested", "word", "tokens"],
 )
 def test_an_unknown_mark_is_told_of_with_a_flag_that_honours_it(built, record):
     [told] = built([record]).told
@@ -144,6 +151,43 @@ def test_the_first_advice_of_other_messages_works(built, records, expected):
     assert expected in built(records, suggested(built(records).told[0])).texts[0]
 
 
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [
+        ({"messages": [user("q"), assistant("a", untrained=True)]}, ""),
+        ({"messages": [user("q"), assistant("a", meta={"train": False})]}, ""),
+        ({"messages": [user("q"), assistant("a", tool_calls=[call("1") | {"weight": 0}])]}, ""),
+        ({"input_ids": [5, 6], "prompt_len": 1}, ""),
+        (ALPACA | {"text": "### Which? Of fish ### Pike"}, "--kind chat"),
+        (PAIR | {"chosen_reasoning": PROSE}, ""),
+        ({"question": "q", "answers": ["Pike", "A pike"]}, "--field completion=answers.0"),
+        (QA | {"history": [user("q"), assistant("a", reasoning="Hm")]}, "--kind completion"),
+        (
+            {
+                "messages": [user("q") | {"functions": TOOLS}, assistant("a")],
+                "tools": [{"name": "f"}],
+            },
+            "",
+        ),
+    ],
+)
+def test_no_flag_is_offered_that_would_train_the_wrong_thing(built, record, flags):
+    [told] = built([record], flags, "qwen2_5").told
+    assert "was not read" in told and "--field" not in told
+
+
+def test_a_column_that_differs_only_in_case_is_not_taken_for_read(built):
+    result = built([{"text": "a", "Text": PROSE}, {"Text": "b"}])
+    assert unread_of(result) == {"Text": 1} and len(result.texts) == 2 and result.told
+
+
+def test_the_usual_columns_of_public_datasets_pass_strict(built):
+    columns = {"skip_prompt_formatting": False, "in_gsm8k_train": False, "tool_choice": "auto"}
+    columns |= {"country": "Saint Vincent and the Grenadines", "ability": ["自然语言处理与理解"]}
+    columns["warcinfo"] = "robots: classic\nhost: a\ndescription: a wide crawl of the web in May"
+    assert unread_of(built([CHAT | columns], "--strict")) == dict.fromkeys(columns, 1)
+
+
 def test_answers_that_are_calls_are_trained_as_calls(built):
     answers = json.dumps([{"name": "weather", "arguments": {"city": "Hull"}}])
     records = [{"query": "Rain?", "answers": answers, "tools": json.dumps(TOOLS)}]
@@ -160,7 +204,7 @@ def test_a_field_overrides_one_role_and_leaves_the_rest(built):
         expected
     ]
     # With nothing else to read, naming both still asks for plain text.
-    plain = built([QA], "--field prompt=question --field completion=answer")
+    plain = built([QA | {"context": ""}], "--field prompt=question --field completion=answer")
     assert plain.texts == ["Which?⟦Pike<|endoftext|>⟧"]
 
 
@@ -244,6 +288,7 @@ def test_a_missing_answer_is_told_of_and_not_trained(built):
     result = built([QA, QA | {"answer": " "}])
     assert len(result.texts) == 1 and "the field 'answer' is empty" in result.told[-1]
     assert len(built([CHAT, {"messages": turns("q", None)}]).texts) == 1
+    assert "'messages.content' is empty" in built([{"messages": turns("q", "")}]).told[0]
 
 
 @pytest.mark.parametrize(
@@ -282,6 +327,9 @@ def test_a_record_that_another_tool_packed_is_refused(built, tmp_path, column):
         {"segment_ids": [1, 1, 1, 1, 1, 1, 0, 0]},
         {"teacher": [9, 3, 7, 7, 1, 8, 2, 5]},
         {"years": [1840, 1900]},
+        {"start_positions": [5]},
+        {"answer_span": [3, 8]},
+        {"ner_tags": [0, 0, 1, 1, 2, 2, 2, 2]},
     ],
     ids=str,
 )
