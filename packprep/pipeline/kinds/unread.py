@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import repeat
+from operator import eq, is_
 from typing import Any
 
 from packprep.errors import RecordError
@@ -21,6 +22,7 @@ from packprep.pipeline.shapes.structured import decoded_or_same
 
 _TEXT, _MARK = "holds text that", "looks like a training mark, and"
 _IDS = "says more about the tokens, and"
+_LONGEST_MARK = len("assistant")
 # Such as rejected_input_ids and prompt_len
 _BESIDE_IDS = re.compile(
     r"(prompt|completion|response|target|chosen|rejected)\w*_ids$|prompt_len", re.I
@@ -36,6 +38,8 @@ class Unread:
         self.keys: set[str] = set().union(*self._objects)
         self._ignored = list(map(fold, options.ignore_columns))
         self._used = list(map(fold, shape.used))
+        there = (own for own in shape.used if any(below([fold(own)], key) for key in self.keys))
+        self._getters = list(map(getter, there))
         # By name: a value or None for each record, or else the indexes of those that have one
         self._columns: dict[str, list[Any]] = {}
         self._holders: dict[str, set[int]] = defaultdict(set)
@@ -53,7 +57,11 @@ class Unread:
                 self._columns[key] = column
                 continue
             for index, value in enumerate(column):
-                suspects[index] += rest_of(value, inner, key)
+                # Many chats have a copy of their first message as `prompt`.
+                if type(value) is not str or inner or not self._is_copy(value, objects[index]):
+                    suspects[index] += rest_of(value, inner, key)
+                    column[index] = None
+            self._columns[key] = column
         if many := set(keys[MOST_NAMES:]):
             for index, record in enumerate(objects):
                 for key in filter(many.__contains__, record):
@@ -133,10 +141,14 @@ class Unread:
         known = fold(name) in KNOWN_NAMES and not below(self._used, name)
         return known and not seen and shape.kind != "text"
 
-    def _strings_used(self, record: Any) -> Iterable[str]:
-        for column in self._shape.used:
-            value = getter(column)(record)
-            yield from chain(strings_in(value), strings_in(decoded_or_same(value)))
+    def _is_copy(self, text: str, record: Any) -> bool:
+        return len(text) > _LONGEST_MARK and any(text in own for own in self._strings_used(record))
+
+    def _strings_used(self, record: Any) -> Iterator[str]:
+        for get in self._getters:
+            yield from strings_in(value := get(record))
+            if (decoded := decoded_or_same(value)) is not value:
+                yield from strings_in(decoded)
 
     def _is_ignored(self, name: str) -> bool:
         """By its path, by the start of that, or by its own key."""
@@ -153,7 +165,10 @@ def _on_ids(_: Adviser, name: str) -> str:
     return f"Give all ids in one list with a loss_mask, or leave it out with {ignore_flag(name)}"
 
 
-def _count_filled(column: Sequence[Any]) -> int:
-    if set(map(type, column)) <= {str, list, dict, type(None)}:
+def _count_filled(column: list[Any]) -> int:
+    types = set(map(type, column)) - {type(None)}
+    if types <= {str, list, dict}:
         return sum(map(bool, column))
+    if types <= {int, float, bool}:  # Only NaN differs from itself.
+        return sum(map(eq, column, column)) - sum(map(is_, column, repeat(None)))
     return len(column) - sum(map(is_empty, column))

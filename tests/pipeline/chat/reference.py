@@ -159,6 +159,8 @@ def in_template_form(template, record):
     if plain is None or FIRST[1]["content"] not in plain[0]:
         parts = [[{"type": "text", "text": m.get("content", "")}] for m in messages]
         messages = [m | {"content": content} for m, content in zip(messages, parts, strict=True)]
+    if "'environment'" in template and "'tool'" not in template:
+        messages = [m | {"role": "environment"} if m["role"] == "tool" else m for m in messages]
     if by_transformers(template, messages, tools) is None:
         messages = json.loads(json.dumps(messages))
         for message in messages:
@@ -222,6 +224,13 @@ def misses_takeover(rendered, template, messages, tools, variables):
     return None
 
 
+def without_empty_turns(mask, text):
+    """A turn whose call was dropped may be left with tags alone, and those are not trained."""
+    flags = "".join("01"[at in mask] for at in range(len(text)))
+    turns = [run.span() for run in re.finditer("1+", flags)]
+    return positions(t for t in turns if re.sub(r"<[^<>]+>", "", text[slice(*t)]).strip())
+
+
 def judge_record(name, record, **variables):
     template, tools = source(name), record.get("tools")
     messages = in_template_form(template, record)
@@ -243,6 +252,8 @@ def judge_record(name, record, **variables):
     if mask is None or (how == "tags" and twin):
         missed = misses_takeover(ours, template, messages, tools, variables)
         return Outcome("WRONG", missed) if missed else Outcome("rule", notes=ours.notes)
+    if any("tool calls dropped" in note for note in ours.notes):
+        mask = without_empty_turns(mask, ours.text)
     if mask != positions(ours.spans):
         wanted = "".join(c if at in mask else "·" for at, c in enumerate(ours.text))
         return Outcome("WRONG", f"{pieces(ours)} is not {re.sub('·+', '·', wanted)!r}")

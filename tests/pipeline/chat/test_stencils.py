@@ -8,6 +8,7 @@ import pytest
 from packprep.errors import RecordError
 from packprep.pipeline.chat import stencils
 from packprep.pipeline.chat.blanks import FIRST_BLANK, Assumptions, Blanked, Peek
+from packprep.pipeline.chat.chats import Chats
 from packprep.pipeline.chat.stencils import Stencil, Stencils
 from tests.pipeline.chat import reference as ref
 
@@ -159,7 +160,7 @@ def test_real_templates(monkeypatch):
 def test_a_common_order_of_roles_comes_to_skip_the_template(monkeypatch):
     renderer, sample = ref.renderer(around("{{ c }}")), ref.sample(ref.FIRST)
     first = [renderer.render(sample) for _ in range(stencils.RENDERS_FIRST)]
-    monkeypatch.setattr(renderer, "_chat", None)
+    monkeypatch.setattr(Chats, "_run_template", None)
     assert renderer.render(sample) == first[0]
 
 
