@@ -4,29 +4,26 @@ import errno
 import io
 import os
 import re
+import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
 from packprep.errors import PackprepError, UsageError
+from packprep.storage.faults import Fault, StorageError, diagnose, is_full_disk
+from packprep.storage.urls import is_web, refuse_lookalikes, refuse_secrets, split_query
 
 # Seconds before each further try of a request that failed.
 RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
-_FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _URL = re.compile(r"([a-zA-Z][\w+.-]*)://")
-_SECRET = re.compile(r"[^/]*://[^/]*:.*@|.*\?.*=")
 _WILDCARD = re.compile(r"[*?\[]")
 _READ_AHEAD = 4 << 20
-
-
-class StorageError(PackprepError):
-    """The store kept failing. That is no fault of the data."""
 
 
 @dataclass(frozen=True, order=True)
@@ -37,11 +34,12 @@ class Url:
         return self.text
 
     def __truediv__(self, name: str) -> "Url":
-        return Url(f"{self.text}/{name}")
+        path, query = split_query(self.text)
+        return Url(f"{path}/{name}{query}")
 
     @property
     def name(self) -> str:
-        return self.text.rpartition("/")[2]
+        return split_query(self.text)[0].rpartition("/")[2]
 
     def exists(self) -> bool:
         return self._kind() is not None
@@ -55,6 +53,8 @@ class Url:
     def stat(self) -> SimpleNamespace:
         """`version` changes whenever the content does, as far as the store can tell."""
         info = self._call("info")
+        if info["size"] is None:
+            raise self._only_whole()
         keys = ("ETag", "etag", "md5Hash", "generation", "mtime", "last_modified", "created")
         version = next((str(info[key]).strip('"') for key in keys if info.get(key)), None)
         return SimpleNamespace(st_size=info["size"], version=version)
@@ -87,20 +87,30 @@ class Url:
     def read_range(self, start: int, stop: int) -> bytes:
         data = bytes(self._call("cat_file", start=start, end=stop)) if start < stop else b""
         if len(data) > max(0, stop - start):
-            raise PackprepError(
-                f"{self}: the server cannot send part of a file. Download it first."
-            )
+            raise self._only_whole()
         return data
 
+    def is_seekable(self) -> bool:
+        """A web server may not tell the file's size, or may send all of it in place of a part."""
+
+        def probe(system: Any) -> bool:
+            with system.open(self.text, block_size=0, headers={"Range": "bytes=0-0"}) as file:
+                return len(file.read(1) + file.read(1)) == 1
+
+        if not is_web(self.text):
+            return True
+        size = self._call("info")["size"]
+        return size is not None and (size < 2 or self._retry(probe))
+
     def write_bytes(self, data: bytes) -> None:
-        self._call("pipe_file", data)
+        self._write(lambda system: system.pipe_file(self.text, data))
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         """For reading only."""
         return io.BufferedReader(_RangeReader(self), _READ_AHEAD)
 
     def upload(self, file: Path) -> None:
-        self._retry(lambda filesystem: filesystem.put_file(str(file), self.text))
+        self._write(lambda system: system.put_file(str(file), self.text))
 
     def download(self, file: Path) -> None:
         self._call("get_file", str(file))
@@ -123,9 +133,38 @@ class Url:
         for file in files:
             file.unlink(missing_ok=True)
 
+    def remove_empty_folders(self) -> None:
+        """This one and those below it. Only a store with real folders has any."""
+        found = self._call("find", withdirs=True, detail=True)
+        if all(info["type"] == "directory" for info in found.values()):
+            for path in sorted(found, reverse=True):
+                self._system.rmdir(path)
+
+    @property
+    def _origin(self) -> str:
+        """The host or the bucket."""
+        return "/".join(self.text.split("/")[:3])
+
     @property
     def _system(self) -> Any:
-        return _filesystem("/".join(self.text.split("/")[:3]), os.getpid())
+        return _filesystem(self._origin, os.getpid())
+
+    def _only_whole(self) -> PackprepError:
+        return PackprepError(f"{self}: the server cannot send part of a file. Download it first.")
+
+    def _write(self, request: Callable[[Any], Any]) -> None:
+        """A store with real folders needs the parents first. A bucket is never made."""
+        try:
+            self._retry(request)
+        except FileNotFoundError:
+            if (parent := Url(self.text.rpartition("/")[0])).text == self._origin:
+                raise
+            parent._write(parent._make_folder)
+            self._retry(request)
+
+    def _make_folder(self, system: Any) -> None:
+        with suppress(FileExistsError):  # Another worker was quicker.
+            system.mkdir(self.text, create_parents=False)
 
     def _kind(self) -> str | None:
         try:
@@ -136,23 +175,23 @@ class Url:
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return self._retry(lambda system: getattr(system, method)(self.text, *args, **kwargs))
 
-    def _retry(self, request: Any) -> Any:
+    def _retry(self, request: Callable[[Any], Any]) -> Any:
         filesystem = self._system
         for wait in (*RETRY_WAITS, None):
             try:
                 return request(filesystem)
-            except FileNotFoundError:
-                raise FileNotFoundError(errno.ENOENT, "No such file", self.text) from None
-            except Exception as error:  # Each store's client has its own types.
-                refused = isinstance(error, _FINAL) or "Credentials" in type(error).__name__
-                if refused or wait is None:
-                    # A client's own message may quote a signed request.
-                    raise StorageError(
-                        f"{self}: the store {'refused access' if refused else 'keeps failing'} "
-                        f"({type(error).__name__}). Check the credentials and the connection, "
-                        "and run the same command again."
-                    ) from None
-                time.sleep(wait)
+            except Exception as error:
+                if is_full_disk(error):
+                    raise
+                fault, cause = diagnose(error, is_web(self.text))
+            if fault is Fault.ABSENT:
+                raise FileNotFoundError(errno.ENOENT, "No such file", self.text)
+            if fault is Fault.REFUSED or wait is None:
+                raise StorageError(
+                    f"{self}: the store {fault.value} ({cause}). Check the credentials and the "
+                    "connection, and run the same command again."
+                )
+            time.sleep(wait)
 
 
 Location = Path | Url
@@ -165,14 +204,10 @@ def is_url(text: object) -> bool:
 def as_location(given: "str | os.PathLike[str] | Url") -> Location:
     if isinstance(given, Url):
         return given
-    text = os.fspath(given)
+    refuse_lookalikes(text := os.fspath(given))
     if not is_url(text):
         return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
-    if _SECRET.match(text):
-        raise UsageError(
-            "A URL holds a password or a signed query, which would be stored in the manifest. "
-            "Give the plain URL, and the credentials through the environment."
-        )
+    refuse_secrets(text)
     return (
         Path(text.removeprefix("file://")) if text.startswith("file://") else Url(text.rstrip("/"))
     )
@@ -196,16 +231,30 @@ def write_whole(file: Location, data: bytes) -> None:
         draft.replace(file)
 
 
+def copy(source: Location, target: Location) -> None:
+    """Between disks, within a store, or from a disk to a store."""
+    if isinstance(target, Path):
+        shutil.copyfile(str(source), target)
+    elif isinstance(source, Path):
+        target.upload(source)
+    else:
+        source._retry(partial(_copy_within, source, target))
+
+
+def _copy_within(source: Url, target: Url, system: Any) -> None:
+    try:
+        system.cp_file(source.text, target.text)
+    except NotImplementedError:  # SFTP and FTP have no request for it.
+        system.pipe_file(target.text, system.cat_file(source.text))
+
+
 def move(source: Location, target: Location) -> None:
     """Within a disk, within a store, or from a disk to a store."""
     if isinstance(target, Path):
         Path(str(source)).replace(target)
-        return
-    if isinstance(source, Url):
-        source._call("cp_file", target.text)
     else:
-        target.upload(source)
-    source.unlink()
+        copy(source, target)
+        source.unlink()
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""Inputs that can be read only once: pipes and Python objects. Each is copied to a file first."""
+"""Inputs that can be read only from start to end. Each is copied to a file first.
+
+They are pipes, Python objects, and files whose web server cannot send a part of them.
+"""
 
 import datetime
 import io
@@ -21,7 +24,7 @@ from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.limits import TOO_DEEP
 from packprep.pipeline.runtime.work import INPUT, draft_folder, make_folder
 from packprep.storage.checksum import describe_file
-from packprep.storage.paths import Location, move
+from packprep.storage.paths import Location, Url, move
 
 # Guesses that decide how many workers start
 _UNKNOWN_BYTES = 512 << 20
@@ -92,6 +95,10 @@ def from_pipe(path: Path | None) -> Found:
     return Found(path=str(path or "<stdin>"), bytes=_UNKNOWN_BYTES, stream=_Pipe(path))
 
 
+def from_download(item: Found) -> Found:
+    return replace(item, bytes=_UNKNOWN_BYTES, stream=Url(item.path))
+
+
 def from_python(value: Any, options: Options, observer: Observer) -> Found:
     if has_splits(value):
         value = value[hub.choose_split("The dataset", list(value), options.split, observer)]
@@ -113,8 +120,12 @@ def from_python(value: Any, options: Options, observer: Observer) -> Found:
 def capture(item: Found, work: Location) -> tuple[Found, str]:
     """The input as a working file, and its checksum. That names the file, so a build can resume."""
     with draft_folder(work) as draft:
-        with (draft / "copy").open("wb") as file:
-            {"arrow": _write_table, "python": _write_records}.get(item.format, _copy)(item, file)
+        if isinstance(item.stream, Url):
+            item.stream.download(draft / "copy")
+        else:
+            write = {"arrow": _write_table, "python": _write_records}.get(item.format, _copy)
+            with (draft / "copy").open("wb") as file:
+                write(item, file)
         info = describe_file(draft / "copy")
         target = make_folder(work / INPUT) / info.checksum.partition(":")[2]
         move(draft / "copy", target)

@@ -1,6 +1,7 @@
 """What a file's name suggests that it holds."""
 
 from packprep.pipeline.readers import compression
+from packprep.storage.urls import split_query
 
 _BY_FORMAT = {
     "jsonl": "jsonl ndjson jsonlines ldjson",
@@ -20,11 +21,15 @@ TEXT_FORMATS = ("lines", "paragraphs", "files")
 
 
 def is_compressed_name(name: str) -> bool:
-    return name.lower().endswith(compression.SUFFIXES)
+    return split_query(name)[0].lower().endswith(compression.SUFFIXES)
+
+
+def plain_name(name: str) -> str:
+    """Without the ending of its compression, or a query."""
+    name = split_query(name)[0]
+    return name.rpartition(".")[0] if is_compressed_name(name) else name
 
 
 def format_by_name(name: str) -> str | None:
-    if is_compressed_name(name):
-        name = name.rpartition(".")[0]
-    _, dot, ending = name.rpartition(".")
+    _, dot, ending = plain_name(name).rpartition(".")
     return _FORMATS.get(ending.lower()) if dot else None
