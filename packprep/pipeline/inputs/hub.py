@@ -17,6 +17,8 @@ from packprep.pipeline.inputs.source import Found
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.endings import format_by_name
+from packprep.storage.faults import StorageError
+from packprep.storage.hub import download
 from packprep.storage.paths import Location
 
 SAVED_STATE = "state.json"
@@ -130,14 +132,14 @@ def _config(given: str, local: bool, name: str | None) -> Any:
 
 
 def _download(url: str) -> str:
-    from huggingface_hub import hf_hub_download
-
     if not (match := _FILE.fullmatch(url)):
         return url
     try:
-        return hf_hub_download(match[1], match[3], repo_type="dataset", revision=unquote(match[2]))
-    except Exception as error:  # Nor have the HTTP clients' errors.
+        path = download(match[1], match[3], unquote(match[2]), "dataset")
+    except StorageError as error:
+        raise PackprepError(f"{url}: {error}") from error
+    if path is None:
         raise PackprepError(
-            f"{url} cannot be downloaded ({type(error).__name__}). Check the connection and "
-            "`hf auth login`, and run the same command again."
-        ) from error
+            f"{url}: the Hub lists this file but does not have it. Try again later."
+        )
+    return str(path)

@@ -3,20 +3,30 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from packprep.errors import PackprepError
 from packprep.formats.manifest import MANIFEST
+from packprep.pipeline.progress.observer import current_observer
+from packprep.storage import hub
+from packprep.storage.faults import StorageError
 
 TOKENIZER_JSON = "tokenizer.json"
-_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_CONFIG = "tokenizer_config.json"
+_CONFIGS = (_CONFIG, "special_tokens_map.json", "config.json")
 _TEMPLATES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_WORD = r"\w[\w.-]*"
+_HUB_NAME = re.compile(
+    rf"(?P<repository>{_WORD}(/{_WORD})?)(/(?P<subfolder>{_WORD}(/{_WORD})*))?"
+    r"(@(?P<revision>\w[\w./+-]*))?"
+)
 _HINT = "Give a Hub name such as openai-community/gpt2, a model folder, or a tokenizer.json."
 
 
@@ -27,46 +37,74 @@ def find_tokenizer_files(name: str, templates: bool) -> dict[str, Path]:
     if path.is_dir():
         path /= TOKENIZER_JSON
         if not path.is_file():
-            raise PackprepError(
-                f"{name}: there is no {TOKENIZER_JSON} in this folder. Write one with "
-                "transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
-            )
+            raise _unconverted(name, f"there is no {TOKENIZER_JSON} in this folder", path.parent)
     if path.is_file():
+        if path.suffix == ".model":
+            raise _unconverted(name, f"this is not a {TOKENIZER_JSON}", path.parent)
         # Under another name the file may lie anywhere, and its neighbours are not its own.
         beside = (*optional, MANIFEST) if path.name == TOKENIZER_JSON else ()
         found = {file: path.parent / file for file in beside if (path.parent / file).is_file()}
         return found | {TOKENIZER_JSON: path}
-    if not _HUB_NAME.fullmatch(name) or name.endswith(".json"):
+    match = _HUB_NAME.fullmatch(name)
+    # A slip in a local path must not go to the network.
+    if not match or name.endswith(".json") or (match["subfolder"] and Path(path.parts[0]).exists()):
         raise PackprepError(f"Tokenizer {name}: no such file or folder. {_HINT}")
-    return _download(name, (TOKENIZER_JSON, *optional))
+    return _download(name, optional, **match.groupdict())
 
 
-def _download(name: str, files: tuple[str, ...]) -> dict[str, Path]:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+def _download(
+    name: str,
+    optional: tuple[str, ...],
+    repository: str,
+    subfolder: str | None,
+    revision: str | None,
+) -> dict[str, Path]:
+    """Going on without a file that may exist could choose another EOS or template."""
+    files, prefix = (TOKENIZER_JSON, *optional), f"{subfolder}/" if subfolder else ""
+    with _quiet_client(), ThreadPoolExecutor(len(files)) as threads:
+        tries = {f: threads.submit(hub.download, repository, prefix + f, revision) for f in files}
+    try:
+        main = tries.pop(TOKENIZER_JSON).result()
+    except StorageError as error:
+        raise PackprepError(f"Tokenizer {name}: no such file or folder, and {error}") from error
+    if main is None:
+        cause = f"the Hub has no {prefix}{TOKENIZER_JSON} under that name. Check the name"
+        raise _unconverted(name, cause, repository, subfolder=subfolder, revision=revision)
 
-    def fetch(file: str) -> Path | None:
+    found, unknown = {TOKENIZER_JSON: main}, []
+    way_out = f"If the model has no such file, you can also pass --tokenizer {main.parent}"
+    for file, attempt in tries.items():
         try:
-            return Path(hf_hub_download(name, file))
-        except Exception as error:
-            response = getattr(error, "response", getattr(error.__cause__, "response", None))
-            status = getattr(response, "status_code", None)
-            # A busy server is not an absent file: going on could choose another EOS.
-            absent = isinstance(error, EntryNotFoundError) and status in (None, 403, 404)
-            if absent and file != TOKENIZER_JSON:
-                return None
-            cause = f"the Hub answered {status}" if status else "the Hub cannot be reached"
-            raise PackprepError(
-                f"Tokenizer {name}: no such file or folder, and {cause} for its {file}. "
-                f"{_HINT} A gated model needs `hf auth login`."
-            ) from error
+            if path := attempt.result():
+                found[file] = path
+        except StorageError as error:
+            # Other programs fill the cache too, and leave no mark for a file they never ask for.
+            if not isinstance(error, hub.NotCached) or file == _CONFIG:
+                raise PackprepError(f"Tokenizer {name}: {error} {way_out}") from error
+            unknown.append(file)
+    if unknown:
+        current_observer.get().warn(
+            f"HF_HUB_OFFLINE is set, and the cache cannot say if {name} has {', '.join(unknown)}, "
+            f"which could change the EOS or the template. Run once with it unset. {way_out}"
+        )
+    return found
 
+
+@contextmanager
+def _quiet_client() -> Iterator[None]:
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with ThreadPoolExecutor(len(files)) as threads:
-            paths = list(threads.map(fetch, files))
+        yield
     finally:
         logger.setLevel(level)
-    return {file: path for file, path in zip(files, paths, strict=True) if path}
+
+
+def _unconverted(name: str, cause: str, model: str | Path, **keywords: str | None) -> PackprepError:
+    given = [repr(str(model)), *(f"{key}={value!r}" for key, value in keywords.items() if value)]
+    return PackprepError(
+        f"Tokenizer {name}: {cause}. A tokenizer.model or a vocabulary must be converted: install "
+        "transformers, sentencepiece and protobuf, run transformers.AutoTokenizer.from_pretrained"
+        f"({', '.join(given)}).save_pretrained('converted'), and pass --tokenizer converted."
+    )
