@@ -1,9 +1,9 @@
 """From what the user gave to an ordered list of files and streams."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import MANIFEST, is_dataset
 from packprep.pipeline.inputs import built, hub, listing, streamed
+from packprep.pipeline.inputs.copies import find_copies
 from packprep.pipeline.inputs.folders import Chooser
 from packprep.pipeline.inputs.source import EXPANSION, LARGE_SHARE, Found
 from packprep.pipeline.options import Options
@@ -102,11 +103,11 @@ class _Finder:
     def _folder(self, folder: Location) -> list[Found]:
         if listing.real(folder) == self.output:
             raise UsageError(f"{folder} is both input and output. Choose another output folder.")
-        if is_dataset(folder):
-            return [Found(path=str(folder), format=dataset.FORMAT)]
-        if saved := hub.saved_files(folder, self.options, self.observer):
-            self.met_dataset |= (folder / hub.SAVED_SPLITS).exists()
-            return saved
+        chooser = Chooser(str(folder), self.options, self.observer)
+        if whole := self._dataset(folder):
+            with suppress(PermissionError):  # Such as lost+found, which need not be read.
+                chooser.warn_of_others(listing.list_folder(folder, self.output))
+            return whole
         files = listing.list_folder(folder, self.output)
         if any(file.endswith("/" + hub.SAVED_SPLITS) for file in files):
             self.met_dataset = True
@@ -114,8 +115,15 @@ class _Finder:
             # `datasets` would take a built dataset inside the folder for a part of the data.
             found = self._repository(str(folder))
             return self._some(str(folder), [item for item in found if not _is_built(item.path)])
-        chooser = Chooser(str(folder), self.options, self.observer)
         return self._some(str(folder), chooser.choose(files, any_ending=False))
+
+    def _dataset(self, folder: Location) -> list[Found] | None:
+        """None unless packprep or save_to_disk wrote the folder."""
+        if is_dataset(folder):
+            return [Found(path=str(folder), format=dataset.FORMAT)]
+        if saved := hub.saved_files(folder, self.options, self.observer):
+            self.met_dataset |= (folder / hub.SAVED_SPLITS).exists()
+        return saved
 
     def _matches(self, given: str, pattern: Location) -> list[Found]:
         if not (files := listing.list_matches(pattern, self.output)):
@@ -180,6 +188,8 @@ def _measure(item: Found) -> Found:
         raise PackprepError(
             f"{shown}: the name is not valid UTF-8, so it cannot be stored. Rename it."
         )
+    if is_url(location) and item.format != "megatron" and not Url(location).is_seekable():
+        return streamed.from_download(item)
     stamps = _stamps(location, item.format)
     size = built.describe_dataset(location)[0] if item.format == dataset.FORMAT else stamps[0][0]
     return replace(item, location=location, stamps=stamps, bytes=size)
@@ -202,10 +212,12 @@ def _path_if_changed(item: Found) -> str | None:
 
 
 def _warn(found: list[Found], several: bool, options: Options, observer: Observer) -> None:
-    if several:
-        places = Counter(listing.real(item.location) for item in found if item.location)
-        if repeated := [path for path, count in places.items() if count > 1]:
-            observer.warn(f"{repeated[0]} is named more than once, so it is packed more than once.")
+    files = [item for item in found if item.location] if several else []
+    for copy, first in list(find_copies([item.location for item in files]).items())[:1]:
+        observer.warn(
+            f"{files[first].path} is named more than once, the second time as {files[copy].path}, "
+            "so it is packed more than once."
+        )
     guessed = (item for item in found if item.format == options.format == "auto")
     texts = [item.path for item in guessed if format_by_name(item.path) == "lines"]
     if texts and len(found) > 1:

@@ -1,14 +1,15 @@
-"""Which of a folder's files are data, and how they are to be read."""
+"""Which of a folder's files are data, and how they are to be read. The rest get a warning."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
 from packprep.formats.manifest import is_dataset
 from packprep.pipeline.inputs import hub
-from packprep.pipeline.inputs.listing import is_built_name, is_clutter
+from packprep.pipeline.inputs.copies import find_copies
+from packprep.pipeline.inputs.listing import is_built_name, is_clutter, is_notice
 from packprep.pipeline.inputs.source import Found
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
@@ -29,6 +30,11 @@ _TAKES = {
 }
 # Beside such files, these describe the corpus.
 _ABOUT = re.compile(r"(?:^|[/_.])(manifest|meta|metadata|stats|info|config|tokenizer)\.json$")
+# The files of a dataset that packprep built or save_to_disk wrote
+_OF_A_DATASET = re.compile(
+    r"(manifest|tokenizer|state|dataset_dict)\.json|documents\.parquet|rows\.npy"
+    r"|(shard|data|cache)-.+\.arrow"
+)
 _HELD_OUT = re.compile(r"(?:^|[/_.-])(test|validation|valid|val|dev|eval)[/_.-]", re.IGNORECASE)
 _TRAIN = re.compile(r"(?:^|[/_.-])train(?:ing)?[/_.-]", re.IGNORECASE)
 
@@ -41,11 +47,20 @@ class Chooser:
 
     def choose(self, files: list[str], any_ending: bool) -> list[Found]:
         """`any_ending` is for a glob that spells the ending out."""
-        found = list(self._members(files))
-        loose = [item for item in found if item.format == "auto"]
-        if any_ending or not loose:
+        members = list(self._members(files))
+        found = [item for item in members if not is_notice(_name(item.path))]
+        chosen = found if any_ending else self._by_ending(found)
+        # README.md beside a corpus of records is no news, but notice.txt may have been data.
+        any_text = any_ending or any(item.format in TEXT_FORMATS for item in chosen)
+        notices = (item.path for item in members if is_notice(_name(item.path)))
+        doubtful = (path for path in notices if any_text or format_by_name(path) == "lines")
+        self._warn_unread(doubtful, "look like a README or a licence")
+        return self._without_copies(chosen)
+
+    def _by_ending(self, found: list[Found]) -> list[Found]:
+        formats = {item.path: format_by_name(item.path) for item in found if item.format == "auto"}
+        if not formats:
             return found
-        formats = {item.path: format_by_name(item.path) for item in loose}
         format, taken = self._plan(formats, Counter(item.format for item in found))
         has_records = format != "files" and not _ONLY_DATA.isdisjoint(formats.values())
         chosen, left = [], []
@@ -57,8 +72,17 @@ class Chooser:
                 chosen.append(Found(path=item.path, format=format, optional=optional))
             else:
                 left.append(item.path)
-        self._warn(chosen, left, format)
+        if chosen:
+            self._warn_unread(left, "do not look like data", "Name them, or pass --format,")
+        self._warn_of_splits(chosen if format != "files" else [])
         return chosen
+
+    def warn_of_others(self, files: Iterable[str]) -> None:
+        """`files` are all those below a dataset's folder, which stands for the dataset alone."""
+        names = ((file, _name(file)) for file in files)
+        own = (_OF_A_DATASET.fullmatch, is_clutter, is_notice)
+        others = (file for file, name in names if not any(test(name) for test in own))
+        self._warn_unread(others, "lie in the folder of a finished dataset")
 
     def _members(self, files: list[str]) -> Iterator[Found]:
         """The files, with those that belong together dealt with."""
@@ -72,6 +96,7 @@ class Chooser:
                 whole = self._whole_folder(folder, names[folder])
                 wholes |= {} if whole is None else {folder: whole}
         tops = tuple(wholes)
+        self.warn_of_others(file for file in files if file.startswith(tops))
         for file in files:
             if file.startswith(tops):
                 yield from wholes.pop(next(filter(file.startswith, tops)), [])
@@ -117,19 +142,33 @@ class Chooser:
         source = accumulate(_size(path) for path, name in formats.items() if name == "files")
         return any(total > data for total in source)
 
-    def _warn(self, chosen: list[Found], left: list[str], format: str) -> None:
-        if left and chosen:
+    def _without_copies(self, found: list[Found]) -> list[Found]:
+        copies = find_copies([item.path for item in found])
+        self._warn_unread(
+            (f"{found[copy].path} (as {found[first].path})" for copy, first in copies.items()),
+            "hold the same data as another",
+        )
+        return [item for index, item in enumerate(found) if index not in copies]
+
+    def _warn_unread(self, files: Iterable[str], why: str, fix: str = "Name them") -> None:
+        if unread := list(files):
             self.observer.warn(
-                f"{len(left):,} file(s) do not look like data and were not read, such as "
-                f"{left[0]}. Name them, or pass --format, to read them."
+                f"{len(unread):,} file(s) {why} and were not read, such as {unread[0]}. "
+                f"{fix} to read them."
             )
-        names = [item.path.removeprefix(self.given) for item in chosen if format != "files"]
+
+    def _warn_of_splits(self, chosen: list[Found]) -> None:
+        names = [item.path.removeprefix(self.given) for item in chosen]
         held_out = next(filter(_HELD_OUT.search, names), None)
         if held_out and any(map(_TRAIN.search, names)) and not self.options.split:
             self.observer.warn(
                 f"{self.given} holds training files and also {held_out.lstrip('/')}, and all are "
                 "read. Pass --split train, or name the files, to leave some out."
             )
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]
 
 
 def _size(path: str) -> int:

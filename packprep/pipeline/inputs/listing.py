@@ -12,12 +12,18 @@ from collections.abc import Iterator
 
 from packprep.formats.manifest import DOCUMENTS, MANIFEST
 from packprep.storage.paths import Location, Url, is_url
+from packprep.storage.urls import split_query
 
-# What archivers, editors and data tools leave behind, and what describes a corpus.
+# What archivers, editors and data tools leave behind
 _CLUTTER = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog)([-_.][a-z]{2,6})??(\.(md|txt|rst))"
-    r"|readme|licen[cs]e|copying|notice|changelog|dataset_infos?\.json"
-    r"|_success|_(common_)?metadata|thumbs\.db|desktop\.ini|~\$.*",
+    r"dataset_infos?\.json|_success|_(common_)?metadata|thumbs\.db|desktop\.ini|~\$.*",
+    re.IGNORECASE,
+)
+# A language or a licence may follow the name: LICENSE-MIT.txt, but not license_plates.txt.
+_NOTICE = re.compile(
+    r"(readme([-_.][a-z]{2,6})?|(licen[cs]e|copying|notice|changelog)"
+    r"([-_.]([a-z]{2}|mit|apache|bsd|[al]?gpl|mpl|isc|lesser|code|data|model))?)\.(md|txt|rst)"
+    r"|readme|licen[cs]e|copying|notice|changelog",
     re.IGNORECASE,
 )
 _CLUTTER_FOLDERS = ("__MACOSX", "__pycache__", "_temporary")
@@ -38,13 +44,18 @@ def is_clutter(name: str) -> bool:
     return _CLUTTER.fullmatch(name) is not None
 
 
+def is_notice(name: str) -> bool:
+    """A README, a licence or the like, which describes a corpus and is no part of it."""
+    return _NOTICE.fullmatch(name) is not None
+
+
 def is_built_name(name: str) -> bool:
     """One of a built dataset's files that could pass for data."""
     return name in (MANIFEST, DOCUMENTS) or (name.startswith("shard-") and name.endswith(".arrow"))
 
 
 def is_pattern(text: str) -> bool:
-    return any(mark in text for mark in "*?[")
+    return any(mark in split_query(text)[0] for mark in "*?[")
 
 
 def list_folder(folder: Location, output: str) -> list[str]:

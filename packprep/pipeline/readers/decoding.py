@@ -1,6 +1,6 @@
 r"""Bytes to text, for every reader. A file is cut into records as UTF-8, and each is decoded alone.
 
-    b"\xef\xbb\xbfcaf\xc3\xa9" -> "café"        b"caf\xe9" -> a bad record that advises --encoding
+    b"\xef\xbb\xbfcaf\xc3\xa9" -> "café"        b"caf\xe9" -> a bad record
 
 A byte order mark may start any record, since `cat` leaves one for each file. Elsewhere it is text.
 """
@@ -18,9 +18,14 @@ from packprep.pipeline.readers.endings import format_by_name
 _MARK = codecs.BOM_UTF8
 # Begins a pattern that finds records before they are decoded.
 RECORD_START = rb"(?:%b)*+" % _MARK
-_ARCHIVE = re.compile(rb"(?s)PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar[\0 ]")
+_ARCHIVE = re.compile(rb"(?s)PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar(  )?\0")
 _PEEK = 4096
 _NOT_TEXT = re.compile("[\x01-\x08\x0e-\x19\udfff]")
+# A lone zero, or a few that pad a field, is text. These are not: UTF-16 read as UTF-8, and the
+# zeros that a crash or an unfinished download leaves.
+_ZEROS = re.compile(r"(?m)(?:^|[^\0])\0[^\0]\0(?!\0)|\0{16}|^\0+\r?$")
+# The flag would garble every file that is already right.
+_ONLY_IF_ALL = "--encoding is for inputs that all have one encoding"
 
 # An error stays one, as invalid UTF-8, until `decode` refuses its record. Python's own handlers
 # lose the error, or raise on damaged UTF-16 and so take the later records with it.
@@ -34,6 +39,8 @@ class Binary(PackprepError):
 
 def codec_of(name: str, head: bytes, given: str | None) -> str:
     """A file's mark outranks `given`, which is --encoding. `head` is its start, decompressed."""
+    if _ARCHIVE.match(head):
+        raise Binary(f"{name}: an archive or a workbook. Unpack it, or save it as CSV.")
     found, usual = json.detect_encoding(head), given or "utf-8"
     if found == "utf-8-sig":
         return "utf-8"
@@ -52,13 +59,11 @@ def codec_of(name: str, head: bytes, given: str | None) -> str:
     text = _peek(head, found) if found.startswith("utf-16") else ""
     if "\0" not in text and not _NOT_TEXT.search(text) and re.search(r"[ \r\n]|^[\[{]", text):
         return found
-    if _ARCHIVE.match(head):
-        raise Binary(f"{name}: an archive or a workbook. Unpack it, or save it as CSV.")
     if format_by_name(name) in ("jsonl", "json") and re.match(rb"\s*[\[{][^\0]", head):
         return usual  # Its damaged records are bad records.
     raise Binary(
-        f"{name}: binary data in no format that packprep reads. If it is text, "
-        "name its encoding, as in --encoding utf-16-le or utf-16-be."
+        f"{name}: binary data in no format that packprep reads. If it is text, save it as UTF-8. "
+        f"{_ONLY_IF_ALL}, such as utf-16-le or utf-16-be."
     )
 
 
@@ -98,6 +103,17 @@ def decode(record: bytes | bytearray) -> str | Unreadable:
     if b"\xed\xa0" <= bad <= b"\xed\xbf":
         return Unreadable("a character is not valid in the file's encoding. Check --encoding.")
     return Unreadable(
-        f"byte 0x{bad[0]:02x} is not valid UTF-8. Save the file as UTF-8, or name its encoding, "
-        "as in --encoding cp1252."
+        f"byte 0x{bad[0]:02x} is not valid UTF-8. If this whole file has another encoding, "
+        f"convert it, as in `iconv -f cp1252 -t utf-8 OLD > NEW`. {_ONLY_IF_ALL}."
     )
+
+
+def decode_text(record: bytes | bytearray) -> str | Unreadable:
+    """For the formats in which no parser would notice binary data."""
+    text = decode(record)
+    if isinstance(text, str) and 0 in record and (_ZEROS.search(text) or _NOT_TEXT.search(text)):
+        return Unreadable(
+            "it holds zero bytes, as binary data, UTF-16 and the end of a damaged file do. "
+            "Remove that part, or convert it to the encoding that the file starts in."
+        )
+    return text

@@ -6,7 +6,7 @@ from typing import Any
 
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import Form, Parsed, Reader, Records, Span, choose_cut
-from packprep.pipeline.readers.decoding import RECORD_START, decode
+from packprep.pipeline.readers.decoding import RECORD_START, decode_text
 from packprep.pipeline.readers.streams import Stream, block_reader
 
 _BREAK = re.compile(rb"\n[ \t\r]*+\n")
@@ -15,7 +15,7 @@ _PARAGRAPH = re.compile(rb"(?m)^%b[ \t\r]*+[^\n]++(?:\n[ \t\r]*+[^\n]++)*+" % RE
 
 
 def _document(data: bytes | bytearray) -> Any:
-    text = decode(data)
+    text = decode_text(data)
     return {"text": text.replace("\r\n", "\n")} if isinstance(text, str) else text
 
 

@@ -1,0 +1,136 @@
+"""Each file of a folder is read once and as what it is, or else the user is told."""
+
+import gzip
+import io
+import tarfile
+
+import pytest
+
+import packprep
+from packprep import PackprepError
+from packprep.pipeline.readers.base import Unreadable
+from tests.building import TINY, expected_documents, read_documents, write_jsonl
+from tests.pipeline.readers.reading import COMPRESSORS, read, save, texts
+
+
+def build(given, out, **options):
+    return packprep.build(given, out, tokenizer=TINY, seq_len=64, **options)
+
+
+@pytest.mark.parametrize("pattern", ["", "/*.txt"])
+def test_only_notices_are_taken_for_notices_and_they_are_mentioned(tmp_path, caplog, pattern):
+    data = ["NOTICE_PERIOD.txt", "copying-files.txt", "license_plates.txt", "notice-period.txt"]
+    for name in (*data, "LICENSE-MIT.txt", "README_zh.txt", "notice.txt"):
+        save(tmp_path / name, name)
+    assert texts(f"{tmp_path}{pattern}") == data
+    assert "3 file(s) look like a README or a licence and were not read" in caplog.text
+    assert texts(tmp_path / "notice.txt") == ["notice.txt"]
+
+
+def test_what_usually_lies_beside_records_gets_no_warning(tmp_path, caplog):
+    write_jsonl(tmp_path / "a.jsonl", ["a"])
+    for name in ("README.md", "LICENSE", "_SUCCESS", "dataset_info.json"):
+        save(tmp_path / name, "no")
+    assert texts(tmp_path) == ["a"] and not caplog.text
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
+def test_an_archive_of_text_is_no_text(tmp_path, caplog, format):
+    entry, data = tarfile.TarInfo("a.py"), b"x = 1\n" * 2000
+    entry.size = len(data)
+    with tarfile.open(tmp_path / "old.tar.gz", "w:gz", format=format) as archive:
+        archive.addfile(entry, io.BytesIO(data))
+    # A tar file has "ustar" at this very place.
+    save(tmp_path / "a.md", spanish := "a" * 256 + "gustar  mucho")
+    assert texts(tmp_path) == [spanish] and "old.tar.gz" in caplog.text
+    with pytest.raises(PackprepError, match=r"old\.tar\.gz: an archive"):
+        texts(tmp_path / "old.tar.gz", format="lines")
+
+
+LINES = ["some words"] * 500
+TAILS = {
+    "zeros": bytes(4096),
+    "a few zeros": bytes(3),
+    "utf-16": "more\r\n\r\na\r\nlines\r\n".encode("utf-16"),
+    "utf-16-le": "more\nlines\n".encode("utf-16-le"),
+    "utf-16-be": "ещё\nстроки\n".encode("utf-16-be"),
+}
+
+
+@pytest.mark.parametrize("tail", TAILS)
+def test_a_tail_of_zeros_or_utf16_is_not_trained(tmp_path, tail):
+    data = ("\n\n".join(LINES) + "\n\n").encode() + TAILS[tail]
+    for format in ("lines", "paragraphs", "csv"):
+        got = texts(save(tmp_path / "a", b"text\n" * (format == "csv") + data), format=format)
+        assert got[:500] == LINES and {type(text) for text in got[500:]} == {Unreadable}
+    ((_, whole),) = read(save(tmp_path / "a.py", data))
+    assert isinstance(whole, Unreadable)
+
+
+def test_zeros_are_named_with_their_line(tmp_path):
+    path = save(tmp_path / "a.txt", ("\n".join(LINES) + "\ncut of").encode() + bytes(99))
+    with pytest.raises(PackprepError, match=r"a\.txt, line 501: it holds zero bytes"):
+        build(path, tmp_path / "out")
+
+
+def test_zeros_that_pad_fields_stay_text(tmp_path):
+    lines = [*LINES, "Ann\0\0\0,\0\0\0\0\0\0,Leeds\0"]
+    assert texts(save(tmp_path / "a.txt", "\n".join(lines))) == lines
+
+
+def test_raw_files_beside_a_built_dataset_are_mentioned(tmp_path, caplog):
+    folder = tmp_path / "in/built"
+    build([{"text": "old"}], folder)
+    save(folder / "README.md", "no")
+    build(folder, tmp_path / "quiet")
+    assert not caplog.text
+
+    new = write_jsonl(folder / "new.jsonl", ["new"])
+    write_jsonl(tmp_path / "in/a.jsonl", ["a"])
+    warning = f"1 file(s) lie in the folder of a finished dataset and were not read, such as {new}"
+    for given, expected in [(folder, ["old"]), (folder.parent, ["a"])]:
+        caplog.clear()
+        build(given, tmp_path / "out", overwrite=True)
+        assert read_documents(tmp_path / "out") == expected_documents(expected)
+        assert warning in caplog.text
+    build([folder, new], tmp_path / "both")
+    assert read_documents(tmp_path / "both") == expected_documents(["old", "new"])
+
+
+@pytest.mark.parametrize("pattern", ["", "/*"])
+@pytest.mark.parametrize("how", ["symlink", "hardlink", "folder", *COMPRESSORS])
+def test_the_same_data_under_two_names_is_read_once(tmp_path, caplog, how, pattern):
+    file = write_jsonl(tmp_path / "v1/b.jsonl", ["b"])
+    write_jsonl(tmp_path / "v1/c.jsonl", ["c"])
+    if how == "folder":
+        (copy := tmp_path / "v2").symlink_to(file.parent)
+    elif how in COMPRESSORS:
+        copy = save(tmp_path / "v1/b.jsonl.gz", COMPRESSORS[how](file.read_bytes()))
+    else:
+        getattr(copy := tmp_path / f"v1/{'a' if how == 'symlink' else 'd'}.jsonl", f"{how}_to")(
+            file
+        )
+    assert texts(f"{tmp_path}{pattern}") == ["b", "c"]
+    assert f"same data as another and were not read, such as {copy}" in caplog.text
+    assert f"(as {file})" in caplog.text
+
+    assert texts([file, copy])[:2] == ["b", "b"] and "packed more than once" in caplog.text
+
+
+def test_files_that_only_look_like_copies_are_all_read(tmp_path, caplog):
+    save(tmp_path / "a.txt", "same\n" * 20_000 + "new")
+    save(tmp_path / "a.txt.gz", gzip.compress(b"same\n" * 20_000 + b"old"))
+    for name in ("b.txt", "c.txt"):
+        save(tmp_path / name, "equal")
+    got = [text for text in texts(tmp_path, format="lines") if text != "same"]
+    assert got == ["new", "old", "equal", "equal"] and not caplog.text
+
+
+def test_the_advice_for_one_file_in_another_encoding_spares_the_others(tmp_path):
+    save(tmp_path / "in/a.txt", "naïve")
+    odd = save(tmp_path / "in/b.txt", "café".encode("cp1252"))
+    with pytest.raises(PackprepError, match=r"b\.txt, line 1: .*iconv -f cp1252 -t utf-8") as error:
+        build(tmp_path / "in", tmp_path / "out")
+    assert "--encoding is for inputs that all have one encoding" in str(error.value)
+    save(odd, odd.read_text("cp1252"))
+    assert texts(tmp_path / "in") == ["naïve", "café"]
