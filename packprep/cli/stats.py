@@ -4,14 +4,16 @@ import json
 import sys
 from argparse import ArgumentParser
 from dataclasses import asdict
-from pathlib import Path
 
 from packprep.cli.flags import add_dataset
 from packprep.cli.report import report
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.manifest import MANIFEST, Manifest, read_manifest
+from packprep.formats.manifest import Manifest, read_manifest
 from packprep.storage.paths import Location, as_location
+
+# Within the first bytes of every page
+_PAGE_MARK = b": packprep report</title>"
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -33,11 +35,13 @@ def run(*, dataset: str, as_json: bool = False, html: str | None = None) -> int:
 def _write_page(file: Location, folder: Location, manifest: Manifest) -> None:
     from packprep.cli.page import page
 
-    names = (MANIFEST, *(entry.name for entry in (*manifest.shards, *manifest.files)))
-    if _real(file) in (_real(folder / name) for name in names):
-        raise UsageError(f"{file} is a part of the dataset. Give --html another file name.")
     data = page(folder, manifest).encode()
     try:
+        if not _is_replaceable(file):
+            raise UsageError(
+                f"{file} is not a page that packprep wrote, so it will not be replaced. "
+                "Give --html another file name."
+            )
         file.write_bytes(data)
     except OSError as error:
         raise PackprepError(
@@ -46,5 +50,9 @@ def _write_page(file: Location, folder: Location, manifest: Manifest) -> None:
     print(printable(f"Wrote {file}."), file=sys.stderr)
 
 
-def _real(file: Location) -> Location:
-    return file.resolve() if isinstance(file, Path) else file
+def _is_replaceable(file: Location) -> bool:
+    if not file.is_file():
+        return True
+    with file.open("rb") as opened:
+        head = opened.read(1 << 16)
+    return not head or _PAGE_MARK in head

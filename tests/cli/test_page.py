@@ -157,7 +157,7 @@ def test_the_command(tmp_path, capsys):
     assert (tmp_path / "page.html").read_text(encoding="utf-8") == Parsed(out).text
 
     before = stored_bytes(out)
-    assert "a part of the dataset" in run(out, "--html", out / "manifest.json").stderr
+    assert "will not be replaced" in run(out, "--html", out / "manifest.json").stderr
     assert stored_bytes(out) == before
     assert "a folder that you can write" in run(out, "--html", tmp_path / "absent/page.html").stderr
 

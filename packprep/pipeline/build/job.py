@@ -9,7 +9,8 @@ from packprep.formats.manifest import TOKENIZER, Manifest
 from packprep.pipeline.accounting.ledger import document_counts
 from packprep.pipeline.accounting.notices import notices, why_no_rows
 from packprep.pipeline.accounting.statistics import summarise
-from packprep.pipeline.build.output import Output, claim_output
+from packprep.pipeline.build.claim import claim_output
+from packprep.pipeline.build.output import Output
 from packprep.pipeline.inputs.find import changed_input, find_inputs
 from packprep.pipeline.inputs.source import Found
 from packprep.pipeline.kinds.recipe import Recipe
@@ -20,7 +21,8 @@ from packprep.pipeline.stages.pack import fewest_rows, row_ledger
 from packprep.pipeline.stages.run import Request, Run, start_run
 from packprep.pipeline.stages.write import write_all
 from packprep.storage.checksum import FileInfo, checksum_of
-from packprep.storage.paths import Location, StorageError, write_whole
+from packprep.storage.faults import StorageError
+from packprep.storage.paths import Location, write_whole
 from packprep.version import __version__
 
 # Less input than this is quicker to encode again than to explain a leftover folder for.
@@ -30,7 +32,7 @@ _WORTH_RESUMING = 1 << 30
 def run_build(request: Request, folder: Location) -> Manifest:
     try:
         found = find_inputs(request.inputs, folder, request.options, request.observer)
-        with claim_output(folder) as output:
+        with claim_output(folder, request.settings.work_dir) as output:
             manifest = _build(request, found, output)
     except OSError as error:
         raise PackprepError(
@@ -47,6 +49,7 @@ def _build(request: Request, found: list[Found], output: Output) -> Manifest:
     with start_run(request, found, output.work, checksums=True) as run:
         if old and not request.settings.overwrite:
             _require_same(old, _asked_for(run), output.folder)
+            output.require_whole(old)
             request.observer.note(f"{output.folder} is already up to date. Nothing to do.")
             return old
         try:
@@ -150,7 +153,3 @@ def _require_same(old: Manifest, asked: dict[str, Any], folder: Location) -> Non
             f"{folder} already holds a dataset, which differs in its "
             f"{' and '.join(changed)}. Pass --overwrite to replace it, or use another folder."
         )
-    for file in (*old.shards, *old.files):
-        path = folder / file.name
-        if not path.is_file() or path.stat().st_size != file.bytes:
-            raise PackprepError(f"{path} is missing or cut. Pass --overwrite to build again.")

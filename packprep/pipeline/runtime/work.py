@@ -1,8 +1,9 @@
-"""The working files, in OUT/.packprep-work. Each folder has one owner, and is cleared as a whole.
+"""The working files. Each folder has one owner, and is cleared as a whole.
 
 input/                    copies of pipes, and pieces of large compressed files
 encode/, pack/, write/    a folder for each of that stage's tasks
 shared/                   what many tasks read, such as the tokenizer
+ready/                    finished files that were copied over from --work-dir
 drafts/                   what is unfinished or being deleted, and never read
 """
 
@@ -21,7 +22,8 @@ from packprep.storage.paths import Location, Url, write_whole
 from packprep.version import __version__
 
 INPUT, ENCODE, PACK, WRITE = "input", "encode", "pack", "write"
-SHARED, DRAFTS = "shared", "drafts"
+SHARED, READY, DRAFTS = "shared", "ready", "drafts"
+FOLDERS = (INPUT, ENCODE, PACK, WRITE, SHARED, READY, DRAFTS)
 # Written last into a folder, to say that all of it is there.
 RECEIPT = "receipt.json"
 _T = TypeVar("_T")
