@@ -6,9 +6,10 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import IO, Any
 
 from packprep.errors import PackprepError, UsageError
 from packprep.storage.faults import Fault, StorageError, diagnose, is_full_disk
+from packprep.storage.ranges import RangeReader
 from packprep.storage.urls import is_web, refuse_lookalikes, refuse_secrets, split_query
 
 # Seconds before each further try of a request that failed.
@@ -24,6 +26,8 @@ RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
 _URL = re.compile(r"([a-zA-Z][\w+.-]*)://")
 _WILDCARD = re.compile(r"[*?\[]")
 _READ_AHEAD = 4 << 20
+# Its client hangs if two threads use it at once.
+_SFTP, _SFTP_TURN = ("sftp://", "ssh://"), threading.Lock()
 
 
 @dataclass(frozen=True, order=True)
@@ -64,7 +68,7 @@ class Url:
             entries = self._call("ls", detail=False)
         except FileNotFoundError:  # An empty folder and an absent one are the same here.
             entries = []
-        own = self._system._strip_protocol(self.text).rstrip("/")
+        own = self._path.rstrip("/")
         names = {
             entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != own
         }
@@ -73,7 +77,7 @@ class Url:
     def files(self, glob: bool = False) -> list["Url"]:
         """Every file below this folder, or that this glob matches, spelled as this URL is."""
         base = Url(_WILDCARD.split(self.text)[0].rpartition("/")[0]) if glob else self
-        skipped = len(self._system._strip_protocol(base.text).rstrip("/"))
+        skipped = len(base._path.rstrip("/"))
         found = self._call("glob" if glob else "find", detail=True)
         return sorted(
             base / path[skipped:].lstrip("/")
@@ -103,14 +107,14 @@ class Url:
         return size is not None and (size < 2 or self._retry(probe))
 
     def write_bytes(self, data: bytes) -> None:
-        self._write(lambda system: system.pipe_file(self.text, data))
+        self._write(lambda system: system.pipe_file(self._path, data))
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         """For reading only."""
-        return io.BufferedReader(_RangeReader(self), _READ_AHEAD)
+        return io.BufferedReader(RangeReader(self.read_range, self.stat().st_size), _READ_AHEAD)
 
     def upload(self, file: Path) -> None:
-        self._write(lambda system: system.put_file(str(file), self.text))
+        self._write(lambda system: system.put_file(str(file), self._path))
 
     def download(self, file: Path) -> None:
         self._call("get_file", str(file))
@@ -128,7 +132,7 @@ class Url:
         # A bulk removal reads names as globs, and `run[1]` must not take `run1` with it.
         if files and not any(_WILDCARD.search(file.text) for file in files):
             with suppress(FileNotFoundError):
-                files[0]._retry(lambda system: system.rm([file.text for file in files]))
+                files[0]._retry(lambda system: system.rm([file._path for file in files]))
                 return
         for file in files:
             file.unlink(missing_ok=True)
@@ -144,6 +148,11 @@ class Url:
     def _origin(self) -> str:
         """The host or the bucket."""
         return "/".join(self.text.split("/")[:3])
+
+    @property
+    def _path(self) -> str:
+        """As the store's client names it. Not all of their methods take a whole URL."""
+        return str(self._system._strip_protocol(self.text))
 
     @property
     def _system(self) -> Any:
@@ -164,7 +173,7 @@ class Url:
 
     def _make_folder(self, system: Any) -> None:
         with suppress(FileExistsError):  # Another worker was quicker.
-            system.mkdir(self.text, create_parents=False)
+            system.mkdir(self._path, create_parents=False)
 
     def _kind(self) -> str | None:
         try:
@@ -173,13 +182,14 @@ class Url:
             return None
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self._retry(lambda system: getattr(system, method)(self.text, *args, **kwargs))
+        return self._retry(lambda system: getattr(system, method)(self._path, *args, **kwargs))
 
     def _retry(self, request: Callable[[Any], Any]) -> Any:
         filesystem = self._system
         for wait in (*RETRY_WAITS, None):
             try:
-                return request(filesystem)
+                with _SFTP_TURN if self.text.startswith(_SFTP) else nullcontext():
+                    return request(filesystem)
             except Exception as error:
                 if is_full_disk(error):
                     raise
@@ -243,9 +253,9 @@ def copy(source: Location, target: Location) -> None:
 
 def _copy_within(source: Url, target: Url, system: Any) -> None:
     try:
-        system.cp_file(source.text, target.text)
-    except NotImplementedError:  # SFTP and FTP have no request for it.
-        system.pipe_file(target.text, system.cat_file(source.text))
+        system.cp_file(source._path, target._path)
+    except NotImplementedError:  # SFTP has no request for it.
+        system.pipe_file(target._path, system.cat_file(source._path))
 
 
 def move(source: Location, target: Location) -> None:
@@ -280,35 +290,10 @@ def _filesystem(origin: str, pid: int) -> Any:
         fix = "Run: pip install s3fs" if protocol == "s3" else "Install its fsspec package."
         raise UsageError(f"{protocol}:// cannot be opened here ({error}). {fix}") from None
     try:
-        host = kind._get_kwargs_from_urls(origin)
-        return kind(use_listings_cache=False, skip_instance_cache=True, **host)
+        system = kind(skip_instance_cache=True, **kind._get_kwargs_from_urls(origin))
     except Exception as error:  # Each store's client has its own types.
         raise StorageError(
             f"{origin}: cannot connect ({type(error).__name__}). Check the address and credentials."
         ) from None
-
-
-class _RangeReader(io.RawIOBase):
-    """Each read is its own request, so that a dropped connection costs only a retry."""
-
-    def __init__(self, url: Url) -> None:
-        self._url, self._at, self._size = url, 0, int(url.stat().st_size)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = (0, self._at, self._size)[whence] + offset
-        return self._at
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self._size - self._at)) or b""
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._url.read_range(self._at, min(self._at + len(buffer), self._size))
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
+    system.dircache.use_listings_cache = False  # As a keyword, SFTP would pass it on to SSH.
+    return system

@@ -1,6 +1,9 @@
 """What holds wherever the files lie: on disk, in memory, in real folders, on the web or in S3."""
 
 import errno
+import shutil
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -135,21 +138,32 @@ def test_a_second_build_is_kept_out(store, tmp_path):
     assert store.contents("out") == {f"{WORK}/drafts/a": b""}
 
 
-def test_a_store_that_cannot_copy(store, tmp_path):
-    class NoCopies(LocalFileSystem):
+def test_a_store_that_is_like_sftp(store, tmp_path, monkeypatch):
+    """Its client takes no options, no whole URLs and one request at a time, and cannot copy."""
+    busy, overlaps = threading.Lock(), []
+
+    class Sftp(LocalFileSystem):
+        def __init__(self):
+            super().__init__()
+
         @classmethod
         def _strip_protocol(cls, path):
-            return super()._strip_protocol(str(path).removeprefix("nocopies://"))
+            return super()._strip_protocol(str(path).removeprefix("sftp://127.0.0.1"))
 
         def cp_file(self, *_):
+            overlaps.append(busy.locked())
+            with busy:
+                time.sleep(0.01)
             raise NotImplementedError
 
         def put_file(self, source, target):
-            self.pipe_file(target, Path(source).read_bytes())
+            shutil.copyfile(source, target)
 
-    fsspec.register_implementation("nocopies", NoCopies, clobber=True)
-    build_in_pieces(write_jsonl(tmp_path / "a.jsonl", TEXTS), Url(f"nocopies://{tmp_path}/out"))
+    monkeypatch.setattr(fsspec, "get_filesystem_class", lambda _: Sftp)
+    out = Url(f"sftp://127.0.0.1{tmp_path}/out")
+    build_in_pieces(write_jsonl(tmp_path / "a.jsonl", TEXTS), out)
     assert read_documents(tmp_path / "out") == expected_documents(TEXTS)
+    assert overlaps and not any(overlaps)
 
 
 def test_a_missing_bucket_is_not_made(bucket, tmp_path):
