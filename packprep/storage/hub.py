@@ -30,8 +30,7 @@ def download(repository: str, file: str, revision: str | None, kind: str = "mode
 def _explain(error: Exception, file: str, revision: str | None) -> StorageError | None:
     from huggingface_hub import constants, errors
 
-    response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    status = getattr(response, "status_code", None)
+    status = _status(error) or _status(error.__cause__)
     if isinstance(error, errors.RevisionNotFoundError):
         return StorageError(f"the repository has no revision {revision!r}. Check what follows @.")
     if isinstance(error, errors.HFValidationError):
@@ -56,3 +55,7 @@ def _explain(error: Exception, file: str, revision: str | None) -> StorageError 
     return StorageError(
         f"the Hub {cause} for {file}. Check the connection, and run the same command again."
     )
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
+from functools import partial
 
+import huggingface_hub
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants
 
 from packprep import PackprepError
 from packprep.pipeline.tokenizing.spec import load_spec
@@ -51,9 +53,8 @@ class Hub:
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with serve(stand_in := Hub()) as address:
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        download = partial(huggingface_hub.hf_hub_download, endpoint=address, token=False)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr("time.sleep", lambda _: None)  # Between the client's own tries
@@ -95,13 +96,13 @@ def test_a_file_that_cannot_be_fetched_is_not_absent(hub, file, status, cause):
 
 
 def test_an_offline_cache_that_another_program_filled(hub, monkeypatch, caplog):
-    hf_hub_download("owner/model", "tokenizer.json")
+    huggingface_hub.hf_hub_download("owner/model", "tokenizer.json")
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         with pytest.raises(PackprepError, match=r"cache lacks tokenizer_config\.json") as error:
             eos()
         assert eos(str(error.value).partition("--tokenizer ")[2]) == "<|endoftext|>"
-    hf_hub_download("owner/model", "tokenizer_config.json")
+    huggingface_hub.hf_hub_download("owner/model", "tokenizer_config.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert eos() == "<|im_end|>"
     assert "cannot say if owner/model has special_tokens_map.json" in caplog.text
