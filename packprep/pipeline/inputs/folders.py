@@ -13,7 +13,7 @@ from packprep.pipeline.inputs.listing import is_built_name, is_clutter, is_notic
 from packprep.pipeline.inputs.source import Found
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
-from packprep.pipeline.readers.endings import TEXT_FORMATS, format_by_name
+from packprep.pipeline.readers.endings import TEXT_FORMATS, format_by_name, plain_name
 from packprep.storage.paths import as_location
 
 # These are never a part of a project's source, so one of them makes a folder a corpus of records.
@@ -48,13 +48,13 @@ class Chooser:
     def choose(self, files: list[str], any_ending: bool) -> list[Found]:
         """`any_ending` is for a glob that spells the ending out."""
         members = list(self._members(files))
-        found = [item for item in members if not is_notice(_name(item.path))]
+        notices = {item.path for item in members if is_notice(_name(item.path))}
+        found = [item for item in members if item.path not in notices]
         chosen = found if any_ending else self._by_ending(found)
         # README.md beside a corpus of records is no news, but notice.txt may have been data.
         any_text = any_ending or any(item.format in TEXT_FORMATS for item in chosen)
-        notices = (item.path for item in members if is_notice(_name(item.path)))
         doubtful = (path for path in notices if any_text or format_by_name(path) == "lines")
-        self._warn_unread(doubtful, "look like a README or a licence")
+        self._warn_unread(sorted(doubtful), "look like a README or a licence")
         return self._without_copies(chosen)
 
     def _by_ending(self, found: list[Found]) -> list[Found]:
@@ -148,7 +148,14 @@ class Chooser:
             (f"{found[copy].path} (as {found[first].path})" for copy, first in copies.items()),
             "hold the same data as another",
         )
-        return [item for index, item in enumerate(found) if index not in copies]
+        kept = [item for index, item in enumerate(found) if index not in copies]
+        names = Counter(plain_name(item.path) for item in kept)
+        if twin := next((name for name, count in names.items() if count > 1), None):
+            self.observer.warn(
+                f"{twin} is there in two forms that differ, and both are read. "
+                "If one is an older copy, move it away."
+            )
+        return kept
 
     def _warn_unread(self, files: Iterable[str], why: str, fix: str = "Name them") -> None:
         if unread := list(files):

@@ -8,7 +8,7 @@ from itertools import compress, count
 from typing import Any
 
 from packprep.pipeline.readers.base import Parsed, Span
-from packprep.pipeline.readers.decoding import decode_text, not_blank
+from packprep.pipeline.readers.decoding import decode, decode_text, not_blank
 from packprep.pipeline.readers.json_records import parse_all
 from packprep.pipeline.readers.streams import HEAD_BYTES, Stream, block_reader, cut_lines, open_file
 
@@ -33,9 +33,11 @@ def _parse(parse_lines: Callable[[list[bytes]], list[Any]], stream: Stream, bloc
 
 
 def _parse_texts(lines: list[bytes]) -> list[Any]:
+    # Looking for zeros in each line would double the time that short lines take.
+    decoder = decode_text if 0 in b"".join(lines) else decode
     return [
         {"text": text.removesuffix("\n").removesuffix("\r")} if isinstance(text, str) else text
-        for text in map(decode_text, lines)
+        for text in map(decoder, lines)
     ]
 
 

@@ -123,7 +123,8 @@ def test_files_that_only_look_like_copies_are_all_read(tmp_path, caplog):
     for name in ("b.txt", "c.txt"):
         save(tmp_path / name, "equal")
     got = [text for text in texts(tmp_path, format="lines") if text != "same"]
-    assert got == ["new", "old", "equal", "equal"] and not caplog.text
+    assert got == ["new", "old", "equal", "equal"] and len(caplog.records) == 1
+    assert "a.txt is there in two forms that differ" in caplog.text
 
 
 def test_the_advice_for_one_file_in_another_encoding_spares_the_others(tmp_path):
