@@ -111,13 +111,12 @@ def test_a_dataset_is_reported_verified_and_shown(store, tmp_path, capsys):
 
 
 @writable
-@pytest.mark.parametrize("scratch", [False, True])
-def test_a_build_replaces_only_its_own_files_and_leaves_no_others(store, tmp_path, scratch):
+def test_a_build_replaces_only_its_own_files_and_leaves_no_others(store, tmp_path):
     source, out = write_jsonl(tmp_path / "a.jsonl", TEXTS[:9]), store.root / "new/out"
-    options = {"work_dir": tmp_path / "scratch" if scratch else None, "overwrite": True}
-    build_in_pieces(source, out, **options)
+    build_in_pieces(source, out)
+    assert not (out / WORK).exists()
     store.put("new/out/notes.txt", "mine")
-    build_in_pieces(source, out, seed=1, **options)
+    build_in_pieces(source, out, seed=1, overwrite=True, work_dir=tmp_path / "scratch")
     build_in_pieces(source, tmp_path / "clean", seed=1)
     expected = stored_bytes(tmp_path / "clean") | {"notes.txt": b"mine"}
     assert store.contents("new/out") == expected
@@ -126,7 +125,7 @@ def test_a_build_replaces_only_its_own_files_and_leaves_no_others(store, tmp_pat
     edited = expected["tokenizer.json"].replace(b"endoftext", b"endofTEXT")
     store.put("new/out/tokenizer.json", edited)
     with pytest.raises(PackprepError, match=r"tokenizer\.json has changed since it was built"):
-        build_in_pieces(source, out, **options)
+        build_in_pieces(source, out, overwrite=True)
     assert store.contents("new/out") == expected | {"tokenizer.json": edited}
 
 
