@@ -19,6 +19,7 @@ from typing import Any
 
 from packprep.errors import UsageError
 from packprep.formats.columns import RESERVED_NAMES
+from packprep.storage.paths import as_location
 
 # Offsets within a shard are 32-bit.
 MAX_SEQ_LEN = 2**30
@@ -102,6 +103,12 @@ def check_path(keyword: str, value: object, _: Any = None) -> str:
     if not text or any("\ud800" <= character <= "\udfff" for character in text):
         raise UsageError(f"{keyword} is {text!r}. Give a name that is UTF-8 and not empty.")
     return text
+
+
+def _check_folder(keyword: str, value: object, _: Any) -> Path:
+    if not isinstance(folder := as_location(check_path(keyword, value)), Path):
+        raise UsageError(f"{flag(keyword)} is a URL. Give a folder on a disk.")
+    return folder
 
 
 def _check_encoding(keyword: str, name: str, _: Any) -> str:
@@ -203,7 +210,7 @@ class Options(_Checked):
         "auto|jsonl|json|csv|tsv|raw-tsv|lines|paragraphs|files", "how files hold records"
     )
     encoding: str | None = _READING.option(
-        "NAME", "if not UTF-8 or UTF-16, such as cp1252", _check_encoding
+        "NAME", "of all inputs, if not UTF-8 or UTF-16, such as cp1252", _check_encoding
     )
     config: str | None = _READING.option("NAME", "a Hugging Face dataset's config")
     split: str | None = _READING.option("NAME", "its split (default: the only one, or train)")
@@ -281,7 +288,9 @@ class Settings(_Checked):
     """The other options: where the tokenizer and template are found, and how the work is run."""
 
     tokenizer: str | None = _MAIN.option(
-        "NAME_OR_PATH", "a Hub name, folder or tokenizer.json; not needed for token ids", check_path
+        "NAME_OR_PATH",
+        "a Hub NAME or NAME@REVISION, a folder or a tokenizer.json; not needed for token ids",
+        check_path,
     )
     workers: int | None = _RUNNING.number(
         None, 1, 4096, "local processes (default: one a core, at most one a GiB)"
@@ -292,6 +301,9 @@ class Settings(_Checked):
         "FILE", "a template in place of the tokenizer's", lambda _, path, __: Path(path)
     )
     scheduler: Any = _RUNNING.option("ADDRESS", "run on a Dask cluster")
+    work_dir: Path | None = _RUNNING.option(
+        "DIR", "a folder for the working files (default: inside OUT)", _check_folder
+    )
     overwrite: bool = _RUNNING.option(None, "replace the dataset in OUT", default=False)
 
 

@@ -37,16 +37,18 @@ class Forecast:
     def run(self) -> Comparison:
         request = self.request
         self._candidates(self.strategies or [request.options.strategy])  # Before any slow work.
+        work_dir = request.settings.work_dir or Path(tempfile.gettempdir())
         try:
-            with tempfile.TemporaryDirectory(prefix="packprep-plan-") as folder:
+            work_dir.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory("", "packprep-plan-", work_dir.absolute()) as folder:
                 found = find_inputs(request.inputs, Path(folder), request.options, request.observer)
                 # Checksums would read all of every file.
                 with start_run(request, found, Path(folder), checksums=False) as run:
                     return self._compare(run)
         except OSError as error:
             raise PackprepError(
-                f"{error.filename or tempfile.gettempdir()}: {error.strerror or error}. "
-                "Mend that and run again; TMPDIR says where working files go."
+                f"{error.filename or work_dir}: {error.strerror or error}. "
+                "Mend that and run again; --work-dir says where working files go."
             ) from error
 
     def _candidates(self, strategies: Sequence[str]) -> list[Options]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from packprep.pipeline.readers import limits
 from packprep.pipeline.readers.base import Form, Parsed, Unreadable, choose_cut
-from packprep.pipeline.readers.decoding import RECORD_START, decode
+from packprep.pipeline.readers.decoding import RECORD_START, decode_text
 from packprep.pipeline.readers.streams import Stream, block_reader
 
 # Spreadsheets stop at 16,384 columns.
@@ -47,7 +47,7 @@ def _cut(data: bytearray, size: int, form: Form) -> int:
 
 
 def parse_cells(row: bytes, form: Form) -> list[str] | Unreadable:
-    if isinstance(text := decode(row), Unreadable):
+    if isinstance(text := decode_text(row), Unreadable):
         return text
     text = text.removesuffix("\n").rstrip("\r")
     delimiter = form.delimiter or _NEVER

@@ -129,7 +129,7 @@ class _RemoteTask:
         if not isinstance(self.work, Url) and not self.work.is_dir():
             raise PackprepError(
                 f"A worker on {os.uname().nodename} cannot see {self.work.parent}. "
-                "Put the output on a file system that all machines share, or give a URL."
+                "Give --work-dir a folder that all machines share, or give a URL as the output."
             )
         for name, value in ONE_THREAD.items():
             os.environ.setdefault(name, value)
