@@ -5,8 +5,10 @@ import signal
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -129,4 +131,17 @@ def _no_forks():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fork", refuse)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _fastokens_loads_each_tokenizer_once():
+    """Loading one takes over half of a tiny build's time."""
+    from packprep.pipeline.tokenizing import fast
+
+    load = lru_cache(maxsize=6)(fast.fastokens.Tokenizer.from_json_str)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            fast, "fastokens", SimpleNamespace(Tokenizer=SimpleNamespace(from_json_str=load))
+        )
         yield

@@ -1,5 +1,6 @@
 """Helpers for all tests. They need only numpy, pyarrow and xxhash."""
 
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -31,6 +32,11 @@ def shared(name):
     if not (SHARED / name).exists():
         pytest.skip(f"real data not found: ../shared/data/{name}")
     return SHARED / name
+
+
+def sweep(cases, step):
+    """Every `step`th of many like cases, or all of them under THOROUGH=1."""
+    return cases[:: 1 if os.environ.get("THOROUGH") else step]
 
 
 def segment(ids, mask=None, doc=None, offset=0, desirable=None):

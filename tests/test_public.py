@@ -25,7 +25,8 @@ FUNCTIONS = {
         "train_on='assistant', chat_template=None, template_var=(), template_date='2026-01-01', "
         "eos_token=None, special_tokens='text', strategy='optimal', max_docs_per_row=None, "
         "align=1, on_bad_record='error', engine='auto', seed=0, workers=None, scheduler=None, "
-        "overwrite=False, keep_column=()"
+        "overwrite=False, keep_column=(), ignore_column=(), strict=False, "
+        "empty_thinking='train', work_dir=None"
     ),
     "check_model": "model, dataset, *, tokenizer=None, max_tokens=1024",
     "collate": "batches",

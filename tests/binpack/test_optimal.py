@@ -7,7 +7,7 @@ import pytest
 from packprep.binpack import search
 from packprep.binpack.pack import pack
 from tests.binpack.reference import REAL_TARGETS, assert_valid, random_case, read_lengths
-from tests.support import shared
+from tests.support import shared, sweep
 
 
 @pytest.mark.parametrize(
@@ -24,13 +24,13 @@ def test_real_lengths(name, capacity, max_items, bfd_rows, least_bound, most_row
 
 def test_published_optima_lie_between_the_bound_and_the_rows():
     lines = shared("lengths/bpplib.jsonl").read_text().splitlines()
-    rows = 0
-    for instance in map(json.loads, lines):
+    rows = optimum = 0
+    for instance in map(json.loads, sweep(lines, 5)):
         packing = pack(instance["items"], instance["capacity"])
         assert_valid(packing, instance["items"], instance["capacity"])
         assert packing.lower_bound <= instance["optimum"] <= packing.num_rows, instance["name"]
-        rows += packing.num_rows
-    assert len(lines) == 1615 and rows <= 127_000
+        rows, optimum = rows + packing.num_rows, optimum + instance["optimum"]
+    assert len(lines) == 1615 and rows <= 1.0024 * optimum
 
 
 def test_never_worse_than_bfd():

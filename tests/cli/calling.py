@@ -1,6 +1,7 @@
 """Runs commands in this process, which spares each test the imports."""
 
 import re
+from contextvars import copy_context
 from typing import NamedTuple
 
 from packprep.cli.main import command_parser, run
@@ -15,7 +16,7 @@ class Result(NamedTuple):
 def call(capsys, *arguments):
     capsys.readouterr()
     try:
-        status = run(list(map(str, arguments)))
+        status = copy_context().run(run, list(map(str, arguments)))
     except SystemExit as stop:
         status = stop.code
     return Result(status, *capsys.readouterr())

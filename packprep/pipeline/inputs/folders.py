@@ -110,7 +110,7 @@ class Chooser:
 
     def _whole_folder(self, folder: str, names: set[str]) -> list[Found] | None:
         if any(map(is_built_name, names)) and is_dataset(as_location(folder or ".")):
-            self.observer.warn(
+            self.observer.left_out(
                 f"{folder.rstrip('/')} is a built dataset, and was left out. Name it to repack it."
             )
             return []
@@ -159,7 +159,7 @@ class Chooser:
 
     def _warn_unread(self, files: Iterable[str], why: str, fix: str = "Name them") -> None:
         if unread := list(files):
-            self.observer.warn(
+            self.observer.left_out(
                 f"{len(unread):,} file(s) {why} and were not read, such as {unread[0]}. "
                 f"{fix} to read them."
             )

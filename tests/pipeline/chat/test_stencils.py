@@ -11,6 +11,7 @@ from packprep.pipeline.chat.blanks import FIRST_BLANK, Assumptions, Blanked, Pee
 from packprep.pipeline.chat.chats import Chats
 from packprep.pipeline.chat.stencils import Stencil, Stencils
 from tests.pipeline.chat import reference as ref
+from tests.support import sweep
 
 CUE = "{% if add_generation_prompt %}<assistant>{% endif %}"
 ROLES = [
@@ -149,7 +150,7 @@ def test_turns_found_by_rendering_prefixes_get_no_stencil(monkeypatch):
 
 
 def test_real_templates(monkeypatch):
-    names = ref.template_names()
+    names = sweep(ref.template_names(), 3)
     served = 0
     for name in names:
         samples = list(chats(random.Random(name), 40, BITS + MARKUP))

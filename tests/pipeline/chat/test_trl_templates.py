@@ -9,7 +9,7 @@ import pytest
 from packprep.pipeline.shapes.detect import detect
 from packprep.pipeline.shapes.parse import parse
 from tests.pipeline.chat import reference as ref
-from tests.support import shared
+from tests.support import shared, sweep
 
 NAMES = ref.template_names()
 
@@ -23,7 +23,7 @@ def test_at_least_95_percent_are_right_and_none_is_wrong():
     assert right >= 0.95 * (right + counts["refused"]) > 400
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, 3))
 def test_untidy_chats_are_right_or_refused(name):
     rng = random.Random(name)
     outcomes = [ref.judge_record(name, ref.random_chat(rng)) for _ in range(16)]

@@ -357,3 +357,10 @@ def test_an_unnamed_index_column_does_not_hide_the_header(built, tmp_path):
     (tmp_path / "a.csv").write_text(",type,said\n0,text,hello\n1,image,a cat\n")
     assert "Line 1 was taken as the header" in built(tmp_path / "a.csv").told[0]
     assert len(built(tmp_path / "a.csv", "--field text=said").texts) == 2
+
+
+def test_a_file_that_was_passed_over_is_a_loss(built, tmp_path):
+    write_jsonl(tmp_path / "in/a.jsonl", ["a"])
+    assert built(tmp_path / "in").clean
+    (tmp_path / "in/more.docx").write_bytes(b"PK")
+    assert "Nothing was lost" not in built(tmp_path / "in").summary
