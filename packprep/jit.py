@@ -5,10 +5,12 @@ Callers pass writable, contiguous arrays of fixed types: each kernel is then com
 """
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -19,11 +21,26 @@ Floats = NDArray[np.float64]
 Function = TypeVar("Function", bound=Callable)
 
 
+class _OptionalCache(FunctionCache):
+    """The cache only saves time, so a full disk or another user's file must not stop a build."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(*arguments)
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            super().save_overload(*arguments)
+        except OSError:
+            # The index is written first, and could now name an older version's code.
+            with suppress(OSError):
+                self.flush()
+
+
 def kernel(function: Function) -> Function:
-    try:
-        compiled = numba.njit(cache=True, nogil=True, error_model="numpy")(function)
-    except RuntimeError:  # Nowhere to write a cache, as in a read-only container.
-        compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # Nowhere to keep a cache, as in a read-only container.
+        compiled._cache = _OptionalCache(function)
     return cast(Function, compiled)
 
 
