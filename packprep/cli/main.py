@@ -5,13 +5,14 @@ them as keywords and returns the exit status. It imports heavy libraries only wh
 """
 
 import gc
-import os
 import sys
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter
 from collections.abc import Sequence
 from functools import partial
+from typing import NoReturn
 
 from packprep.cli import build, check, plan, show, stats, verify
+from packprep.cli.streams import OutputFailed, guard_streams
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
 from packprep.version import __version__
@@ -26,8 +27,13 @@ COMMANDS = {
 }
 
 
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def command_parser(name: str) -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog=f"packprep {name}",
         description=COMMANDS[name].__doc__,
         # A flag that is not given is not passed, so defaults are those of the Python functions.
@@ -41,7 +47,7 @@ def command_parser(name: str) -> ArgumentParser:
 
 
 def _root_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="packprep",
         description="Fast, exact sequence packing for LLM training.",
         epilog="For a command's flags, run: packprep COMMAND --help",
@@ -65,7 +71,7 @@ def run(arguments: Sequence[str]) -> int:
     flags = command_parser(name).parse_intermixed_args(rest)
     try:
         return COMMANDS[name].run(**vars(flags))
-    except PackprepError as error:
+    except (PackprepError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
@@ -75,14 +81,15 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     # Collecting during imports, and again on exit, would take a tenth of a short build.
     gc.set_threshold(100_000)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    guard_streams()
     try:
-        status = run(sys.argv[1:])
-        print(end="", flush=True)
-    except BrokenPipeError:
-        # As after `| head`. Python flushes again on exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        try:
+            status = run(sys.argv[1:])
+        finally:
+            sys.stdout.flush()
+    except OutputFailed as failure:
         status = 1
+        if not isinstance(failure.__cause__, BrokenPipeError):  # As after `| head`.
+            print(f"error: {failure}", file=sys.stderr)
     gc.freeze()
     sys.exit(status)

@@ -72,6 +72,34 @@ def test_a_closed_pipe_gives_no_traceback():
     assert (result.returncode, result.stderr) == (1, b"")
 
 
+def in_shell(redirection, *arguments):
+    command = [sys.executable, "-m", "packprep", *map(str, arguments)]
+    script = ["sh", "-c", f'exec "$@" {redirection}', "sh", *command]
+    return subprocess.run(script, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("words", ["stats out --json", "show out --row 0", "--help"])
+def test_results_that_cannot_be_written_give_one_message(words):
+    packprep.build("data.jsonl", "out", tokenizer=TINY, seq_len=64)
+    result = in_shell(">/dev/full", *words.split())
+    message = "error: standard output: No space left on device. Send it somewhere else.\n"
+    assert (result.returncode, result.stderr) == (1, message)
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_progress_that_cannot_be_written_changes_nothing(redirection):
+    result = in_shell(redirection, *BUILD)
+    assert result.returncode == 0 and "from 30 documents" in result.stdout
+    assert "Tokenizing" not in result.stdout
+    assert in_shell(redirection, "stats", "absent").returncode == 1
+
+
+@pytest.mark.parametrize("words", [["stats", "out"], []])
+def test_usage_errors_keep_text_as_text(capsys, words):
+    result = call(capsys, *words, "--a\x1b[2J\x07")
+    assert result.status == 2 and r"--a\x1b[2J\x07" in result.stderr and "\x1b" not in result.stderr
+
+
 def test_a_terminal_gets_bars():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "packprep", *map(str, BUILD)]
