@@ -11,3 +11,7 @@ class UsageError(PackprepError, ValueError):
 
 class RecordError(PackprepError):
     """One record is unusable. The message has the cause and fix; the pipeline adds the place."""
+
+
+class FatalRecord(PackprepError):
+    """A record that cannot be skipped. The arguments are its place in a batch and the cause."""

@@ -29,7 +29,7 @@ _TYPE_TESTS |= {"number", "integer", "float", "boolean", "true", "false"}
 # These pass their items on, or apply operators, other filters and other tests to them.
 _BLIND_TESTS = {"==", "!=", "eq", "ne", "equalto", "in"}
 _BLIND_FILTERS = {"default", "d", "list", "first", "last", "reverse", "items", "length", "count"}
-_BLIND_FILTERS |= {"select", "reject", "selectattr", "rejectattr", "map", "_bounded"}
+_BLIND_FILTERS |= {"select", "reject", "selectattr", "rejectattr", "map"}
 _TEXT_FILTERS: dict[str, Callable[..., Any]] = {
     "trim": Blanked.strip,
     "string": lambda text: text,
@@ -85,7 +85,7 @@ class BlankSandbox(Sandbox):
         return render
 
     def concat(self, pieces: Iterable[Any]) -> Any:
-        return self.assumptions.text(super().concat(map(outline_of, pieces)))
+        return self.assumptions.text("".join(map(outline_of, pieces)))
 
     @pass_eval_context
     def _join(self, context: EvalContext, items: Iterable[Any], between: Any = "") -> Any:

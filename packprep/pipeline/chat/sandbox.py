@@ -1,7 +1,7 @@
 """The Jinja environment of transformers, with a fixed date, limits and a few short cuts."""
 
 import datetime
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from types import BuiltinMethodType, CodeType
 from typing import Any, NoReturn
@@ -14,6 +14,7 @@ from jinja2.utils import Namespace
 
 from packprep.pipeline.chat.compiler import DICT_ATTRIBUTES, GenerationTag, MarkingGenerator
 from packprep.pipeline.chat.tojson import tojson
+from packprep.pipeline.runtime.confine import allow
 
 BASE_LIMIT = 1_000_000
 """Characters of output, and steps, that a template may always use."""
@@ -30,8 +31,12 @@ _HARMLESS = {
     dict: frozenset(("get", "items", "keys", "values")),
     LoopContext: frozenset(_LOOP_FACTS),
 }
-_SEQUENCES = (str, list, tuple)
 _own_attribute = object.__getattribute__
+
+
+def allow_render(size: int, steps: int = BASE_LIMIT) -> None:
+    """Steps and output can be counted. All else that a template does is held by these limits."""
+    allow(memory=(1 << 30) + 32 * size, seconds=4 + steps / 1e6)
 
 
 def _fail(message: str) -> NoReturn:
@@ -71,7 +76,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
     """Holds the limits of the render in progress, so one instance serves one thread."""
 
     code_generator_class = MarkingGenerator
-    intercepted_binops = frozenset(("*", "**"))
 
     def __init__(self, date: datetime.date) -> None:
         super().__init__(
@@ -79,7 +83,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         self.date = date
         midnight = datetime.datetime(date.year, date.month, date.day)
-        self.filters.update(tojson=tojson, _bounded=self.bounded)
+        self.filters.update(tojson=tojson)
         self.globals.update(
             raise_exception=_fail,
             strftime_now=lambda format: midnight.strftime(format),
@@ -99,37 +103,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """Sets the limits for one render of a chat of `size` bytes."""
         self.limit = BASE_LIMIT + GROWTH_LIMIT * size
         # Some templates look through all messages at each message.
-        self.steps = repeat(False, self.limit + 4 * messages * messages)
+        steps = self.limit + 4 * messages * messages
+        self.steps = repeat(False, steps)
+        allow_render(size, steps)
 
     def out_of_steps(self) -> NoReturn:
         _fail(f"it was still looping after {self.limit:,} steps")
 
     def too_long(self) -> NoReturn:
         _fail(f"its output passed the limit of {self.limit:,} characters")
-
-    def bounded(self, value: Any) -> Any:
-        if isinstance(value, _SEQUENCES) and len(value) > self.limit:
-            self.too_long()
-        return value
-
-    def concat(self, pieces: Iterable[str]) -> str:
-        pieces = list(pieces)
-        if sum(map(len, pieces)) > self.limit:
-            self.too_long()
-        return "".join(pieces)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        for value, times in ((left, right), (right, left))[: 1 if operator == "**" else 2]:
-            if isinstance(times, int):
-                if isinstance(value, _SEQUENCES):
-                    size = len(value) * times
-                elif isinstance(value, int):
-                    size = value.bit_length() * (times if operator == "**" else 1)
-                else:
-                    continue
-                if size > self.limit:
-                    self.too_long()
-        return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -154,7 +136,5 @@ class Sandbox(ImmutableSandboxedEnvironment):
             kwargs.pop("_block_vars", None)
             if kind is not Macro:
                 return _Namespace(*args, **kwargs)
-            for value in (*args, *kwargs.values()):
-                self.bounded(value)
             return function(context.eval_ctx, *args, **kwargs)
         return super().call(context, function, *args, **kwargs)

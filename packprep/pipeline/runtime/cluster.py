@@ -13,7 +13,7 @@ from typing import Any
 
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.progress.observer import Advance, Observer
-from packprep.pipeline.runtime.pool import ONE_THREAD
+from packprep.pipeline.runtime.process import ONE_THREAD
 from packprep.pipeline.runtime.tasks import Receipt, Task, WorkerDied, perform
 from packprep.storage.paths import Location, Url
 from packprep.version import __version__

@@ -1,4 +1,4 @@
-"""The worker's side of the pool."""
+"""What a worker process does."""
 
 import os
 import sys
@@ -8,19 +8,20 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 
-from packprep.pipeline.runtime.tasks import perform
+from packprep.pipeline.runtime.confine import become_worker
 
 
 def serve() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    become_worker()
     connection = Connection(int(sys.argv[1]))
     for module in sys.argv[2:]:
         import_module(module)
     with suppress(EOFError, ConnectionError):
         while True:
-            task, work = connection.recv()
+            function = connection.recv()
             try:
-                connection.send(perform(task, work, connection.send))
+                connection.send(function(connection.send))
             except Exception as error:
                 error.add_note(f"In a worker:\n{traceback.format_exc()}")
                 connection.send(error)

@@ -1,0 +1,40 @@
+"""Renders a batch of examples. A template is a program, so chats are rendered `confined`."""
+
+from collections.abc import Callable
+
+from packprep.errors import FatalRecord, RecordError
+from packprep.pipeline.chat.rendered import Rendered
+from packprep.pipeline.chat.renderer import Renderer
+from packprep.pipeline.chat.sandbox import allow_render
+from packprep.pipeline.runtime.confine import OutOfTime
+from packprep.pipeline.runtime.tasks import keep
+from packprep.pipeline.shapes.example import Chat, Example
+
+# Filling in this many stencils takes far less than the time of one render.
+_RUN = 1024
+
+
+def render_all(
+    examples: dict[int, Example], key: str, make: Callable[[], Renderer]
+) -> dict[int, list[Rendered] | str]:
+    """Each example's sides, or why it is a bad record. `key` stands for what `make` gives."""
+    renderer, results = keep("renderer", key, make), dict[int, list[Rendered] | str]()
+    chats = [side for e in examples.values() for side in e.sides if isinstance(side, Chat)]
+    size = sum([len(message.get("content") or "") for chat in chats for message in chat.messages])
+    for index, example in examples.items():
+        try:
+            if len(results) % _RUN == 0:
+                allow_render(size)
+            results[index] = renderer.render(example)
+        except RecordError as error:
+            results[index] = str(error)
+        except (MemoryError, OutOfTime) as error:
+            results.clear()
+            # What is too slow here may not be elsewhere, so skipping would not give equal bytes.
+            raise FatalRecord(
+                index,
+                "the chat template passed its limit of "
+                f"{'time' if isinstance(error, OutOfTime) else 'memory'}. "
+                "Correct it, or pass another with --chat-template FILE.",
+            ) from None
+    return results

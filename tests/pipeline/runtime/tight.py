@@ -1,0 +1,6 @@
+"""Imported by a worker, this makes the limits of a render quicker to reach."""
+
+from packprep.pipeline.chat import sandbox
+from packprep.pipeline.runtime.confine import allow
+
+sandbox.allow = lambda memory, seconds: allow(memory // 16, seconds / 16)
