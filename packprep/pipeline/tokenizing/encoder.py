@@ -7,6 +7,7 @@ from packprep.pipeline.tokenizing.engine import CheckedEngine, Engine
 from packprep.pipeline.tokenizing.fast import FastEngine
 from packprep.pipeline.tokenizing.reference import Reference
 from packprep.pipeline.tokenizing.tokens import Tokens
+from packprep.pipeline.tokenizing.words import LONGEST_WORD, has_huge_word
 
 
 class Encoder:
@@ -30,6 +31,10 @@ class Encoder:
     def token_bytes(self) -> np.ndarray | None:
         """How many bytes of text each id stands for, where that gives the tokens' offsets."""
         return self._bytes.token_bytes if self._bytes else None
+
+    def refuses(self, text: str) -> bool:
+        """Whether it holds a huge word. The answer is the same for every engine."""
+        return len(text) > LONGEST_WORD and has_huge_word(text, self.reference.is_bpe)
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         if self._fast is None:

@@ -62,10 +62,6 @@ class PieceEngine:
         if self._family == "unigram":
             model = Unigram(self._reference.tokenizer(parse))
             slow = _diverting(model.encode, has_added, slow)
-        if self._family == "digits":
-            # fastokens takes 35 bytes a character of one word; the reference works in windows.
-            windowed = partial(self._reference.encode, parse=parse)
-            slow = _diverting(slow, lambda text: len(text) > 4 * WINDOW, windowed)
         if self._family == "wordpiece":
             slow = _shortening(slow, self._longest_word + 1, has_added)
         return PieceTable(self._cuts, slow).encode

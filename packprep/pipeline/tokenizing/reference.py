@@ -40,6 +40,7 @@ class Reference:
         self._plain.post_processor = None
         if getattr(self._plain.model, "dropout", None):
             self._plain.model.dropout = None  # Random ids cannot be the same in every build.
+        self.is_bpe = type(self._plain.model).__name__ == "BPE"
         self.added: dict[int, AddedToken] = self._plain.get_added_tokens_decoder()
         self.controls = Controls(t.content for t in self.added.values() if t.special)
         self._strippers = [i for i, t in self.added.items() if t.lstrip or t.rstrip]

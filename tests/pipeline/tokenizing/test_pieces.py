@@ -1,7 +1,6 @@
 import json
 import random
 from functools import cache, partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -241,18 +240,6 @@ def test_the_table_is_sound_after_an_error():
     with pytest.raises(ValueError, match="invalid literal"):
         table.encode(["1 2 x"])
     assert table.encode(["1 2"]).ids.tolist() == list(b"1 2")
-
-
-def test_a_huge_word_never_reaches_fastokens(monkeypatch):
-    monkeypatch.setattr(pieces, "WINDOW", 10)
-    spec = json.dumps(pair_tokenizer(allowlist.PRE_TOKENIZERS["smollm2"]))
-    reference, seen, text = Reference("test", spec), [], ["x " + "ab" * 50 + " y"]
-    slow = SimpleNamespace(
-        encode=lambda new, parse: seen.extend(new) or reference.encode(new, parse)
-    )
-    tokens = pieces.PieceEngine("digits", spec, reference, slow).encode(text, False)
-    assert tokens.ids.tolist() == reference.encode(text, False).ids.tolist()
-    assert "".join(seen) == "x y"
 
 
 def test_a_merge_with_an_empty_side():
