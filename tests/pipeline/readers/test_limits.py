@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,6 +13,7 @@ import zstandard
 
 from packprep import PackprepError
 from packprep.pipeline.readers import READERS, limits
+from packprep.pipeline.readers.base import Span
 from tests.pipeline.readers.reading import chunks_of, read, save, texts
 from tests.support import ROOT
 
@@ -75,6 +78,43 @@ def test_the_nesting_limit_is_exact(tmp_path):
     nested = [json.loads("[" * n + "]" * n) for n in (limits.JSON_DEPTH - 1, limits.JSON_DEPTH)]
     path = save(tmp_path / "a.json", json.dumps([{"text": "a", "x": x} for x in nested]))
     assert texts(path) == ["a", limits.TOO_DEEP]
+
+
+def test_parquet_rows_are_refused_before_they_are_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "RECORD_BYTES", 1000)
+    table = pa.table({"text": ["a", "b", "c" * 2500, "d", "e"], "other": [*"abcd", "e" * 9000]})
+    path = tmp_path / "a.parquet"
+    pq.write_table(table, path, row_group_size=2, write_statistics=False)
+    span = Span(path=str(path), format="parquet", start=1, stop=2, bytes=1)
+    with monkeypatch.context() as patch:
+        patch.delattr(pq.ParquetFile, "iter_batches")
+        with pytest.raises(PackprepError, match=r"a\.parquet: one of rows 3 to 4 is too large"):
+            list(READERS["parquet"].read(span, ["text"], MB))
+    (last,) = READERS["parquet"].read(replace(span, start=2, stop=3), ["text"], MB)
+    assert last.values == [{"text": "e"}]
+
+
+def write_lists(path, lengths, item):
+    offsets = pa.array(np.cumsum([0, *lengths]), pa.int32())
+    items = pa.DictionaryArray.from_arrays(np.zeros(sum(lengths), np.int8), [item])
+    lists = pa.ListArray.from_arrays(offsets, items)
+    pq.write_table(pa.table({"input_ids": lists}), path, store_schema=False)
+    return path
+
+
+def test_many_long_lists_are_read_under_a_cap(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "RECORD_BYTES", 16 * MB)
+    lengths = list(range(2000, 3000))
+    rows = read(write_lists(tmp_path / "a.parquet", lengths, 7), role="input_ids")
+    assert [len(ids) for _, ids in rows] == lengths
+
+
+def test_one_endless_list_among_short_ones_meets_that_cap(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "RECORD_BYTES", MB)
+    path = write_lists(tmp_path / "a.parquet", [2] * 99 + [200_000], "a" * 10_000)
+    span = Span(path=str(path), format="parquet", start=0, stop=1, bytes=1)
+    with pytest.raises(PackprepError, match=r"a\.parquet: one of rows 1 to 100 is too large"):
+        list(READERS["parquet"].read(span, None, MB))
 
 
 def test_a_parquet_column_of_over_2_gb_comes_in_bounded_batches(tmp_path):
