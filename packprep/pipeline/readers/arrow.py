@@ -32,6 +32,8 @@ def _open(span: Span) -> Iterator[Iterator[Any]]:
 
 
 def _steps(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Iterator[Any]:
+    import pyarrow as pa
+
     with _open(span) as batches:
         passed = 0
         for batch in batches:
@@ -43,13 +45,32 @@ def _steps(span: Span, columns: Sequence[str] | None, batch_bytes: int) -> Itera
             batch = batch.select(list(map(names.index, wanted_names(names, columns))))
             rows = batch_bytes * len(batch) // max(1, batch.get_total_buffer_size())
             rows, stop = min(max(rows, 1), _MOST_ROWS), min(passed, span.stop) - first
+            plain = pa.schema(map(_without_views, batch.schema))
             for start in range(max(span.start - first, 0), stop, rows):
                 step = batch.slice(start, min(rows, stop - start))
                 for column in step.columns:
                     _check(column)
-                yield step
+                yield step if plain == step.schema else step.cast(plain)
             if passed >= span.stop:
                 return
+
+
+def _without_views(field: Any) -> Any:
+    """Polars writes strings as views. A slice of those holds the text of all rows."""
+    import pyarrow as pa
+
+    kind = field.type
+    if "_view" not in str(kind):
+        return field
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct(map(_without_views, kind)))
+    if is_list(kind):
+        return field.with_type(pa.large_list(_without_views(kind.value_field)))
+    if pa.types.is_dictionary(kind):
+        values = _without_views(field.with_type(kind.value_type)).type
+        return field.with_type(pa.dictionary(kind.index_type, values))
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return field.with_type(plain.get(kind, kind))
 
 
 def _check(column: Any) -> None:
@@ -67,9 +88,12 @@ def _check(column: Any) -> None:
             _check(column.field(index))
     else:
         # Invalid UTF-8 spoils only its own row.
-        as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
-        is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-        (column.view(as_bytes[column.type]) if is_text else column).validate(full=True)
+        as_bytes = {
+            "string": pa.binary(),
+            "large_string": pa.large_binary(),
+            "string_view": pa.binary_view(),
+        }.get(str(column.type))
+        (column.view(as_bytes) if as_bytes else column).validate(full=True)
 
 
 def _split(span: Span, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
