@@ -5,6 +5,7 @@
     python benchmarks/scale.py groups          rows in groups against rows packed at once
     python benchmarks/scale.py billion         planning a billion lengths
     python benchmarks/scale.py open            opening 10,000 shards
+    python benchmarks/scale.py shards          loading from 200 to 200,000 shards
 
 `groups` and `billion` read ../shared/data/lengths.
 """
@@ -14,6 +15,7 @@ import json
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,8 @@ from measure import folder_bytes, print_table, run
 
 import packprep
 from packprep.formats.columns import COLUMNS
+from packprep.formats.manifest import MANIFEST, ROW_COUNTS, read_manifest, shard_name
+from packprep.formats.row_counts import write_row_counts
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.runtime.pool import Pool, default_workers
@@ -158,8 +162,40 @@ def open_many(args, scratch):
     print(f"opened 10,000 shards and read a batch in {time.perf_counter() - start:.2f} s")
 
 
+def repeat_shard(source, folder, count):
+    """A dataset of `count` links to one shard, so that any size fits on the disk and in memory."""
+    folder.mkdir()
+    manifest = read_manifest(source)
+    (info,) = manifest.shards
+    copies = [replace(info, name=shard_name(number)) for number in range(count)]
+    for copy in copies:
+        (folder / copy.name).symlink_to(source / info.name)
+    write_row_counts(folder / ROW_COUNTS, [np.load(source / ROW_COUNTS)] * count, info.rows * count)
+    (folder / MANIFEST).write_text(replace(manifest, shards=copies).to_json())
+    return folder
+
+
+def shards(args, scratch):
+    sys.path.insert(0, str(ROOT))
+    from tests.support import write_dataset
+
+    dataset, loader = packprep.PackedArrowDataset, packprep.PackedLoader  # Imports torch.
+    source = write_dataset(scratch / "one", [[np.arange(1024)] * 4] * 20, 4096)
+
+    def row(count):
+        folder = repeat_shard(source, scratch / str(count), count)
+        start = time.process_time()
+        rows = 8 * sum(1 for _ in loader(dataset(folder), rows_per_batch=8))
+        seconds = time.process_time() - start
+        return [f"{count:,}", f"{rows:,}", f"{seconds:.2f}", f"{seconds / rows * 1e6:.0f}"]
+
+    header = ["shards", "rows read", "CPU seconds", "microseconds a row"]
+    print_table(header, map(row, (200, 2_000, 20_000, 200_000)))
+
+
 if __name__ == "__main__":
-    benchmarks = {f.__name__: f for f in (large, tiny, groups, billion)} | {"open": open_many}
+    benchmarks = {f.__name__: f for f in (large, tiny, groups, billion, shards)}
+    benchmarks["open"] = open_many
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -82,6 +82,6 @@ def _or_default(column: Column, table: dict[str, Any], run: slice) -> np.ndarray
 
 def _damaged(shard: Shard, row: int) -> PackprepError:
     return PackprepError(
-        f"{shard.path}: the boundaries of its row {row:,} are damaged. "
+        f"{shard.path}: the boundaries of its row {shard.first_row + row:,} are damaged. "
         "Copy the shard again, or build the dataset again."
     )

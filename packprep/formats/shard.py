@@ -1,6 +1,6 @@
 """A shard: rows in an Arrow IPC stream of one record batch, seen as flat arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -16,21 +16,26 @@ from packprep.formats.row_counts import ROW_DTYPE
 from packprep.formats.segments import Segments, starts_of, take
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Shard:
     """Row r holds tokens `token_offsets[r]:token_offsets[r + 1]`, and likewise segments."""
 
     path: Path
+    # Where the file starts in memory, and which of its rows is row 0 here
+    address: int = 0
+    first_row: int = 0
     token_count: int
     segment_count: int
     # Of int32. A memoryview gives single values quicker than an array does.
-    token_offsets: memoryview
-    segment_offsets: memoryview
+    token_offsets: Sequence[int]
+    segment_offsets: Sequence[int]
     # Each row's own 0 and segment ends, so row r starts at `segment_offsets[r] + r`.
     cu_seqlens: memoryview
     # Each column's values, which a slice gives as an array.
     per_token: dict[str, Any]
     per_segment: dict[str, Any]
+    # For a reader that keeps the shard mapped to call before each use
+    require_unchanged: Callable[[], None] = lambda: None
 
     def take(self, indexes: np.ndarray) -> Segments:
         """Copies these segments, in time that does not depend on the others."""
@@ -40,11 +45,12 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class _Bits:
+class Bits:
     """Booleans as Arrow keeps them, eight to a byte."""
 
     packed: np.ndarray
     count: int
+    dtype = np.dtype(np.bool_)
 
     def __len__(self) -> int:
         return self.count
@@ -80,7 +86,8 @@ def read_shard(folder: Path, info: ShardInfo, columns: Sequence[Column]) -> Shar
         with pa.memory_map(str(path)) as file:
             if file.size() != info.bytes:
                 raise ValueError(f"it has {file.size():,} bytes, not {info.bytes:,}")
-            batch = pa.ipc.open_stream(file).read_next_batch()
+            whole = file.read_buffer()
+        batch = pa.ipc.open_stream(whole).read_next_batch()
         batch.validate()
         if batch.num_rows != info.rows:
             raise ValueError(f"it has {batch.num_rows:,} rows, not {info.rows:,}")
@@ -92,6 +99,7 @@ def read_shard(folder: Path, info: ShardInfo, columns: Sequence[Column]) -> Shar
             raise ValueError("its columns differ in length")
         return Shard(
             path=path,
+            address=whole.address,
             token_count=len(tables["token"][INPUT_IDS.name]),
             segment_count=len(tables["segment"][DOC_IDS.name]),
             token_offsets=_view(batch[INPUT_IDS.name].offsets).data,
@@ -101,10 +109,14 @@ def read_shard(folder: Path, info: ShardInfo, columns: Sequence[Column]) -> Shar
             per_segment=tables["segment"],
         )
     except (OSError, ValueError, KeyError, StopIteration, pa.ArrowException) as error:
-        cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
-        raise PackprepError(
-            f"{path}: the shard is {cause}. Copy it again, or build the dataset again."
-        ) from error
+        raise unreadable_shard(path, error) from error
+
+
+def unreadable_shard(path: Path, error: Exception) -> PackprepError:
+    cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
+    return PackprepError(
+        f"{path}: the shard is {cause}. Copy it again, or build the dataset again."
+    )
 
 
 def count_rows(segments: Segments, row_offsets: np.ndarray) -> np.ndarray:
@@ -140,5 +152,5 @@ def _lists(offsets: np.ndarray, values: np.ndarray) -> pa.Array:
 def _view(array: pa.Array) -> Any:
     data, kind = array.buffers()[1], str(array.type)
     if kind == "bool":
-        return _Bits(np.frombuffer(data, np.uint8), len(array))
+        return Bits(np.frombuffer(data, np.uint8), len(array))
     return np.frombuffer(data, "float32" if kind == "float" else kind, len(array))

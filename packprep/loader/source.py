@@ -54,7 +54,7 @@ class RowSource(ABC):
 
     @abstractmethod
     def find_row(self, row_id: int) -> tuple[Shard, int]:
-        """The row's shard, mapped, and its number there."""
+        """A shard that holds the row, and its number there."""
 
     @abstractmethod
     def prefetch(self, row_ids: np.ndarray) -> None:
@@ -67,4 +67,6 @@ class RowSource(ABC):
     def read_rows(self, *batches: list[int]) -> list[Segments]:
         """For each list of row ids, a copy of those rows end to end."""
         rows = [self.find_row(row_id) for row_ids in batches for row_id in row_ids]
+        for shard in {shard for shard, _ in rows}:
+            shard.require_unchanged()
         return copy_rows(rows, self.layout.columns, self.layout.seq_len, list(map(len, batches)))

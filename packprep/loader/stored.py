@@ -2,23 +2,30 @@
 
 import warnings
 from bisect import bisect_right
+from collections import OrderedDict
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from packprep.errors import PackprepError
-from packprep.formats.manifest import MANIFEST, TOKENIZER, read_manifest
+from packprep.formats.manifest import ROW_COUNTS, TOKENIZER, read_manifest
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.shard import Shard, read_shard
+from packprep.formats.unmapped import UnmappedShard
 from packprep.loader.cache import ShardCache
 from packprep.loader.order import WindowedPass, shuffled
 from packprep.loader.source import RowLayout, RowSource
+from packprep.loader.watch import Watch
 from packprep.storage.paths import Location, Url
 
-# A mapping holds no descriptor, but Linux allows a process only 65,530 mappings.
-MAX_MAPPED_SHARDS = 1024
+# For all datasets of a process together. A mapping holds no descriptor, but Linux allows only
+# 65,530 of them, and their page tables take up to a 500th of what is mapped.
+MAX_MAPPED_SHARDS, MAX_MAPPED_BYTES = 32_768, 128 << 30
+_in_use: "WeakValueDictionary[int, StoredRows]" = WeakValueDictionary()
 
 
 class StoredRows(RowSource):
@@ -41,19 +48,22 @@ class StoredRows(RowSource):
             labelled=manifest.labelled,
             kept=manifest.kept_columns,
         )
-        self._cache = None
-        if isinstance(self.path, Url):
-            largest = max(shard.bytes for shard in manifest.shards)
-            self._cache = ShardCache(self.path, cache_dir, cache_bytes, largest)
+        self._largest = max(shard.bytes for shard in manifest.shards)
+        self._cache = self._watch = None
+        if isinstance(self.path, Url):  # Every download is held to its checksum.
+            self._cache = ShardCache(self.path, cache_dir, cache_bytes, self._largest)
+        else:
+            self._watch = Watch(self.path, manifest)
         self._reset()
 
     def _reset(self) -> None:
-        self._mapped: dict[int, Shard] = {}
-        self._last_opened = -1
-        self._stamp: tuple[int, int] | None = None
+        self._mapped: OrderedDict[int, Shard] = OrderedDict()
+        self._unmapped: dict[int, UnmappedShard] = {}
+        self._last_opened = self._last_missed = -1
         self._counts = RowCounts(self.path, len(self))
         self._passes: dict[tuple[int, ...], WindowedPass] = {}
         self._prefetched: tuple[int, ...] = ()
+        _in_use[id(self)] = self
 
     def __len__(self) -> int:
         return self.stored_rows
@@ -105,45 +115,49 @@ class StoredRows(RowSource):
 
     def row_counts(self, row_ids: np.ndarray) -> np.ndarray:
         counts = self._counts.take(row_ids)
-        self._require_unchanged()
+        if self._watch:
+            self._watch.require_same_dataset()
+            for info in self.manifest.files:
+                if info.name == ROW_COUNTS:
+                    self._watch.require_same_file(str(self.path / ROW_COUNTS), info)
         return counts
-
-    def _require_unchanged(self) -> None:
-        """Files are opened late and by name, so a rebuild would slip in other rows."""
-        if isinstance(self.path, Url):
-            return  # Every download is held to its checksum.
-        file = self.path / MANIFEST
-        try:
-            status = file.stat()
-            stamp = status.st_ino, status.st_mtime_ns
-        except (FileNotFoundError, NotADirectoryError):
-            stamp = None
-        if stamp is None or stamp != self._stamp:
-            if stamp is None or read_manifest(self.path).shards != self.manifest.shards:
-                raise PackprepError(
-                    f"{self.path} was rebuilt or removed while in use. Open it again."
-                )
-            self._stamp = stamp
 
     def find_row(self, row_id: int) -> tuple[Shard, int]:
         number = bisect_right(self._first_rows, row_id) - 1
-        return self._mapped.get(number) or self._map(number), row_id - self._first_rows[number]
+        row = row_id - self._first_rows[number]
+        if shard := self._mapped.get(number):
+            return shard, row
+        # A shard is worth mapping again only for a reader that stays in it.
+        stays, self._last_missed = self._window or number == self._last_missed, number
+        if number in self._unmapped and not stays:
+            return self._unmapped[number].read_row(row), 0
+        return self._map(number), row
 
     def _map(self, number: int) -> Shard:
         shard = self._open(number)
-        for oldest in list(self._mapped)[: max(0, len(self._mapped) + 1 - MAX_MAPPED_SHARDS)]:
-            self._mapped.pop(oldest, None)
+        _make_room()
         self._mapped[number] = shard
         return shard
+
+    def _unmap_oldest(self) -> None:
+        number, shard = self._mapped.popitem(last=False)
+        if self._watch:  # A cache's file may go at any time.
+            self._unmapped[number] = UnmappedShard(shard)
 
     def _open(self, number: int) -> Shard:
         shards, cache = self.manifest.shards, self._cache
         if cache is None:
-            self._require_unchanged()
-            return read_shard(Path(str(self.path)), shards[number], self.layout.columns)
+            assert self._watch and isinstance(self.path, Path)
+            self._watch.require_same_dataset()
+            shard = read_shard(self.path, shards[number], self.layout.columns)
+            check = partial(self._watch.require_same_file, str(shard.path), shards[number])
+            return replace(shard, require_unchanged=check)
         shard = cache.open(shards[number], self.layout.columns)
-        # An evicted file keeps its disk space for as long as it is mapped.
-        self._mapped = {n: s for n, s in self._mapped.items() if cache.holds(shards[n])}
+        # An evicted file keeps its disk space for as long as it is mapped. The oldest go first.
+        while self._mapped and (
+            len(self._mapped) > cache.capacity or not cache.holds(shards[next(iter(self._mapped))])
+        ):
+            self._unmap_oldest()
         if not self._window and number == self._last_opened + 1 and cache.capacity > 2:
             cache.prefetch(shards[number + 1 : number + 2])
         self._last_opened = number
@@ -151,8 +165,18 @@ class StoredRows(RowSource):
 
     # Pickling a mapping would copy the whole shard into each worker.
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_mapped", "_counts", "_passes"))
+        return vars(self) | dict.fromkeys(("_mapped", "_unmapped", "_counts", "_passes"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._reset()
+
+
+def _make_room() -> None:
+    """For one more mapping. The dataset that has most gives up its oldest."""
+    datasets = [rows for ref in _in_use.valuerefs() if (rows := ref()) is not None]
+    while (
+        sum(len(rows._mapped) for rows in datasets) >= MAX_MAPPED_SHARDS
+        or sum(len(rows._mapped) * rows._largest for rows in datasets) >= MAX_MAPPED_BYTES
+    ):
+        max(datasets, key=lambda rows: len(rows._mapped))._unmap_oldest()

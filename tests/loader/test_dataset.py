@@ -1,5 +1,7 @@
+import os
 import pickle
 import shutil
+from weakref import WeakValueDictionary
 
 import numpy as np
 import psutil
@@ -134,14 +136,100 @@ def test_a_dataset_that_is_rebuilt_while_open_is_not_read_on(tmp_path):
         list(packprep.PackedLoader(dataset, 1))
 
 
-def test_mappings_and_descriptors_are_bounded(tmp_path, monkeypatch):
-    process = psutil.Process()
-    monkeypatch.setattr(stored_module, "MAX_MAPPED_SHARDS", 4)
-    dataset = stored(tmp_path, random_rows(40), 32, rows_per_shard=1)
+def same_sized(folder, first):
+    """Two of these differ in their tokens, but in no file's size."""
+    return stored(folder, [[[first + row] * 3000] for row in range(200)], 3000, rows_per_shard=50)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("how", ["copy", "copy with times", "shards alone", "move"])
+def test_another_dataset_put_there_in_mid_epoch_is_not_trained(tmp_path, how, shuffle):
+    ours, other = tmp_path / "ours", tmp_path / "other"
+    same_sized(other, 1000)
+    batches = iter(packprep.PackedLoader(same_sized(ours, 0), 1, shuffle=shuffle))
+    next(batches)
+    if how == "move":
+        ours.rename(tmp_path / "old"), other.rename(ours)
+    for file in other.glob("shard-*" if how == "shards alone" else "*"):
+        (shutil.copy2 if how == "copy with times" else shutil.copy)(file, ours)
+    with pytest.raises(PackprepError, match="ours was rebuilt or removed while in use"):
+        for batch in batches:
+            assert batch.input_ids.max() < 1000
+
+
+def read_after_a_cut(folder):
+    dataset = same_sized(folder, 0)
+    dataset[0]
+    os.truncate(folder / "shard-00000000.arrow", 100)
+    with pytest.raises(PackprepError) as caught:
+        dataset[49]
+    return str(caught.value)
+
+
+def test_a_mapped_shard_that_is_cut_gives_an_error_and_no_signal(tmp_path):
+    assert "shard-00000000.arrow has changed" in in_new_process(read_after_a_cut, tmp_path)
+
+
+def test_changed_row_counts_are_noticed(tmp_path):
+    dataset = same_sized(tmp_path, 0)
+    np.save(tmp_path / "rows.npy", np.zeros_like(np.load(tmp_path / "rows.npy")))
+    with pytest.raises(PackprepError, match=r"rows\.npy has changed"):
+        next(iter(packprep.PackedLoader(dataset, 1)))
+
+
+def test_the_same_bytes_written_again_are_read_on(tmp_path):
+    batches = iter(packprep.PackedLoader(same_sized(tmp_path, 0), 1, shuffle=False))
+    first = next(batches)
+    same_sized(tmp_path, 0)
+    assert [batch.input_ids[0] for batch in (first, *batches)] == list(range(200))
+
+
+def test_an_epoch_opens_each_of_many_shards_once(tmp_path, monkeypatch):
+    opened, read_shard = [], stored_module.read_shard
+    monkeypatch.setattr(stored_module, "read_shard", lambda *a: opened.append(a) or read_shard(*a))
+    dataset = stored(tmp_path, [[[1, 2]]] * 3000, 2, rows_per_shard=2)
+    assert len(list(packprep.PackedLoader(dataset, 100))) == 30 and len(opened) == 1500
+
+
+@pytest.mark.parametrize("limit", ["MAX_MAPPED_SHARDS", "MAX_MAPPED_BYTES"])
+def test_mappings_and_descriptors_are_bounded_over_all_datasets(tmp_path, monkeypatch, limit):
+    process, rows = psutil.Process(), [[[row, 1]] for row in range(20)]
+    monkeypatch.setattr(stored_module, "_in_use", WeakValueDictionary())
+    datasets = [stored(tmp_path / name, rows, 2, rows_per_shard=1) for name in "ab"]
+    size = (tmp_path / "a/shard-00000000.arrow").stat().st_size
+    monkeypatch.setattr(stored_module, limit, 4 * size if limit.endswith("BYTES") else 4)
     descriptors = process.num_fds()
-    assert len(list(dataset)) == 40
+    assert [row.input_ids[0] for d in datasets for row in d] == [*range(20)] * 2
     assert process.num_fds() <= descriptors
     assert sum(str(tmp_path) in mapping.path for mapping in process.memory_maps()) == 4
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_rows_of_shards_that_are_no_longer_mapped_are_the_same(tmp_path, monkeypatch, labelled):
+    rows = random_rows(60, masked=labelled)
+    for number, piece in enumerate(flat(rows) if labelled else ()):
+        piece["desirable"] = number % 3 == 0
+    write_dataset(tmp_path, rows, 32, rows_per_shard=12)
+
+    def epoch():
+        loader = packprep.PackedLoader(packprep.PackedArrowDataset(tmp_path), 3)
+        names = ["input_ids", "labels", "cu_seqlens", "doc_ids", *["desirable"] * labelled]
+        return [getattr(batch, name).tolist() for batch in loader for name in names]
+
+    expected, opened, read_shard = epoch(), [], stored_module.read_shard
+    monkeypatch.setattr(stored_module, "read_shard", lambda *a: opened.append(a) or read_shard(*a))
+    monkeypatch.setattr(stored_module, "_in_use", WeakValueDictionary())
+    monkeypatch.setattr(stored_module, "MAX_MAPPED_SHARDS", 1)
+    assert epoch() == expected and len(opened) < 25
+
+
+def test_a_cut_is_noticed_in_a_shard_that_is_no_longer_mapped(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_module, "MAX_MAPPED_SHARDS", 1)
+    dataset = same_sized(tmp_path, 0)
+    dataset[0], dataset[50]
+    os.truncate(tmp_path / "shard-00000000.arrow", 2000)
+    with pytest.raises(PackprepError, match=r"shard-0+\.arrow: the shard is damaged"):
+        dataset[49]
 
 
 def test_a_used_dataset_pickles_without_its_tokens(tmp_path):
