@@ -1,6 +1,6 @@
 """Renders a batch of examples. A template is a program, so chats are rendered `confined`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from packprep.errors import FatalRecord, RecordError
 from packprep.pipeline.chat.rendered import Rendered
@@ -13,19 +13,23 @@ from packprep.pipeline.shapes.example import Chat, Example
 # Filling in this many stencils takes far less than the time of one render.
 _RUN = 1024
 
+Outcome = tuple[list[Rendered], Collection[str]] | str
+"""The sides, and the `passed_on` keys that the template mentions; or why the record is bad."""
+
 
 def render_all(
     examples: dict[int, Example], key: str, make: Callable[[], Renderer]
-) -> dict[int, list[Rendered] | str]:
-    """Each example's sides, or why it is a bad record. `key` stands for what `make` gives."""
-    renderer, results = keep("renderer", key, make), dict[int, list[Rendered] | str]()
+) -> dict[int, Outcome]:
+    """`key` stands for the renderer that `make` gives, which is kept from batch to batch."""
+    renderer, results = keep("renderer", key, make), dict[int, Outcome]()
     chats = [side for e in examples.values() for side in e.sides if isinstance(side, Chat)]
     size = sum([len(message.get("content") or "") for chat in chats for message in chat.messages])
     for index, example in examples.items():
         try:
             if len(results) % _RUN == 0:
                 allow_render(size)
-            results[index] = renderer.render(example)
+            sides = renderer.render(example)
+            results[index] = sides, _read(example, renderer) if example.passed_on else ()
         except RecordError as error:
             results[index] = str(error)
         except (MemoryError, OutOfTime) as error:
@@ -38,3 +42,8 @@ def render_all(
                 "Correct it, or pass another with --chat-template FILE.",
             ) from None
     return results
+
+
+def _read(example: Example, renderer: Renderer) -> set[str]:
+    chat, keys = example.sides[0], (name.rpartition(".")[2] for name, _ in example.passed_on)
+    return {key for key in keys if isinstance(chat, Chat) and renderer.reads(key, chat)}

@@ -69,12 +69,12 @@ def test_so_is_compiling_which_works_out_constants():
 def test_a_loop_in_native_code_is_ended_and_the_next_call_works():
     with pytest.raises(PackprepError, match="limit of time, and its process had to be ended"):
         render(on_boom(STUCK), "boom")
-    assert render(CHATML, "fine")[0][0].text.startswith("<|im_start|>user\nfine")
+    assert render(CHATML, "fine")[0][0][0].text.startswith("<|im_start|>user\nfine")
 
 
 def test_the_memory_grows_with_the_chat():
     long = "x" * 40_000_000
-    assert long in render(CHATML, long)[0][0].text
+    assert long in render(CHATML, long)[0][0][0].text
 
 
 @pytest.mark.parametrize("workers", [0, 1])
