@@ -8,6 +8,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -33,11 +34,13 @@ class Cluster:
                 "--scheduler needs Dask. Run: pip install 'dask[distributed]'"
             ) from None
         self._queues: list[deque[Any]] = []
-        self._own = not isinstance(scheduler, distributed.Client)
+        self._client, self._own = scheduler, ExitStack()
         try:
-            self._client = (
-                distributed.Client(scheduler, set_as_default=False) if self._own else scheduler
-            )
+            if not isinstance(scheduler, distributed.Client):
+                self._client = distributed.Client(scheduler, set_as_default=False)
+                # It logs a traceback for each lost connection. Those that matter become errors.
+                self._own.enter_context(distributed.utils.silence_logging_cmgr("critical"))
+                self._own.callback(self._client.close)
         except (OSError, ValueError, TypeError) as error:
             raise PackprepError(
                 f"No Dask scheduler answers at the --scheduler address ({type(error).__name__}). "
@@ -57,7 +60,8 @@ class Cluster:
             except ImportError:
                 return None
 
-        versions = self._client.run(version, on_error="ignore")
+        with _explaining_loss():
+            versions = self._client.run(version, on_error="ignore")
         for address, theirs in versions.items():
             _require_version(f"Worker {address}", theirs, __version__)
         observer.note(f"Dask: {len(versions):,} worker(s)." + " Waiting for one." * (not versions))
@@ -67,18 +71,12 @@ class Cluster:
     ) -> Iterator[Receipt]:
         def submit(number: int, task: Task) -> Any:
             key = f"{task.stage}-{secrets.token_hex(8)}"
-            return self._client.submit(_RemoteTask(task, work), key=key, priority=-number)
+            with _explaining_loss():
+                return self._client.submit(_RemoteTask(task, work), key=key, priority=-number)
 
         def report(task: Task[Receipt], future: Any) -> Receipt:
-            from distributed import KilledWorker
-
-            try:
+            with _explaining_loss():
                 receipt = future.result()
-            except (KilledWorker, CancelledError) as error:
-                raise WorkerDied(
-                    f"The cluster lost a task ({type(error).__name__}): its workers keep dying, or "
-                    "the scheduler has gone. Run the same command to resume."
-                ) from None
             if isinstance(receipt, bytes):
                 raise pickle.loads(receipt)
             advance(task.weight)
@@ -103,8 +101,21 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         for pending in self._queues:
             pending.clear()
-        if self._own:
-            self._client.close()
+        self._own.close()
+
+
+@contextmanager
+def _explaining_loss() -> Iterator[None]:
+    from distributed.client import ClosedClientError
+    from distributed.scheduler import KilledWorker
+
+    try:
+        yield
+    except (KilledWorker, CancelledError, ClosedClientError, OSError) as error:
+        raise WorkerDied(
+            f"The cluster lost a task ({type(error).__name__}): its workers keep dying, or "
+            "the scheduler has gone. Run the same command to resume."
+        ) from None
 
 
 class _RemoteTask:

@@ -167,6 +167,18 @@ def test_after_the_driver_is_killed_the_same_command_resumes(tmp_path, dask, sou
     assert "Resuming" in caplog.text and stored_bytes(tmp_path / "out") == clean
 
 
+def test_a_cluster_that_dies_gives_one_message(tmp_path, source, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "5s")
+    with ThreadPoolExecutor(1) as thread, Dask(tmp_path) as doomed:
+        doomed.add_worker(preload=STALL)
+        flags = ["--tokenizer", TINY, "--seq-len", 64, "--scheduler", doomed.address]
+        building = thread.submit(run_cli, "build", source, "-o", "out", *flags)
+        wait_for(lambda: (tmp_path / "stalled").exists() or building.done())
+    status, errors = building.result().returncode, building.result().stderr
+    assert status == 1 and errors.splitlines()[-1].startswith("error: The cluster lost a task")
+    assert "Traceback" not in errors and "distributed" not in errors
+
+
 def test_a_crash_inside_a_task_is_raised_and_not_waited_for(tmp_path, dask, source):
     crash = (
         "from packprep.pipeline.stages.encode.task import Encode\n"
