@@ -38,7 +38,7 @@ class _OptionalCache(FunctionCache):
 
 
 def kernel(function: Function) -> Function:
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # Nowhere to keep a cache, as in a read-only container.
         compiled._cache = _OptionalCache(function)
     return cast(Function, compiled)

@@ -35,8 +35,8 @@ def copy_rows(
             and bounds[-1] == stop - start <= seq_len
         ):
             raise _damaged(shard, row)
-        tokens.append((shard.per_token, slice(start, stop)))
-        segments.append((shard.per_segment, slice(first, last)))
+        tokens.append((shard.buffers, slice(start, stop)))
+        segments.append((shard.buffers, slice(first, last)))
         starts.append(bounds[:-1])
         ends.append(bounds[1:])
         offsets.append((offsets[-1][0] + stop - start, offsets[-1][1] + last - first))
@@ -54,10 +54,8 @@ def copy_rows(
         if 0 < len(pieces) < len(rows):
             pieces = [_or_default(column, table, run) for table, run in runs]
         if pieces:
-            # Datasets in a mix may differ in type. Ids stay narrow, which is quicker to pad.
-            copied[name] = np.concatenate(
-                pieces, dtype=None if name == INPUT_IDS.name else column.dtype
-            )
+            joined, narrow = _join(pieces), name == INPUT_IDS.name  # Narrow ids pad more quickly.
+            copied[name] = joined if narrow else joined.astype(column.dtype, copy=False)
         elif column.default is None:
             copied[name] = np.zeros(0, column.dtype)
     if len(counts) == 1:
@@ -72,6 +70,13 @@ def copy_rows(
             offsets[n] for n in accumulate(counts, initial=0)
         )
     ]
+
+
+def _join(pieces: list[Any]) -> np.ndarray:
+    formats = {type(piece) is memoryview and piece.format for piece in pieces}
+    if len(formats) == 1 and (only := formats.pop()):
+        return np.frombuffer(bytearray().join(pieces), only)
+    return np.concatenate(pieces)  # Booleans, or the types of several datasets in a mix
 
 
 def _or_default(column: Column, table: dict[str, Any], run: slice) -> np.ndarray:

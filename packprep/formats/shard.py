@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,12 @@ class Shard:
     per_segment: dict[str, Any]
     # For a reader that keeps the shard mapped to call before each use
     require_unchanged: Callable[[], None] = lambda: None
+
+    @cached_property
+    def buffers(self) -> dict[str, Any]:
+        """Every column, as a memoryview if it can be. Those are quicker to slice and to join."""
+        columns = self.per_token | self.per_segment
+        return {name: own if own.dtype.kind == "b" else own.data for name, own in columns.items()}
 
     def take(self, indexes: np.ndarray) -> Segments:
         """Copies these segments, in time that does not depend on the others."""

@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class UnmappedShard:
         self._columns = _shared(
             tuple((name, name in shard.per_token, own.dtype) for name, own in columns.items())
         )
-        arrays = [shard.token_offsets, shard.segment_offsets, shard.cu_seqlens]
+        arrays: list[Any] = [shard.token_offsets, shard.segment_offsets, shard.cu_seqlens]
         arrays += [own.packed if isinstance(own, Bits) else own for own in columns.values()]
         self._starts = tuple(np.asarray(own).ctypes.data - shard.address for own in arrays)
 

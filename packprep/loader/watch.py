@@ -23,7 +23,10 @@ class Watch:
 
     def require_same_dataset(self) -> None:
         """Files that were moved in keep their old times, but they bring their own manifest."""
-        status = self._stat(f"{self._folder}/{MANIFEST}")
+        try:
+            status = (self._folder / MANIFEST).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            raise self._changed(MANIFEST) from None
         if (stamp := (status.st_ino, status.st_mtime_ns)) != self._manifest_stamp:
             if read_manifest(self._folder).shards != self._manifest.shards:
                 raise self._changed(MANIFEST)
@@ -31,19 +34,16 @@ class Watch:
 
     def require_same_file(self, path: str, info: FileInfo) -> None:
         """Only a file that has been written to is read through: it may hold the same bytes."""
-        status = self._stat(path)
+        try:
+            status = os.stat(path)  # noqa: PTH116 - This runs for each batch, and Path is slower.
+        except (FileNotFoundError, NotADirectoryError):
+            raise self._changed(info.name) from None
         stamp, known = (status.st_size, status.st_mtime_ns), self._stamps.get(path)
         if stamp != known:
             written = known or status.st_mtime_ns > self._opened
             if written and describe_file(Path(path)).checksum != info.checksum:
                 raise self._changed(info.name)
             self._stamps[path] = stamp
-
-    def _stat(self, path: str) -> os.stat_result:
-        try:
-            return os.stat(path)  # noqa: PTH116 - This runs for each batch, and Path is slower.
-        except (FileNotFoundError, NotADirectoryError):
-            raise self._changed(Path(path).name) from None
 
     def _changed(self, name: str) -> PackprepError:
         return PackprepError(

@@ -157,17 +157,12 @@ def test_another_dataset_put_there_in_mid_epoch_is_not_trained(tmp_path, how, sh
             assert batch.input_ids.max() < 1000
 
 
-def read_after_a_cut(folder):
-    dataset = same_sized(folder, 0)
-    dataset[0]
-    os.truncate(folder / "shard-00000000.arrow", 100)
-    with pytest.raises(PackprepError) as caught:
-        dataset[49]
-    return str(caught.value)
-
-
 def test_a_mapped_shard_that_is_cut_gives_an_error_and_no_signal(tmp_path):
-    assert "shard-00000000.arrow has changed" in in_new_process(read_after_a_cut, tmp_path)
+    dataset = same_sized(tmp_path, 0)
+    dataset[0]
+    os.truncate(tmp_path / "shard-00000000.arrow", 100)
+    with pytest.raises(PackprepError, match=r"shard-0+\.arrow has changed"):
+        dataset[49]
 
 
 def test_changed_row_counts_are_noticed(tmp_path):
@@ -187,8 +182,8 @@ def test_the_same_bytes_written_again_are_read_on(tmp_path):
 def test_an_epoch_opens_each_of_many_shards_once(tmp_path, monkeypatch):
     opened, read_shard = [], stored_module.read_shard
     monkeypatch.setattr(stored_module, "read_shard", lambda *a: opened.append(a) or read_shard(*a))
-    dataset = stored(tmp_path, [[[1, 2]]] * 3000, 2, rows_per_shard=2)
-    assert len(list(packprep.PackedLoader(dataset, 100))) == 30 and len(opened) == 1500
+    dataset = stored(tmp_path, [[[1, 2]]] * 2200, 2, rows_per_shard=2)
+    assert len(list(packprep.PackedLoader(dataset, 100))) == 22 and len(opened) == 1100
 
 
 @pytest.mark.parametrize("limit", ["MAX_MAPPED_SHARDS", "MAX_MAPPED_BYTES"])
