@@ -7,7 +7,6 @@ import secrets
 import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
@@ -106,16 +105,14 @@ class Cluster:
 
 @contextmanager
 def _explaining_loss() -> Iterator[None]:
-    from distributed.client import ClosedClientError
-    from distributed.scheduler import KilledWorker
-
+    """A task's own error travels as its result, so whatever the client raises is the cluster's."""
     try:
         yield
-    except (KilledWorker, CancelledError, ClosedClientError, OSError) as error:
+    except Exception as error:
         raise WorkerDied(
             f"The cluster lost a task ({type(error).__name__}): its workers keep dying, or "
             "the scheduler has gone. Run the same command to resume."
-        ) from None
+        ) from error
 
 
 class _RemoteTask:
