@@ -22,7 +22,8 @@ import pyarrow.parquet as pq
 from corpora import read_texts, write_chats, write_texts
 from measure import fresh_run, median_runs, print_table, run
 
-from packprep.pipeline.runtime.pool import ALLOCATOR, default_workers
+from packprep.pipeline.runtime.pool import default_workers
+from packprep.pipeline.runtime.process import ALLOCATOR
 from packprep.pipeline.tokenizing.files import find_tokenizer_files
 from packprep.pipeline.tokenizing.spec import load_spec
 

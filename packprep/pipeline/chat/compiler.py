@@ -31,7 +31,7 @@ class GenerationTag(Extension):
 
 
 def instrument(tree: nodes.Template) -> int:
-    """Numbers the loops, applies the sandbox's limits, and returns the loop count."""
+    """Numbers the loops, makes them count their steps, and returns the loop count."""
     loops = list(tree.find_all(nodes.For))
     for number, loop in enumerate(loops):
         if isinstance(loop.target, nodes.Name):
@@ -40,11 +40,6 @@ def instrument(tree: nodes.Template) -> int:
         loop.body.insert(0, _statement("step"))
     for macro in list(tree.find_all(nodes.Macro)):
         macro.body.insert(0, _statement("step"))
-    for node in list(tree.find_all(nodes.Assign)):
-        # A value that is joined to itself again and again would fill the memory in a few steps.
-        carried = isinstance(node.target, nodes.NSRef) and not isinstance(node.node, nodes.Const)
-        if carried or node.find(nodes.Add) or node.find(nodes.Concat):
-            node.node = nodes.Filter(node.node, "_bounded", [], [], None, None, lineno=node.lineno)
     return len(loops)
 
 

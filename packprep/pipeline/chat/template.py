@@ -97,6 +97,8 @@ class Template:
                     opened = at
                 elif at > opened:
                     tagged.append((opened, at))
+        except MemoryError:
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateFailure(
                 f"the chat template failed on this chat: {str(error) or type(error).__name__}. "

@@ -13,6 +13,7 @@ from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.tokenizing.encoder import Encoder
+from packprep.pipeline.tokenizing.words import HUGE_WORD
 
 _TYPE_NAMES = {list: "a list", dict: "an object", bool: "true or false", bytes: "binary data"}
 
@@ -25,7 +26,7 @@ def encode_text(
     unusable = {
         i: _why_unusable(values[i], text, column)
         for i, text in enumerate(texts)
-        if type(text) is not str
+        if type(text) is not str or encoder.refuses(text)
     }
     records = np.delete(np.arange(len(texts)), list(unusable))
     if unusable:
@@ -44,6 +45,8 @@ def encode_text(
 def _why_unusable(value: Any, text: Any, column: str) -> str:
     if isinstance(value, Unreadable):
         return value.cause
+    if type(text) is str:
+        return HUGE_WORD
     if text is not None:
         found = _TYPE_NAMES.get(type(text), "a number" if isinstance(text, int | float) else "data")
         return f"field {column!r} holds {found}, not text. Make it a string."

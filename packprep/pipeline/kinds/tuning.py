@@ -2,6 +2,8 @@
 
 import datetime
 from collections import Counter
+from collections.abc import Collection
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,38 +18,45 @@ from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.kinds.unread import Unread
 from packprep.pipeline.options import Options
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.runtime.tasks import keep
+from packprep.pipeline.runtime.confine import confined
 from packprep.pipeline.runtime.work import fingerprint
 from packprep.pipeline.shapes.content import strings_in
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.example import Chat, Example
+from packprep.pipeline.shapes.example import Example
 from packprep.pipeline.shapes.forms import OWN_TOOLS
 from packprep.pipeline.shapes.parse import Parser
 from packprep.pipeline.tokenizing.encoder import Encoder
+from packprep.pipeline.tokenizing.words import HUGE_WORD
 
 if TYPE_CHECKING:
+    from packprep.pipeline.chat.batch import Outcome
     from packprep.pipeline.chat.rendered import Rendered
-    from packprep.pipeline.chat.renderer import Renderer
 
 
 def encode_tuning(
     values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe, unread: Unread
 ) -> Documents:
-    renderer = keep(
-        "renderer", fingerprint(recipe), lambda: _renderer(recipe, encoder.controls.tokens)
-    )
-    parser, rendered = Parser(shape), []
+    parser, examples, rendered = Parser(shape), {}, []
     records, counts, desirable, unusable = [], [], [], {}
     notes: Counter[str] = Counter()
     for index, value in enumerate(values):
         try:
             if isinstance(value, Unreadable):
                 raise RecordError(value.cause)
-            example = parser.parse(value)
-            sides = renderer.render(example)
+            examples[index] = parser.parse(value)
+        except RecordError as error:
+            unusable[index] = str(error)
+    for index, outcome in _render(examples, shape, recipe, encoder.controls.tokens).items():
+        try:
+            if isinstance(outcome, str):
+                raise RecordError(outcome)
+            example, (sides, read) = examples[index], outcome
+            for side in sides:
+                if encoder.refuses(side.text):
+                    raise RecordError(HUGE_WORD)
             if example.unread or example.passed_on:
                 texts = [side.text for side in sides]
-                unread.add(index, _left_unread(example, texts, renderer), texts)
+                unread.add(index, _left_unread(example, texts, read), texts)
             if example.unanswered or any(side.notes or side.literals for side in sides):
                 notes.update(_notes(example, sides, recipe.options))
         except RecordError as error:
@@ -75,7 +84,9 @@ def encode_tuning(
     )
 
 
-def _left_unread(example: Example, texts: list[str], renderer: "Renderer") -> list[tuple[str, Any]]:
+def _left_unread(
+    example: Example, texts: list[str], read: Collection[str]
+) -> list[tuple[str, Any]]:
     """A key that went to the template was read if that mentions it, and wrote any text of it."""
     found, chat = list(example.unread), example.sides[0]
     for name, value in example.passed_on:
@@ -85,7 +96,7 @@ def _left_unread(example: Example, texts: list[str], renderer: "Renderer") -> li
             continue
         is_variable = key in (example.variables or ())
         written = is_variable or all(any(s in text for text in texts) for s in strings_in(value))
-        if not (isinstance(chat, Chat) and renderer.reads(key, chat) and written):
+        if not (key in read and written):
             found.append((name, value))
     return found
 
@@ -105,11 +116,15 @@ def _notes(example: Example, sides: list["Rendered"], options: Options) -> list[
     return list(dict.fromkeys(notes))
 
 
-def _renderer(recipe: Recipe, controls: list[str]) -> "Renderer":
+def _render(
+    examples: dict[int, Example], shape: Shape, recipe: Recipe, controls: list[str]
+) -> "dict[int, Outcome]":
     # Jinja is slow to import, and plain text has no need of it.
+    from packprep.pipeline.chat.batch import render_all
     from packprep.pipeline.chat.renderer import Renderer
 
-    return Renderer(
+    make = partial(
+        Renderer,
         recipe.templates,
         recipe.named_tokens,
         controls if recipe.options.special_tokens == "text" else [],
@@ -118,3 +133,5 @@ def _renderer(recipe: Recipe, controls: list[str]) -> "Renderer":
         recipe.options.train_on,
         recipe.options.empty_thinking,
     )
+    render = partial(render_all, examples, fingerprint(recipe), make)
+    return confined(render) if shape.templated else render()

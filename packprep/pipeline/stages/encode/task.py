@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packprep.errors import FatalRecord
 from packprep.formats.columns import INPUT_IDS, Column
 from packprep.pipeline.inputs.source import Part
 from packprep.pipeline.kinds import make_documents
@@ -13,7 +14,7 @@ from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.runtime.tasks import Task, keep
 from packprep.pipeline.runtime.work import ENCODE, SHARED
 from packprep.pipeline.stages.encode.batches import PartCounts, read_batches
-from packprep.pipeline.stages.encode.recorder import Recorded, Recorder
+from packprep.pipeline.stages.encode.recorder import Recorded, Recorder, RecordFault
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.storage.paths import Location
 
@@ -54,7 +55,11 @@ class Encode(Task[EncodeReceipt]):
             ]
             for batch in read_batches(self.parts, counts):
                 if batch.values:
-                    documents = make_documents(batch.values, batch.source, encoder, self.recipe)
+                    try:
+                        documents = make_documents(batch.values, batch.source, encoder, self.recipe)
+                    except FatalRecord as error:
+                        at, cause = error.args
+                        raise RecordFault(batch.parts[at], batch.lines[at], cause) from None
                     for recorder in recorders:
                         recorder.record(batch, documents)
                 advance(batch.bytes)
