@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
@@ -144,4 +145,21 @@ def _fastokens_loads_each_tokenizer_once():
         patch.setattr(
             fast, "fastokens", SimpleNamespace(Tokenizer=SimpleNamespace(from_json_str=load))
         )
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_worker_renders_the_chats_of_all_tiny_builds():
+    """Starting one takes longer than such a build. test_confine.py starts its own."""
+    from packprep.pipeline.runtime import confine
+
+    start, kept = confine.Worker, threading.local()
+
+    def worker():
+        if not hasattr(kept, "worker") or kept.worker.process.poll() is not None:
+            kept.worker = start()
+        return kept.worker
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(confine, "Worker", worker)
         yield
