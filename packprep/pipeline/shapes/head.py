@@ -19,11 +19,9 @@ def without_ignored(records: list[Any], options: Options) -> list[Any]:
     paths = [name for name in map(fold, options.ignore_columns) if not below(read, name)]
     # The messages of a record that is a bare list go by that name.
     bare = list(filter(None, below(paths, "messages")))
-    return (
-        [without(r, {list: bare, dict: paths}.get(type(r), ())) for r in records]
-        if paths
-        else records
-    )
+    if not paths:
+        return records
+    return [without(r, paths if type(r) is dict else bare * (type(r) is list)) for r in records]
 
 
 def shape_of(records: list[Any], options: Options, columnar: bool) -> tuple[Shape, str | None]:
