@@ -22,12 +22,10 @@ def render_all(
 ) -> dict[int, Outcome]:
     """`key` stands for the renderer that `make` gives, which is kept from batch to batch."""
     renderer, results = keep("renderer", key, make), dict[int, Outcome]()
-    chats = [side for e in examples.values() for side in e.sides if isinstance(side, Chat)]
-    size = sum([len(message.get("content") or "") for chat in chats for message in chat.messages])
     for index, example in examples.items():
         try:
             if len(results) % _RUN == 0:
-                allow_render(size)
+                allow_render(0)
             sides = renderer.render(example)
             results[index] = sides, _read(example, renderer) if example.passed_on else ()
         except RecordError as error:

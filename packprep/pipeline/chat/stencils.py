@@ -10,6 +10,7 @@ stencil, and the assumptions under which filling it in gives just what the templ
 from collections import Counter
 from dataclasses import replace
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 from packprep.errors import RecordError
@@ -30,6 +31,9 @@ from packprep.pipeline.shapes.example import Chat, Partly
 # Making a stencil takes as long as several renders, so rare orders of roles get none.
 RENDERS_FIRST = 8
 _MOST_KEPT = 4096
+# A longer chat goes through the template, whose limit of memory grows with it.
+_LONGEST_FILLED = 1 << 22
+_role, _content = itemgetter("role"), itemgetter("content")
 
 
 class Stencil:
@@ -54,6 +58,8 @@ class Stencil:
         parts = self._parts.copy()
         parts[1::2] = written = [contents[number] for number in self._order]
         filled = [0, *accumulate(map(len, written))]
+        if filled[-1] > _LONGEST_FILLED:
+            return None
         places = [filled[blanks] + others for blanks, others in self._anchors]
         return Rendered("".join(parts), places, self._blanked.span_count, [], self._blanked.notes)
 
@@ -75,12 +81,10 @@ class Stencils:
 
     def render(self, chat: Chat, train_on: str) -> Rendered | None:
         """None if the chat must go through the template."""
-        roles, contents = [], []
-        for message in chat.messages:
-            if len(message) != 2:
-                return None
-            roles.append(message["role"])
-            contents.append(message.get("content"))
+        messages = chat.messages
+        if sum(map(len, messages)) != 2 * len(messages):
+            return None
+        roles = list(map(_role, messages))
         key = (train_on, *roles, *chat.trainable)
         if key not in self._stencils:
             if len(self._seen) > _MOST_KEPT:
@@ -91,7 +95,10 @@ class Stencils:
                 return None
             self._stencils[key] = self._make(roles, chat.trainable, train_on)
         stencil = self._stencils[key]
-        return stencil.fill(contents) if stencil else None
+        try:
+            return stencil.fill(list(map(_content, messages))) if stencil else None
+        except KeyError:  # A message of calls alone
+            return None
 
     def _make(self, roles: list[str], trainable: list[Any], train_on: str) -> Stencil | None:
         if len(roles) > MOST_BLANKS or self._control.occur_in_json(to_json(roles)):

@@ -1,6 +1,7 @@
 """Plain text: every token is trained."""
 
 from collections import Counter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.tokenizing.encoder import Encoder
-from packprep.pipeline.tokenizing.words import HUGE_WORD
+from packprep.pipeline.tokenizing.words import HUGE_WORD, LONGEST_WORD
 
 _TYPE_NAMES = {list: "a list", dict: "an object", bool: "true or false", bytes: "binary data"}
 
@@ -22,10 +23,14 @@ def encode_text(
     values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe, _: Unread
 ) -> Documents:
     column = shape.columns["text"]
-    texts = list(map(getter(column), values))
+    try:
+        texts = list(map(itemgetter(column), values))  # Far the quicker
+    except (KeyError, TypeError):
+        texts = list(map(getter(column), values))
+    all_well = set(map(type, texts)) == {str} and max(map(len, texts)) <= LONGEST_WORD
     unusable = {
         i: _why_unusable(values[i], text, column)
-        for i, text in enumerate(texts)
+        for i, text in enumerate(() if all_well else texts)
         if type(text) is not str or encoder.refuses(text)
     }
     records = np.delete(np.arange(len(texts)), list(unusable))

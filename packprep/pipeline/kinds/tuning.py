@@ -57,7 +57,8 @@ def encode_tuning(
             if example.unread or example.passed_on:
                 texts = [side.text for side in sides]
                 unread.add(index, _left_unread(example, texts, read), texts)
-            if example.unanswered or any(side.notes or side.literals for side in sides):
+            first, last = sides[0], sides[-1]
+            if example.unanswered or first.notes or first.literals or last.notes or last.literals:
                 notes.update(_notes(example, sides, recipe.options))
         except RecordError as error:
             unusable[index] = str(error)

@@ -58,15 +58,17 @@ def read_messages(value: Any, reading: Reading, path: str) -> Chat:
     messages, trainable = chat.messages, chat.trainable
     last: Turn | None = None
     for number, raw in enumerate(value, 1):
-        if type(raw) is dict and len(raw) == 2 and not (last and last.fragment):
+        if type(raw) is dict and len(raw) == 2:
             # Nearly every message is just a known speaker and a string.
             speaker = raw.get("role") or raw.get("from")
             content = raw.get("content") or raw.get("value")
             if type(content) is str and type(speaker) is str and speaker in ROLES:
-                role, last = ROLES[speaker], None
-                messages.append({"role": role, "content": content})
-                trainable.append(role == "assistant")
-                continue
+                role = ROLES[speaker]
+                if last is None or not (last.fragment and role == "assistant"):
+                    messages.append({"role": role, "content": content})
+                    trainable.append(role == "assistant")
+                    last = None
+                    continue
         try:
             turns = _read_message(raw, reading, path)
         except RecordError as error:

@@ -15,12 +15,16 @@ from packprep.pipeline.shapes.values import Values
 
 
 def make_chats(shape: Shape, values: Values, reading: Reading) -> tuple[Chat, ...]:
+    if len(values) == 1 and type(values.get("messages")) is list and not shape.labelled:
+        # The usual record, which has nothing else
+        chat = read_messages(values["messages"], reading, values.columns["messages"])
+        if chat.messages:
+            values.clear()
+            return (chat,)
     tools = read_tools(values.pop("tools"), reading.columnar) if "tools" in values else None
     summary = isinstance(values.get("prompt"), str)
     if "messages" in values:
         lead = _turns(values, "messages", reading, tools)
-        if not (values or tools or shape.labelled) and lead.messages:
-            return (lead,)
     elif "prompt" in values:
         lead = _turns(values, "prompt", reading, tools)
     else:

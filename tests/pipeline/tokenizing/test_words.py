@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packprep import PackprepError
+from packprep.pipeline.kinds import text as text_kind
 from packprep.pipeline.tokenizing import encoder, words
 from tests.building import build, expected_documents, read_documents, read_table
 
@@ -13,7 +14,7 @@ HUGE = "a" * 101
 
 @pytest.fixture
 def lower_limit(monkeypatch):
-    for module in (words, encoder):
+    for module in (words, encoder, text_kind):
         monkeypatch.setattr(module, "LONGEST_WORD", 100)
 
 
