@@ -18,7 +18,7 @@ FUNCTIONS = {
         "static_shapes=False, pin_memory=False, prefetch_factor=2, context_parallel=None, "
         "layout='contiguous'"
     ),
-    "attention_backend": "q, *, window=None, softcap=None, dropout=0.0",
+    "attention_backend": "q, *, v=None, window=None, softcap=None, sinks=None, dropout=0.0",
     "build": (
         "inputs, output, *, tokenizer=None, seq_len, kind='auto', field=(), format='auto', "
         "encoding=None, config=None, split=None, overflow=None, max_doc_len=None, "
@@ -38,7 +38,7 @@ FUNCTIONS = {
     "segment_logprobs": "logits, batch",
     "varlen_attention": (
         "q, k, v, cu_seqlens, max_seqlen, *, causal=True, scale=None, window=None, "
-        "softcap=None, dropout=0.0, backend='auto'"
+        "softcap=None, sinks=None, dropout=0.0, backend='auto'"
     ),
 }
 

@@ -86,8 +86,7 @@ def gradients(model, loss):
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, trained)])
 
 
-def dense_attention(q, k, v, bounds, causal=True, scale=None, window=None, softcap=None):
-    """Attention from its definition, with a full mask."""
+def dense_scores(q, k, bounds, causal=True, scale=None, window=None, softcap=None):
     owner = torch.tensor([n for n, (a, b) in enumerate(pairwise(bounds)) for _ in range(a, b)])
     behind = torch.arange(len(q))[:, None] - torch.arange(len(q))
     visible = owner[:, None] == owner
@@ -99,8 +98,21 @@ def dense_attention(q, k, v, bounds, causal=True, scale=None, window=None, softc
     scores = torch.einsum("qhd,khd->hqk", q, k[:, heads]) * (scale or q.shape[2] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, v[:, heads])
+    return scores.masked_fill(~visible, -torch.inf)
+
+
+def dense_attention(q, k, v, bounds, sinks=None, **options):
+    """Attention from its definition, with a full mask."""
+    scores = dense_scores(q, k, bounds, **options)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    heads = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(q)], v[:, heads])
+
+
+def with_gradients(output, inputs):
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return output, *torch.autograd.grad(output, inputs, weights.to(output))
 
 
 def random_qkv(tokens, heads=4, kv_heads=2, dim=8, **options):

@@ -1,16 +1,20 @@
-"""The fused variable-length kernels: what each can do, and how each is called."""
+"""The fused variable-length kernels: where each is found, and what it can do."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module, metadata
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packprep.attention.segment_sdpa import AttentionOptions, repeat_heads
+from packprep.attention.segment_sdpa import AttentionOptions
+from packprep.errors import UsageError
+
+Dims = tuple[int, int]  # The head sizes of the keys and of the values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,33 +24,77 @@ class Kernel:
     package: str
     capabilities: Container[int]
     max_head_dim: int = 256
+    max_deterministic_head_dim: int = 256
+    # Unequal head sizes that it takes as they are. Others are padded to the larger.
+    unequal_dims: Container[Dims] = ()
+    # The argument that makes it return each query's log-sum-exp too, which sinks need.
+    lse_argument: str = "return_attn_probs"
+    # Whether its backward pass allocates for every segment, even an empty one.
+    pays_for_empty: bool = False
+    # Given this, `module` is a repository of prebuilt kernels on the Hugging Face Hub.
+    hub_version: int | None = None
 
 
+_FLASH2 = Kernel(
+    module="flash_attn", package="flash-attn", capabilities=range(8, 100), pays_for_empty=True
+)
+_FLASH3 = Kernel(
+    module="flash_attn_interface",
+    package="flash-attn 3",
+    capabilities={9},
+    max_deterministic_head_dim=192,
+)
 # In order of preference.
 KERNELS = {
-    "flash3": Kernel(module="flash_attn_interface", package="flash-attn 3", capabilities={9}),
+    "flash3": _FLASH3,
     "flash4": Kernel(
-        module="flash_attn.cute", package="flash-attn-4", capabilities={9, 10, 11}, max_head_dim=128
+        module="flash_attn.cute",
+        package="flash-attn-4",
+        capabilities={9, 10, 11},
+        max_head_dim=128,
+        unequal_dims={(192, 128)},
+        lse_argument="return_lse",
     ),
-    "flash2": Kernel(module="flash_attn", package="flash-attn", capabilities=range(8, 100)),
+    "flash2": _FLASH2,
     "torch": Kernel(
         module="torch.nn.attention.varlen",
         function="varlen_attn",
         package="torch 2.10 or later",
         capabilities=range(8, 100),
+        lse_argument="return_aux",
+        pays_for_empty=True,
     ),
+    "hub-flash3": replace(_FLASH3, module="kernels-community/flash-attn3", hub_version=2),
+    "hub-flash2": replace(_FLASH2, module="kernels-community/flash-attn2", hub_version=4),
 }
-
-Dims = tuple[int, int]  # The head sizes of the keys and of the values
+# The others download code and run it, so they must be asked for by name.
+AUTOMATIC = tuple(name for name, kernel in KERNELS.items() if kernel.hub_version is None)
 
 # Each imported kernel and its parameters' names. A plain dict, as torch.compile must read it.
 _loaded: dict[str, tuple[Callable[..., Any] | None, tuple[str, ...]]] = {}
+
+
+def loaded(name: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
+    """The function and its parameters, once `obstacle` has found none."""
+    function, parameters = _loaded[name]
+    assert function is not None
+    return function, parameters
 
 
 def optional_arguments(options: AttentionOptions) -> dict[str, Any]:
     """Of the arguments that only some kernels take, those that are asked for."""
     own = {"window_size": options.window, "softcap": options.softcap, "dropout_p": options.dropout}
     return {parameter: value for parameter, value in own.items() if value}
+
+
+def needs(options: AttentionOptions, sinks: Tensor | None) -> tuple[str, ...]:
+    return (*optional_arguments(options), *(() if sinks is None else ("sinks",)))
+
+
+def deterministic() -> bool:
+    """transformers' `full_determinism` sets both."""
+    asked = os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
+    return asked or torch.are_deterministic_algorithms_enabled()
 
 
 def obstacle(
@@ -60,76 +108,38 @@ def obstacle(
         return f"it does not run on GPUs of compute capability {capability}"
     if dtype not in (torch.float16, torch.bfloat16):
         return f"it needs float16 or bfloat16, not {dtype}"
-    if dims[0] != dims[1] or dims[0] % 8 or dims[0] > kernel.max_head_dim:
-        return f"it needs one head size, a multiple of 8 up to {kernel.max_head_dim}, not {dims}"
+    most = min(kernel.max_head_dim, kernel.max_deterministic_head_dim if deterministic() else 256)
+    if dims not in kernel.unequal_dims and (max(dims) % 8 or max(dims) > most):
+        return f"it needs a head size that is a multiple of 8 up to {most}, not {max(dims)}"
+    if len(clash := sorted({"softcap", "dropout_p", "sinks"}.intersection(needed))) > 1:
+        return f"it cannot combine {clash[0]} with {clash[1]}"
+    if "sinks" in needed and dims[0] != dims[1]:
+        return "it cannot combine sinks with unequal head sizes"
     if name not in _loaded:
-        _loaded[name] = _load(kernel)
+        function = _download(kernel) if kernel.hub_version else _import(kernel)
+        _loaded[name] = function, tuple(inspect.signature(function).parameters if function else ())
     function, parameters = _loaded[name]
     if function is None:
         return f"it needs {kernel.package}, which cannot be imported"
-    lacking = [parameter for parameter in needed if parameter not in parameters]
+    arguments = (kernel.lse_argument if need == "sinks" else need for need in needed)
+    lacking = [argument for argument in arguments if argument not in parameters]
     return f"it has no {lacking[0]} option" if lacking else None
 
 
-def run_kernel(
-    name: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens: Tensor,
-    longest: int,
-    options: AttentionOptions,
-) -> Tensor:
-    """Calls by keyword: the kernels order their arguments differently."""
-    function, parameters = _loaded[name]
-    assert function is not None
-    unbounded = None if name == "flash4" else -1
-    left = unbounded if options.window is None else options.window - 1
-    window = (left, 0 if options.causal else left)
-
-    if name == "torch":
-        extra: dict[str, Any] = {}
-        if "enable_gqa" in parameters:
-            extra["enable_gqa"] = q.shape[1] != k.shape[1]
-        else:
-            k, v = repeat_heads(q, k, v)
-        if "window_size" in parameters:
-            extra.update(window_size=window, scale=options.scale)
-        else:
-            extra["is_causal"] = options.causal
-            q = q if options.scale is None else q * (options.scale * q.shape[-1] ** 0.5)
-        return function(
-            q, k, v, cu_seq_q=cu_seqlens, cu_seq_k=cu_seqlens, max_q=longest, max_k=longest, **extra
-        )
-
-    extra = optional_arguments(options)
-    if options.window is not None:
-        extra["window_size"] = window
-    output = function(
-        q,
-        k,
-        v,
-        cu_seqlens_q=cu_seqlens,
-        cu_seqlens_k=cu_seqlens,
-        max_seqlen_q=longest,
-        max_seqlen_k=longest,
-        softmax_scale=options.scale,
-        causal=options.causal,
-        **extra,
-    )
-    return output[0] if isinstance(output, tuple) else output  # Some add the log-sum-exp.
+def on_gpu(device: torch.device) -> bool:
+    return _capability(device) is not None
 
 
 def _capability(device: torch.device) -> int | None:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
 
 
-def _load(kernel: Kernel) -> tuple[Callable[..., Any] | None, tuple[str, ...]]:
+def _import(kernel: Kernel) -> Callable[..., Any] | None:
     if kernel is KERNELS["flash4"] and not any(metadata.distributions(name=kernel.package)):
-        return None, ()  # flash-attn 2 ships an unfinished module of the same name.
+        return None  # flash-attn 2 ships an unfinished module of the same name.
     try:
         # flash-attn-4 alone leaves `flash_attn` importable but empty.
-        function = getattr(import_module(kernel.module), kernel.function, None)
+        return getattr(import_module(kernel.module), kernel.function, None)
     except Exception as error:  # A binary built for another torch fails in many ways.
         absent = isinstance(error, ModuleNotFoundError) and kernel.module.startswith(
             error.name or kernel.module
@@ -140,5 +150,15 @@ def _load(kernel: Kernel) -> tuple[Callable[..., Any] | None, tuple[str, ...]]:
                 f"Install a build of {kernel.package} that matches this torch and CUDA.",
                 stacklevel=2,
             )
-        return None, ()
-    return function, () if function is None else tuple(inspect.signature(function).parameters)
+        return None
+
+
+def _download(kernel: Kernel) -> Callable[..., Any]:
+    try:
+        module = import_module("kernels").get_kernel(kernel.module, version=kernel.hub_version)
+        return getattr(module, kernel.function)
+    except Exception as error:  # No package, no network, or no build for this torch.
+        raise UsageError(
+            f"{kernel.module} cannot be loaded ({type(error).__name__}: {error}). It needs "
+            "`pip install kernels`, the Hub, and a build for this torch. Or use backend='auto'."
+        ) from error

@@ -1,11 +1,16 @@
 """Attention within segments, on the best kernel that can serve the call."""
 
+import warnings
+from functools import cache
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from packprep.attention.kernels import KERNELS, Dims, obstacle, optional_arguments, run_kernel
+from packprep.attention.kernels import AUTOMATIC, KERNELS, needs, obstacle, on_gpu
 from packprep.attention.masks import check_window
-from packprep.attention.segment_sdpa import AttentionOptions, segment_sdpa
+from packprep.attention.opaque import attend
+from packprep.attention.segment_sdpa import AttentionOptions
 from packprep.errors import UsageError
 
 
@@ -20,6 +25,7 @@ def varlen_attention(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
 ) -> Tensor:
@@ -31,47 +37,76 @@ def varlen_attention(
     scale: multiplies the scores; by default, dim ** -0.5.
     window: a token sees only those fewer than this many places from it.
     softcap: each score becomes softcap * tanh(score / softcap).
+    sinks: [q's heads], for each head one more score in every softmax, which has no value.
     dropout: the share of attention weights that is dropped. Pass 0 outside training.
-    backend: flash2, flash3, flash4, torch or sdpa; or auto, for the best that can serve the call.
+    backend: flash2, flash3, flash4, hub-flash2, hub-flash3, torch or sdpa; or auto, for the best
+        that is installed and can serve the call.
     """
-    check_shapes(q, k, v, cu_seqlens)
+    check_shapes(q, k, v, cu_seqlens, sinks)
     check_window(window)
     dtype = compute_dtype(q)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     options = AttentionOptions(causal, scale, window, softcap or None, dropout)
     dims = (k.shape[2], v.shape[2])
-    name = _choose(backend, q.device, dtype, dims, tuple(optional_arguments(options)))
-    if name == "sdpa":
-        return segment_sdpa(q, k, v, cu_seqlens, options)
-    return run_kernel(name, q, k, v, cu_seqlens.to(q.device, torch.int32), max_seqlen, options)
+    name = _choose_aloud(backend, q.device, dtype, dims, needs(options, sinks))
+    inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
+    return attend(name, inputs, cu_seqlens, max_seqlen, options)
 
 
 def attention_backend(
-    q: Tensor, *, window: int | None = None, softcap: float | None = None, dropout: float = 0.0
+    q: Tensor,
+    *,
+    v: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> str:
     """The name of the backend that `varlen_attention` picks for the same arguments.
 
-    Of `q`, only the device, the dtype and the head size matter. `window`, `softcap` and `dropout`
-    rule out the kernels that lack them.
+    Of `q`, only the device, the dtype and the head size matter. Give `v` if its heads have another
+    size. `window`, `softcap`, `sinks` and `dropout` rule out the kernels that lack them.
     """
-    needed = optional_arguments(AttentionOptions(window=window, softcap=softcap, dropout=dropout))
-    return _choose("auto", q.device, compute_dtype(q), (q.shape[-1], q.shape[-1]), tuple(needed))
+    needed = needs(AttentionOptions(window=window, softcap=softcap, dropout=dropout), sinks)
+    dims = (q.shape[-1], (q if v is None else v).shape[-1])
+    return _choose("auto", q.device, compute_dtype(q), dims, needed)
+
+
+def check_backend(backend: str) -> None:
+    if backend not in (names := ["auto", *sorted(KERNELS), "sdpa"]):
+        raise UsageError(
+            f"There is no attention backend {backend!r}. Choose from: {', '.join(names)}."
+        )
 
 
 @torch.compiler.assume_constant_result
-def _choose(
-    backend: str, device: torch.device, dtype: torch.dtype, dims: Dims, needed: tuple[str, ...]
-) -> str:
+def _choose(backend: str, *call: Any) -> str:
+    """`call` is the rest of `obstacle`'s arguments."""
     if backend == "auto":
-        usable = (name for name in KERNELS if not obstacle(name, device, dtype, dims, needed))
-        return next(usable, "sdpa")
-    if backend != "sdpa":
-        if backend not in KERNELS:
-            names = ", ".join(["auto", *sorted(KERNELS), "sdpa"])
-            raise UsageError(f"There is no attention backend {backend!r}. Choose from: {names}.")
-        if reason := obstacle(backend, device, dtype, dims, needed):
-            raise UsageError(f"The {backend} backend cannot run: {reason}. Use backend='auto'.")
+        return next((name for name in AUTOMATIC if not obstacle(name, *call)), "sdpa")
+    check_backend(backend)
+    if backend != "sdpa" and (reason := obstacle(backend, *call)):
+        raise UsageError(f"The {backend} backend cannot run: {reason}. Use backend='auto'.")
     return backend
+
+
+@torch.compiler.assume_constant_result
+def _choose_aloud(backend: str, device: torch.device, *call: Any) -> str:
+    name = _choose(backend, device, *call)
+    if name == "sdpa" and backend == "auto" and on_gpu(device):
+        reasons = {kernel: obstacle(kernel, device, *call) for kernel in AUTOMATIC}
+        distinct = {reason: kernel for kernel, reason in reasons.items()}
+        _warn_of_the_loop("; ".join(f"{kernel}: {reason}" for reason, kernel in distinct.items()))
+    return name
+
+
+@cache
+def _warn_of_the_loop(reasons: str) -> None:
+    warnings.warn(
+        f"No fused kernel can serve this attention ({reasons}), so it runs one segment at a time, "
+        "which is exact but slow on a GPU. To accept that, pass backend='sdpa'.",
+        stacklevel=4,
+    )
 
 
 def compute_dtype(q: Tensor) -> torch.dtype:
@@ -81,7 +116,7 @@ def compute_dtype(q: Tensor) -> torch.dtype:
     return q.dtype
 
 
-def check_shapes(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> None:
+def check_shapes(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, sinks: Tensor | None) -> None:
     if not (
         q.ndim == k.ndim == v.ndim == 3
         and k.shape[:2] == v.shape[:2]
@@ -95,3 +130,5 @@ def check_shapes(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> None:
         )
     if cu_seqlens.ndim != 1 or len(cu_seqlens) < 2 or cu_seqlens.is_floating_point():
         raise UsageError("cu_seqlens must be 1-D integers: 0, then the end of each segment.")
+    if sinks is not None and sinks.shape != q.shape[1:2]:
+        raise UsageError(f"sinks are {tuple(sinks.shape)}. Give one for each of q's heads.")

@@ -30,7 +30,7 @@ def context_parallel_attention(
     """
     if not isinstance(part, PartTensors):
         raise UsageError("context_parallel_attention takes a part, which `batch.shard` gives.")
-    check_shapes(q, k, v, part.cu_seqlens)
+    check_shapes(q, k, v, part.cu_seqlens, sinks := options.get("sinks"))
     if len(q) != len(part.input_ids):
         raise UsageError(
             f"q has {len(q)} tokens and the part {len(part.input_ids)}. Pass this rank's tokens."
@@ -53,6 +53,9 @@ def context_parallel_attention(
     tokens = len(batch.input_ids)
     columns = received[:tokens].split([x.shape[2] * x.shape[3] for x in by_rank], 1)
     q, k, v = (x.unflatten(1, like.shape[2:]) for x, like in zip(columns, by_rank, strict=True))
+    if sinks is not None:
+        every = functional.pad(sinks, (0, ranks * q.shape[1] - heads))
+        options["sinks"] = every.view(ranks, -1)[part.rank]
 
     output = varlen_attention(q, k, v, batch.cu_seqlens, batch.max_seqlen, **options)
     if part.layout != "contiguous":

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import packprep
 from packprep.errors import UsageError
-from tests.training import dense_attention, random_qkv
+from tests.training import dense_attention, random_qkv, with_gradients
 
 OPTIONS = [
     {},
@@ -20,11 +20,6 @@ OPTIONS = [
     {"softcap": 1.5},
     {"softcap": 1.5, "window": 40, "causal": False, "scale": 0.7},
 ]
-
-
-def with_gradients(output, inputs):
-    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
-    return output, *torch.autograd.grad(output, inputs, weights.to(output))
 
 
 def attend(qkv, bounds, **options):
@@ -43,6 +38,16 @@ def test_outputs_and_gradients_match_the_definition(options):
             with_gradients(attend(qkv, bounds, **options), qkv),
             with_gradients(dense_attention(*qkv, bounds, **options), qkv),
         )
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 5}, {"causal": False, "softcap": 1.5}], ids=str)
+def test_sinks_match_the_definition(options):
+    bounds, qkv = [0, 1, 1, 9, 300], random_qkv(300, dtype=torch.float64)
+    sinks = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    assert_close(
+        with_gradients(attend(qkv, bounds, sinks=sinks, **options), [*qkv, sinks]),
+        with_gradients(dense_attention(*qkv, bounds, sinks, **options), [*qkv, sinks]),
+    )
 
 
 def test_changing_one_segment_moves_no_other():
@@ -116,6 +121,8 @@ def test_mistakes_are_named():
         attend([x[None] for x in qkv], [0, 8])
     with pytest.raises(UsageError, match="multiple"):
         attend(random_qkv(8, 4, 3), [0, 8])
+    with pytest.raises(UsageError, match="one for each"):
+        attend(qkv, [0, 8], sinks=torch.zeros(2))
     with pytest.raises(UsageError, match="window is 0"):
         attend(qkv, [0, 8], window=0)
     with pytest.raises(UsageError, match="Choose from"):

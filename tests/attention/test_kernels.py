@@ -4,6 +4,7 @@ import ast
 import inspect
 import sys
 import types
+import warnings
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -12,20 +13,22 @@ import torch
 from torch.testing import assert_close
 
 import packprep
-from packprep.attention import kernels
+from packprep.attention import kernels, varlen
 from packprep.errors import UsageError
-from tests.training import dense_attention, random_qkv
+from tests.training import dense_attention, dense_scores, random_qkv, with_gradients
 
 # Each kernel's leading parameters, in order, up to the last one that packprep passes.
 SIGNATURES = {
     "flash2": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k dropout_p softmax_scale "
-    "causal window_size softcap",
+    "causal window_size softcap alibi_slopes deterministic return_attn_probs",
     "flash3": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k seqused_q seqused_k "
-    "softmax_scale causal qv q_descale k_descale v_descale window_size attention_chunk softcap",
+    "softmax_scale causal qv q_descale k_descale v_descale window_size attention_chunk softcap "
+    "num_splits pack_gqa deterministic sm_margin return_attn_probs",
     "flash4": "q k v qv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k min_seqlen_k seqused_q "
     "seqused_k gather_kv_indices page_table softmax_scale causal window_size learnable_sink "
-    "softcap",
-    "torch-2.10": "query key value cu_seq_q cu_seq_k max_q max_k is_causal",
+    "softcap num_splits pack_gqa deterministic score_mod score_mod_bwd mask_mod "
+    "block_sparse_tensors aux_tensors aux_scalars return_lse",
+    "torch-2.10": "query key value cu_seq_q cu_seq_k max_q max_k is_causal return_aux",
     "torch-2.11": "query key value cu_seq_q cu_seq_k max_q max_k return_aux scale window_size",
     "torch-2.13": "query key value cu_seq_q cu_seq_k max_q max_k return_aux scale window_size "
     "enable_gqa",
@@ -37,6 +40,7 @@ SOURCES = {
     "torch": "torch/nn/attention/varlen.py",
 }
 BOUNDS = [0, 7, 8, 20]
+CALLS = []
 
 
 def stand_in(version):
@@ -47,22 +51,25 @@ def stand_in(version):
     )
 
     def kernel(*args, **kwargs):
-        given = signature.bind(*args, **kwargs).arguments
+        CALLS.append(given := signature.bind(*args, **kwargs).arguments)
         q, k, v, cu_q, cu_k, max_q, max_k = list(given.values())[:7]
-        assert cu_q.dtype == torch.int32 and cu_q.tolist() == cu_k.tolist() == BOUNDS
-        assert max_q == max_k == 12
+        assert cu_q.dtype == torch.int32 and cu_q.tolist() == cu_k.tolist()
+        assert cu_q.unique().tolist() == BOUNDS and max_q == max_k == 12
         assert version.startswith("flash") or given.get("enable_gqa") or q.shape == k.shape
+        assert k.shape == v.shape or (version, k.shape[2], v.shape[2]) == ("flash4", 192, 128)
         unbounded = None if version == "flash4" else -1
         left, right = given.get("window_size", (unbounded, unbounded))
         assert right in (0, left)
-        output = dense_attention(
-            *(x.float() for x in (q, k, v)),
-            BOUNDS,
-            causal=bool(given.get("causal") or given.get("is_causal") or right == 0),
-            scale=given.get("softmax_scale") or given.get("scale"),
-            window=None if left == unbounded else left + 1,
-            softcap=given.get("softcap"),
-        )
+        options = {
+            "causal": bool(given.get("causal") or given.get("is_causal") or right == 0),
+            "scale": given.get("softmax_scale") or given.get("scale"),
+            "window": None if left == unbounded else left + 1,
+            "softcap": given.get("softcap"),
+        }
+        output = dense_attention(*(x.float() for x in (q, k, v)), BOUNDS, **options).to(q.dtype)
+        if any(given.get(name) for name in ("return_attn_probs", "return_lse", "return_aux")):
+            lse = dense_scores(q.float(), k.float(), BOUNDS, **options).logsumexp(-1).detach()
+            return (output, lse, None) if version == "flash2" else (output, lse)
         return (output, None) if version == "flash4" else output
 
     kernel.__signature__ = signature
@@ -76,6 +83,9 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(kernels, "_capability", lambda device: capability)
         for kernel in kernels.KERNELS.values():
             monkeypatch.setitem(sys.modules, kernel.module, types.ModuleType(kernel.module))
+        sys.modules["torch.nn.attention.varlen"].AuxRequest = types.SimpleNamespace
+        varlen._warn_of_the_loop.cache_clear()
+        CALLS.clear()
         if "flash4" in versions:
             (tmp_path / "flash_attn_4-4.dist-info").mkdir()
             monkeypatch.syspath_prepend(tmp_path)
@@ -111,7 +121,100 @@ def test_each_kernel_is_asked_for_the_right_thing(machine, version):
             *qkv, torch.tensor(BOUNDS), 12, backend=version.split("-")[0], **options
         )
         expected = dense_attention(*(x.float() for x in qkv), BOUNDS, **options)
-        assert_close(output, expected, atol=0.01, rtol=0)
+        assert_close(output.float(), expected, atol=0.01, rtol=0)
+
+
+def assert_is_attention(
+    backend, inputs, bounds=BOUNDS, attend=packprep.varlen_attention, **options
+):
+    """`inputs` are q, k, v and perhaps sinks."""
+    named = dict(zip(("q", "k", "v", "sinks"), inputs, strict=False))
+    output = attend(
+        **named, cu_seqlens=torch.tensor(bounds), max_seqlen=12, backend=backend, **options
+    )
+    expected = dense_attention(**{n: x.float() for n, x in named.items()}, bounds=BOUNDS, **options)
+    actual, expected = (with_gradients(x.float(), inputs) for x in (output, expected))
+    assert_close(actual, expected, atol=0.01, rtol=0.005)
+
+
+def half(*shape):
+    return torch.randn(shape, dtype=torch.float16, requires_grad=True)
+
+
+@pytest.mark.parametrize("version", SIGNATURES)
+def test_sinks_get_their_gradients_from_kernels_that_have_no_sinks(machine, version):
+    machine([version])
+    inputs = [*random_qkv(20, dtype=torch.float16), half(4)]
+    assert_is_attention(version.split("-")[0], inputs, scale=0.6)
+    if version != "torch-2.10":
+        assert_is_attention(version.split("-")[0], inputs, window=3)
+
+
+@pytest.mark.parametrize("version", SIGNATURES)
+def test_unequal_head_sizes_stay_on_the_kernel_that_is_named(machine, version):
+    machine([version])
+    for keys, values in [(192, 128), (8, 16)]:
+        q, k, v = half(20, 2, keys), half(20, 2, keys), half(20, 2, values)
+        CALLS.clear()
+        assert_is_attention("auto", [q, k, v])
+        assert len(CALLS) == 1 and packprep.attention_backend(q, v=v) == version.split("-")[0]
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("version", ["flash2", "flash4"])
+def test_static_shapes_and_whole_graphs(machine, version, compiler):
+    machine([version])
+    torch.compiler.reset()
+    attend = packprep.varlen_attention
+    if compiler:  # The stand-in reads values, so it cannot be traced, as flash-attn 4 cannot.
+        attend = torch.compile(attend, backend=compiler, fullgraph=True)
+    inputs = [*random_qkv(20, dtype=torch.float16), half(4)]
+    assert_is_attention(version, inputs, BOUNDS + [20] * 50, attend, window=3)
+    # The backward pass of flash-attn 2 allocates for each segment, so it gets no empty ones.
+    assert len(CALLS[-1]["cu_seqlens_q"]) == {"flash2": 4, "flash4": 54}[version]
+
+
+@pytest.mark.parametrize("version", ["flash2", "flash3", "flash4"])
+def test_determinism_is_passed_on(machine, monkeypatch, version):
+    machine([version])
+    qkv = random_qkv(20, dtype=torch.float16)
+    assert_is_attention(version, qkv)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+        assert_is_attention(version, qkv)
+    monkeypatch.setenv("FLASH_ATTENTION_DETERMINISTIC", "1")
+    assert_is_attention(version, qkv)
+    assert [call["deterministic"] for call in CALLS] == [False, True, True]
+
+
+def test_a_gpu_says_once_that_it_falls_back_to_the_loop(machine):
+    machine(["torch-2.13"])
+    qkv = random_qkv(20)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_is_attention("sdpa", qkv)
+        assert packprep.attention_backend(qkv[0]) == "sdpa" and not caught
+        for _ in range(3):
+            assert_is_attention("auto", qkv)
+    assert len(caught) == 1 and "not torch.float32" in str(caught[0].message)
+
+
+def test_a_prebuilt_kernel_is_downloaded_only_when_it_is_named(machine, monkeypatch):
+    asked = []
+
+    def get_kernel(repo_id, *, version):
+        asked.append(repo_id)
+        if repo_id.endswith("3"):
+            raise FileNotFoundError("no build for this torch")
+        return types.SimpleNamespace(flash_attn_varlen_func=stand_in("flash2"))
+
+    machine([])
+    monkeypatch.setitem(sys.modules, "kernels", types.SimpleNamespace(get_kernel=get_kernel))
+    qkv = random_qkv(20, dtype=torch.float16)
+    assert packprep.attention_backend(qkv[0]) == "sdpa" and not asked
+    assert_is_attention("hub-flash2", qkv, window=3)
+    assert asked == ["kernels-community/flash-attn2"] and CALLS
+    with pytest.raises(UsageError, match="no build for this torch"):
+        assert_is_attention("hub-flash3", qkv)
 
 
 EVERYTHING = ["flash2", "flash3", "flash4", "torch-2.13"]
@@ -125,6 +228,9 @@ EVERYTHING = ["flash2", "flash3", "flash4", "torch-2.13"]
         (EVERYTHING, 8, {}, "flash2"),
         (EVERYTHING, 7, {}, "sdpa"),
         (EVERYTHING, 9, {"dropout": 0.1}, "flash2"),
+        (EVERYTHING, 9, {"dropout": 0.1, "softcap": 30.0}, "sdpa"),
+        (EVERYTHING, 9, {"sinks": torch.zeros(1), "softcap": 30.0}, "sdpa"),
+        (["torch-2.13"], 8, {"sinks": torch.zeros(1), "window": 4}, "torch"),
         (["flash4", "torch-2.13"], 8, {}, "torch"),
         (["torch-2.13"], 9, {"softcap": 30.0}, "sdpa"),
         (["torch-2.10"], 9, {"window": 4}, "sdpa"),

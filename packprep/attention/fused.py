@@ -1,0 +1,147 @@
+"""Calls a fused kernel, and makes up for what it lacks: sinks, and unequal head sizes."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from packprep.attention.kernels import KERNELS, deterministic, loaded, optional_arguments
+from packprep.attention.segment_sdpa import AttentionOptions, repeat_heads
+from packprep.errors import UsageError
+
+# flash-attn 2's backward pass allocates for this many spare tokens in every segment.
+_SCRATCH_TOKENS = 128
+
+
+def fused_attention(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    cu_seqlens: Tensor,
+    longest: int,
+    options: AttentionOptions,
+) -> Tensor:
+    cu_seqlens = cu_seqlens.to(q.device, torch.int32)
+    if wastes_memory(name, q, cu_seqlens) and torch.is_grad_enabled() and _may_read(cu_seqlens):
+        cu_seqlens = _without_empty(cu_seqlens, cu_seqlens._version)
+    scale = q.shape[2] ** -0.5 if options.scale is None else options.scale
+
+    def call(q: Tensor, k: Tensor, v: Tensor, lse: bool = False) -> tuple[Tensor, ...]:
+        run = _call_torch if name == "torch" else _call_flash
+        output = run(name, q, k, v, cu_seqlens, longest, scale, options, lse)
+        return output if isinstance(output, tuple) else (output,)
+
+    if sinks is not None:
+        return _with_sinks(call, q, k, v, sinks, scale)
+    dims = (k.shape[2], v.shape[2])
+    if dims[0] == dims[1] or dims in KERNELS[name].unequal_dims:
+        return call(q, k, v)[0]
+    widened = (functional.pad(x, (0, max(dims) - x.shape[2])) for x in (q, k, v))
+    return call(*widened)[0][..., : dims[1]]
+
+
+def wastes_memory(name: str, q: Tensor, cu_seqlens: Tensor) -> bool:
+    """Whether the segments, of which static shapes add many empty ones, double the scratch."""
+    return KERNELS[name].pays_for_empty and _SCRATCH_TOKENS * len(cu_seqlens) > len(q)
+
+
+def _may_read(tensor: Tensor) -> bool:
+    """A graph that is being recorded must not depend on values."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+@lru_cache(1)
+def _without_empty(cu_seqlens: Tensor, version: int) -> Tensor:
+    """This waits for the GPU, so a batch's layers share one result. Tensors hash by identity."""
+    return cu_seqlens.unique_consecutive()
+
+
+def _with_sinks(call: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float) -> Tensor:
+    """A sink is one more score with no value, so it leaves sigmoid(lse - sink) of the output."""
+    output, lse = call(q, k, v, lse=True)[:2]
+    if lse.shape != (q.shape[1], len(q)):
+        raise UsageError(
+            f"This kernel's log-sum-exp is {tuple(lse.shape)}, not [heads, tokens], so it cannot "
+            "serve sinks. Name another backend."
+        )
+    lse = lse.detach().T
+    if torch.is_grad_enabled():
+        # The kernels give lse no gradient. The mean score under fixed weights has the same one.
+        mean_keys = call(q.detach(), k.detach(), k)[0]
+        mean_scores = (q.float() * mean_keys).sum(-1) * scale
+        lse = lse + (mean_scores - mean_scores.detach())
+    return (output * torch.sigmoid(lse - sinks)[..., None]).to(output.dtype)
+
+
+def _window(options: AttentionOptions, unbounded: int | None) -> tuple[int | None, int | None]:
+    left = unbounded if options.window is None else options.window - 1
+    return left, 0 if options.causal else left
+
+
+def _call_flash(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    longest: int,
+    scale: float,
+    options: AttentionOptions,
+    lse: bool,
+) -> Any:
+    """By keyword: the versions order their arguments differently."""
+    extra = optional_arguments(options)
+    if options.window is not None:
+        extra["window_size"] = _window(options, None)
+    if lse:
+        extra[KERNELS[name].lse_argument] = True
+    return loaded(name)[0](
+        q,
+        k,
+        v,
+        cu_seqlens_q=cu_seqlens,
+        cu_seqlens_k=cu_seqlens,
+        max_seqlen_q=longest,
+        max_seqlen_k=longest,
+        softmax_scale=scale,
+        causal=options.causal,
+        deterministic=deterministic(),
+        **extra,
+    )
+
+
+def _call_torch(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    longest: int,
+    scale: float,
+    options: AttentionOptions,
+    lse: bool,
+) -> Any:
+    function, parameters = loaded(name)
+    extra: dict[str, Any] = {}
+    if "enable_gqa" in parameters:
+        extra["enable_gqa"] = q.shape[1] != k.shape[1]
+    else:
+        k, v = repeat_heads(q, k, v)
+    if "window_size" in parameters:
+        extra.update(window_size=_window(options, -1), scale=scale)
+    else:
+        extra["is_causal"] = options.causal
+        q = q if scale == q.shape[2] ** -0.5 else q * (scale * q.shape[2] ** 0.5)
+    if lse:
+        from torch.nn.attention.varlen import AuxRequest
+
+        extra["return_aux"] = AuxRequest(lse=True)
+    return function(
+        q, k, v, cu_seq_q=cu_seqlens, cu_seq_k=cu_seqlens, max_q=longest, max_k=longest, **extra
+    )
