@@ -41,10 +41,8 @@ def main():
     if not dataset.pairs:
         parser.error(f"{args.dataset} holds no pairs. Build it with --kind preference.")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    packprep.register_attention()
-    policy = AutoModelForCausalLM.from_pretrained(
-        args.model, attn_implementation="packprep", dtype="float32"
-    ).to(device)
+    policy = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
+    packprep.prepare(policy).to(device)
     reference = copy.deepcopy(policy)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=args.rate)
     loader = packprep.PackedLoader(dataset, rows_per_batch=1)

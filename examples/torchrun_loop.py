@@ -31,10 +31,8 @@ rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 backend = "nccl" if device == "cuda" else "gloo"
 distributed.init_process_group(backend, args.init_method, rank=rank, world_size=world_size)
 
-packprep.register_attention()
-model = AutoModelForCausalLM.from_pretrained(
-    args.model, attn_implementation="packprep", dtype=torch.float32
-).to(device)
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+packprep.prepare(model).to(device)
 parallel = torch.nn.parallel.DistributedDataParallel(model.train())
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
 dataset = packprep.PackedArrowDataset(args.dataset)

@@ -16,10 +16,7 @@ parser.add_argument("model")
 parser.add_argument("output")
 args = parser.parse_args()
 
-packprep.register_attention()
-model = AutoModelForCausalLM.from_pretrained(
-    args.model, attn_implementation="packprep", dtype="float32"
-)
+model = packprep.prepare(AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"))
 trainer = Trainer(
     model,
     TrainingArguments(args.output, per_device_train_batch_size=1),

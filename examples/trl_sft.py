@@ -17,10 +17,7 @@ parser.add_argument("model")
 parser.add_argument("output")
 args = parser.parse_args()
 
-packprep.register_attention()
-model = AutoModelForCausalLM.from_pretrained(
-    args.model, attn_implementation="packprep", dtype="float32"
-)
+model = packprep.prepare(AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"))
 config = SFTConfig(
     args.output,
     dataset_kwargs={"skip_prepare_dataset": True},

@@ -1,6 +1,7 @@
 """Fast, exact sequence packing for LLM training.
 
 `build` packs records into a folder, `PackedArrowDataset` opens it, and `PackedLoader` batches it.
+`prepare` makes a transformers model safe for those batches.
 """
 
 from importlib import import_module
@@ -10,6 +11,7 @@ from packprep.moved import keep_old_paths
 from packprep.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from packprep.adapters.prepared.model import prepare as prepare
     from packprep.adapters.transformers_attention import register_attention as register_attention
     from packprep.attention.varlen import attention_backend as attention_backend
     from packprep.attention.varlen import varlen_attention as varlen_attention
@@ -41,6 +43,7 @@ _HOMES = {
     "PackedLoader": "loader.loader",
     "mix": "loader.mixture",
     "segment_logprobs": "loader.logprobs",
+    "prepare": "adapters.prepared.model",
     "register_attention": "adapters.transformers_attention",
     "check_model": "check.model",
     "PackedPart": "loader.batch",

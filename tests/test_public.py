@@ -28,12 +28,13 @@ FUNCTIONS = {
         "overwrite=False, keep_column=(), ignore_column=(), strict=False, "
         "empty_thinking='train', work_dir=None"
     ),
-    "check_model": "model, dataset, *, tokenizer=None, max_tokens=1024",
+    "check_model": "model, dataset, *, tokenizer=None, max_tokens=None",
     "collate": "batches",
     "collate_for_transformers": "rows, config=None",
     "context_parallel_attention": "q, k, v, part, group=None, **options",
     "mix": "datasets, weights, *, rows=None",
     "pack": "lengths, capacity, strategy='optimal', max_items=None, seed=0",
+    "prepare": "model, backend='auto'",
     "register_attention": "",
     "segment_logprobs": "logits, batch",
     "varlen_attention": (

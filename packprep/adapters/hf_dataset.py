@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from packprep.adapters.transformers_inputs import refuse_accelerate_context_parallelism
+
 
 def hf_view(dataset: Any, fingerprint: str) -> Any:
     try:
@@ -21,6 +23,7 @@ def hf_view(dataset: Any, fingerprint: str) -> Any:
 
 
 def _read(dataset: Any, columns: dict[str, list[int]]) -> dict[str, list[list[int]]]:
+    refuse_accelerate_context_parallelism()
     rows = [dataset[number] for number in next(iter(columns.values()))]
     return {
         "input_ids": [row.input_ids.tolist() for row in rows],

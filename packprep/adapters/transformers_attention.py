@@ -1,20 +1,30 @@
 """`varlen_attention` as a transformers attention backend."""
 
+import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from packprep.adapters.transformers_llama4 import (
+    chunk_size,
+    cut_into_chunks,
+    has_temperature,
+    places_in_segments,
+    retemper,
+)
 from packprep.adapters.transformers_part import KEYWORD
 from packprep.attention.varlen import varlen_attention
 from packprep.errors import UsageError
 from packprep.parallel.attention import context_parallel_attention
 
 NAME = "packprep"
+# The attribute in which the modules of a prepared model hold its `Preparation`.
+PREPARATION = "_packprep"
 # Arguments that change what attention computes and that no varlen kernel here takes.
 _REFUSED = {
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
+    "sinks": "attention sinks under the name `sinks`",
     "position_bias": "a position bias",
     "alibi_slopes": "ALiBi",
     "head_mask": "a head mask",
@@ -27,12 +37,13 @@ _REFUSED = {
 def register_attention() -> None:
     """Makes `attn_implementation="packprep"` available to transformers models.
 
-    Call it before loading one. Its layers then run `varlen_attention` on packed batches.
+    Call it before loading one. Its attention layers then run `varlen_attention` on packed batches.
+    `prepare` does this and more.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, UnbuiltPackprepMask)
+    AttentionInterface.register(NAME, attend)
+    AttentionMaskInterface.register(NAME, _mask)
 
 
 class UnbuiltPackprepMask:
@@ -41,11 +52,36 @@ class UnbuiltPackprepMask:
     A model that computes attention itself fails on this object. Given None, it would see ahead.
     """
 
+    ndim = 4  # So that transformers does not take it for a padding mask.
+
     def __init__(self, **request: Any) -> None:
         self.request = request
 
+    def build(self, **changes: Any) -> Tensor | None:
+        from transformers.masking_utils import sdpa_mask
 
-def _attend(
+        return sdpa_mask(**self.request | changes)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4 keeps the last queries' rows, which in training are all of them."""
+        match index:
+            case (_, _, slice(start=int(start)), slice(stop=None)):
+                return self.build(allow_is_causal_skip=False)[index] if start else self  # type: ignore[index]
+        raise TypeError(f"{type(self).__name__} is for the {NAME} backend alone")
+
+
+def _mask(**request: Any) -> Any:
+    # With a static cache, `generate` asks for the mask, and the model then asks again with it.
+    if isinstance(request.get("attention_mask"), UnbuiltPackprepMask):
+        return request["attention_mask"]
+    mask = UnbuiltPackprepMask(**request)
+    queries = request.get("q_length") or len(request["cache_position"])
+    if queries == request["kv_length"]:
+        return mask
+    return mask.build() if queries == 1 else mask.build(allow_is_causal_skip=False)
+
+
+def attend(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -61,50 +97,95 @@ def _attend(
             raise _refusal(feature)
     unbuilt = isinstance(attention_mask, UnbuiltPackprepMask)
     request = attention_mask.request if unbuilt else {}
+    # DeepSpeed's Ulysses drops the mask, and brings more tokens than the model itself saw.
+    local = attention_mask is not None
     cu_seqlens, longest = options.get("cu_seq_lens_q"), options.get("max_length_q")
+    positions, preparation = options.get("position_ids"), getattr(module, PREPARATION, None)
     if in_model := options.get(KEYWORD):
         in_model.note_attention(getattr(module, "config", None))
         cu_seqlens, longest = in_model.part.batch.cu_seqlens, in_model.part.batch.max_seqlen
+    elif cu_seqlens is None and preparation is not None and (local or positions is None):
+        positions = None  # The preparation has read them already.
+        if (boundaries := preparation.boundaries) is not None:
+            cu_seqlens, longest = boundaries.cu_seqlens, boundaries.longest
 
     if cu_seqlens is not None and getattr(module, "_is_replica", False):
         raise UsageError(
             "nn.DataParallel, which Trainer uses when one process sees several GPUs, cuts a packed "
             "batch's boundaries apart. Use torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
-    softcap, positions = options.get("softcap"), options.get("position_ids")
     obstacle = _obstacle(query, key, attention_mask, request)
     if obstacle and cu_seqlens is not None:
         raise _refusal(f"a packed batch with {obstacle}")
-    if obstacle and softcap:
-        raise _refusal(f"soft-capped scores with {obstacle}")
-    # Generation and padded batches go to transformers' own backend, so one model serves all. So
+    # Generation and padded batches go to transformers' own attention, so one model serves all. So
     # does a model that keeps its positions to itself, since its mask may know the boundaries.
-    if obstacle or (cu_seqlens is None and positions is None and not softcap):
-        from transformers import AttentionInterface, AttentionMaskInterface
-
-        mask = AttentionMaskInterface()["sdpa"](**request) if unbuilt else attention_mask
-        sdpa = AttentionInterface()["sdpa"]
-        return sdpa(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
+    if obstacle or (cu_seqlens is None and positions is None):
+        options.update(dropout=dropout, scaling=scaling)
+        return _own_attention(module, query, key, value, attention_mask, options)
 
     if cu_seqlens is None:
-        cu_seqlens, longest = _boundaries(query, positions), None
+        cu_seqlens, longest = boundaries_at(_restarts(query, positions)), None
     if longest is None:
         longest = int(cu_seqlens.diff().max())
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    if has_temperature(module):
+        own = in_model.part.position_ids if in_model else places_in_segments(cu_seqlens, len(q))
+        q = retemper(module, q, own, query.shape[2] if local else None)
+    chunk = chunk_size(module)
+    if chunk and longest > chunk:
+        cu_seqlens, longest = cut_into_chunks(cu_seqlens, longest, chunk), chunk
     how: dict[str, Any] = {
         "causal": causal,
         "scale": scaling,
         "window": _window(options.get("sliding_window"), request, causal, longest),
-        "softcap": softcap,
+        "softcap": options.get("softcap"),
+        "sinks": options.get("s_aux"),
         "dropout": dropout,
+        "backend": "auto" if preparation is None else preparation.backend,
     }
     if in_model:
-        output = context_parallel_attention(q, k, v, in_model.part, in_model.group, **how)
+        part = in_model.part
+        if chunk:
+            part = replace(part, batch=replace(part.batch, cu_seqlens=cu_seqlens))
+        output = context_parallel_attention(q, k, v, part, in_model.group, **how)
     else:
         output = varlen_attention(q, k, v, cu_seqlens, longest, **how)
     return output.unflatten(0, (query.shape[0], -1)), None
+
+
+def boundaries_at(restarts: Tensor) -> Tensor:
+    """cu_seqlens of rows laid end to end. `restarts` is bool [B, T - 1], for all but token 0."""
+    starts = torch.nn.functional.pad(restarts, (1, 0), value=True)
+    return torch.cat([starts.flatten(), starts[0, :1]]).nonzero().flatten().int()
+
+
+def _restarts(query: Tensor, positions: Any) -> Tensor:
+    """Without cu_seq_lens, a segment starts wherever positions fall back."""
+    rows, _, tokens, _ = query.shape
+    if positions.ndim != 2:
+        return query.new_zeros(rows, tokens - 1, dtype=torch.bool)
+    return (positions.diff() < 1).expand(rows, -1)
+
+
+def _own_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
+) -> tuple[Tensor, None]:
+    """transformers' sdpa, or the model's eager attention for what sdpa lacks."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    unbuilt = isinstance(mask, UnbuiltPackprepMask)
+    if not options.get("softcap") and options.get("s_aux") is None:
+        mask = mask.build() if unbuilt else mask
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    if eager is None or (mask is None and query.shape[2] > 1):
+        raise _refusal("soft-capped scores or sinks outside a packed batch")
+    mask = mask.build(allow_is_causal_skip=False) if unbuilt else mask
+    if mask is not None and mask.dtype == torch.bool:
+        mask = query.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(query.dtype).min)
+    return eager(module, query, key, value, mask, **options)[0], None
 
 
 def _obstacle(query: Tensor, key: Tensor, mask: Any, request: dict[str, Any]) -> str | None:
@@ -115,16 +196,6 @@ def _obstacle(query: Tensor, key: Tensor, mask: Any, request: dict[str, Any]) ->
         return "a custom mask"
     padding = request.get("attention_mask")
     return None if padding is None or padding.all() else "an attention_mask that hides tokens"
-
-
-def _boundaries(query: Tensor, positions: Tensor | None) -> Tensor:
-    """Without cu_seq_lens, a segment starts with each row and wherever positions fall back."""
-    rows, _, tokens, _ = query.shape
-    starts = torch.zeros(rows, tokens, dtype=torch.bool, device=query.device)
-    starts[:, 0] = True
-    if positions is not None and positions.ndim == 2:
-        starts[:, 1:] = positions.diff() < 1
-    return torch.cat([starts.flatten(), starts[0, :1]]).nonzero().flatten().int()
 
 
 def _window(stated: Any, request: dict[str, Any], causal: bool, longest: int) -> int | None:

@@ -1,10 +1,12 @@
 """The arguments under which a transformers model keeps segments apart."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from packprep.errors import UsageError
 from packprep.tensors import BatchTensors, token_segments
 
 # Their position tables reserve the rows up to the pad id.
@@ -15,6 +17,7 @@ _POSITIONS_AFTER_PAD_ID = frozenset(
 
 
 def model_inputs(batch: BatchTensors, config: Any) -> dict[str, Any]:
+    refuse_accelerate_context_parallelism()
     # Given a cache or an attention_mask, transformers stops looking for boundaries, silently.
     inputs = {
         "input_ids": batch.input_ids[None],
@@ -37,9 +40,36 @@ def model_inputs(batch: BatchTensors, config: Any) -> dict[str, Any]:
 def model_positions(positions: Tensor, config: Any) -> Tensor:
     if config is None:
         return positions
-    if config.model_type in _POSITIONS_AFTER_PAD_ID:
-        return positions + config.pad_token_id + 1
+    if first := first_position(config):
+        return positions + first
     if "mrope_section" in (getattr(config.get_text_config(), "rope_parameters", None) or {}):
         # Time, height and width follow a first plane, which is the one searched for boundaries.
         return positions.repeat(4, 1, 1)
     return positions
+
+
+def first_position(config: Any) -> int:
+    return config.pad_token_id + 1 if config.model_type in _POSITIONS_AFTER_PAD_ID else 0
+
+
+def rescaled_beyond(config: Any) -> int | None:
+    """The length past which the model's RoPE scales by the largest position in sight, if any."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for own in (rope, *rope.values()):  # Some models have a set for each type of layer.
+        kind = own.get("rope_type") if isinstance(own, dict) else None
+        if kind == "dynamic":
+            return config.max_position_embeddings
+        if kind == "longrope":
+            return own.get("original_max_position_embeddings", config.max_position_embeddings)
+    return None
+
+
+def refuse_accelerate_context_parallelism() -> None:
+    """It drops the mask, and attends causally over the whole row."""
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    parallelism = state and state._shared_state.get("parallelism_config")
+    if parallelism and parallelism.cp_enabled:
+        raise UsageError(
+            "The context parallelism of Trainer and accelerate (cp_size) would let packed "
+            "documents see each other. Leave it off, or use PackedLoader(context_parallel=...)."
+        )

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from packprep.adapters.transformers_inputs import model_positions
+from packprep.adapters.transformers_inputs import model_positions, rescaled_beyond
 from packprep.errors import UsageError
 from packprep.tensors import BatchTensors, PartTensors
 
@@ -91,19 +91,12 @@ def _refuse_recurrent_layers(config: Any) -> None:
 
 
 def _refuse_rescaled_positions(config: Any, batch: BatchTensors) -> None:
-    """These scale by the largest position in sight, so the ranks would rotate differently."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for own in (rope, *rope.values()):  # Some models have a set for each type of layer.
-        kind = own.get("rope_type") if isinstance(own, dict) else None
-        if kind in ("dynamic", "longrope"):
-            limit = config.max_position_embeddings
-            if kind == "longrope":
-                limit = own.get("original_max_position_embeddings", limit)
-            if batch.max_seqlen > limit and batch.cu_seqlens.diff().max() > limit:
-                raise UsageError(
-                    f"Beyond {limit:,} tokens this model's {kind} RoPE would take another scale on "
-                    f"each rank. Build with --max-doc-len {limit}, or use a fixed scale, as yarn."
-                )
+    limit = rescaled_beyond(config)
+    if limit and batch.max_seqlen > limit and batch.cu_seqlens.diff().max() > limit:
+        raise UsageError(
+            f"Beyond {limit:,} tokens this model's RoPE would take another scale on each rank. "
+            f"Build with --max-doc-len {limit}, or use a fixed scale, as yarn."
+        )
 
 
 def _own_loss() -> UsageError:
@@ -116,6 +109,6 @@ def _own_loss() -> UsageError:
 def _unattended() -> UsageError:
     return UsageError(
         "This model's attention does not see the other ranks' tokens, so its loss would be wrong. "
-        'Call packprep.register_attention() and load it with attn_implementation="packprep". If '
-        "it already is, the model does not pass keywords on to its attention and cannot take parts."
+        'Call packprep.prepare(model), or load it with attn_implementation="packprep". If you '
+        "have, the model does not pass keywords on to its attention and cannot take parts."
     )

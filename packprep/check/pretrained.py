@@ -32,6 +32,8 @@ def auto_class(config: Any) -> Any:
     if config.is_encoder_decoder:
         raise ValueError("packed rows do not suit an encoder-decoder")
     kind = type(config)
+    if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        return transformers.AutoModelForSequenceClassification
     if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0):
         return transformers.AutoModelForMaskedLM
     if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

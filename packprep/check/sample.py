@@ -8,7 +8,7 @@ from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowSource
 
-_FEWEST_SEGMENTS, _MOST_SEGMENTS = 4, 16
+_FEWEST_OTHERS, _FEWEST_TOKENS = 3, 32
 
 
 def longest_segment(source: RowSource) -> tuple[int, int]:
@@ -23,21 +23,22 @@ def longest_segment(source: RowSource) -> tuple[int, int]:
 
 
 def sample_batch(source: RowSource, long_row: int, max_tokens: int, longest: int) -> PackedBatch:
-    """Segments of real rows, in their order, cut to fit the budget of tokens."""
-    if max_tokens < 2 * _MOST_SEGMENTS:
-        raise UsageError(f"max_tokens is {max_tokens}. Give {2 * _MOST_SEGMENTS} or more.")
-    # A dataset of under four segments comes round again.
-    row_ids = source.row_ids(np.arange(_FEWEST_SEGMENTS), (0,))
-    counts = source.row_counts(row_ids)["segments"].cumsum()
-    last = int(np.searchsorted(counts, _FEWEST_SEGMENTS))
-    pool = source.read_rows([*row_ids[: last + 1].tolist(), long_row])[0]
-    chosen = np.arange(min(counts[last], _MOST_SEGMENTS))
+    """Segments of real rows, then the longest one, cut to fit the budget of tokens."""
+    if max_tokens < _FEWEST_TOKENS:
+        raise UsageError(f"max_tokens is {max_tokens}. Give {_FEWEST_TOKENS} or more.")
+    # A dataset of very few rows comes round again.
+    row_ids = source.row_ids(np.arange(max(min(len(source), max_tokens), _FEWEST_OTHERS)), (0,))
+    counts = source.row_counts(row_ids)
+    rows = max(int(np.searchsorted(counts["tokens"].cumsum(), max_tokens)) + 1, _FEWEST_OTHERS)
+    pool = source.read_rows([*row_ids[:rows].tolist(), long_row])[0]
+    others = int(counts["segments"][:rows].sum())
     # Windows, chunks and scaled positions act only on long segments.
-    extreme = counts[last] + pool.lengths[counts[last] :].argmax()
-    if pool.lengths[extreme] > pool.lengths[chosen].max():
-        chosen = np.append(chosen[: _MOST_SEGMENTS - 1], extreme)
+    extreme = others + pool.lengths[others:].argmax()
+    cut = min(longest, max_tokens // 2)
+    room = max_tokens - min(pool.lengths[extreme], cut)
+    fitting = np.searchsorted(pool.lengths[:others].clip(max=cut).cumsum(), room, side="right")
+    chosen = np.append(np.arange(max(fitting, _FEWEST_OTHERS)), extreme)
 
-    cut = min(longest, max_tokens)
     while pool.lengths[chosen].clip(max=cut).sum() > max_tokens:
         cut -= 1
     # From the end, where a chat's targets are.

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from packprep.cli.flags import add_dataset
 from packprep.cli.text import printable
-from packprep.errors import PackprepError
+from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import read_manifest
 from packprep.pipeline.options import check_number
 from packprep.storage.paths import as_location
@@ -16,6 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add_dataset(parser)
     add = parser.add_argument
     add("--model", required=True, metavar="NAME_OR_PATH", help="a transformers model")
+    add("--prepare", action="store_true", help="check it after packprep.prepare")
     add("--attention", metavar="NAME", help="its attn_implementation: packprep, sdpa, eager, ...")
     add(
         "--dtype",
@@ -23,21 +24,34 @@ def add_flags(parser: ArgumentParser) -> None:
         default="float32",
         help="float32, the default, finds the smallest faults",
     )
-    add("--max-tokens", type=int, default=1024, metavar="N", help="tokens to run (default: 1024)")
+    add("--max-tokens", type=int, metavar="N", help="tokens in your batches (default: a row's)")
 
 
 def run(
-    *, dataset: str, model: str, dtype: str, max_tokens: int, attention: str | None = None
+    *,
+    dataset: str,
+    model: str,
+    dtype: str,
+    prepare: bool = False,
+    max_tokens: int | None = None,
+    attention: str | None = None,
 ) -> int:
-    check_number("max_tokens", max_tokens, 32, 2**30)
+    if max_tokens is not None:
+        check_number("max_tokens", max_tokens, 32, 2**30)
     read_manifest(as_location(dataset))  # Before the slow imports.
     if not (find_spec("torch") and find_spec("transformers")):
         raise PackprepError("check needs two more packages. Run: pip install torch transformers")
+    from packprep.adapters.prepared import model as preparing
     from packprep.check.model import check_model
     from packprep.check.pretrained import load_model
     from packprep.loader.dataset import PackedArrowDataset
 
     loaded = load_model(model, attention, dtype)
+    if prepare:
+        try:
+            preparing.prepare(loaded)
+        except UsageError as error:  # The model is at fault, not the command.
+            raise PackprepError(str(error)) from error
     report = check_model(loaded, PackedArrowDataset(dataset), max_tokens=max_tokens)
     print("\n".join(map(printable, str(report).splitlines())))
     return 0 if report.passed else 1

@@ -97,7 +97,7 @@ class PackedPart(PartTensors):
         return whole[: len(self.batch.input_ids)]
 
     def for_transformers(self, config: Any = None, *, group: Any = None) -> dict[str, Any]:
-        """Arguments for a transformers model with `attn_implementation="packprep"`."""
+        """Arguments for a transformers model that is prepared, or has the packprep backend."""
         return part_inputs(self, config, group)
 
     def for_ring_flash_attn(self, *, group: Any = None) -> dict[str, Any]:

@@ -62,10 +62,8 @@ def test_fine_tuning_on_packed_chats_gives_the_padded_run_s_losses(tmp_path):
     batches = list(islice(several, 2))
     assert len(batches) == 2
 
-    packprep.register_attention()
     reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32").train()
-    model = copy.deepcopy(reference)
-    model.set_attn_implementation("packprep")
+    model = packprep.prepare(copy.deepcopy(reference))
     report = packprep.check_model(model, dataset, max_tokens=96)
     assert report.passed and not report.notes, report
 

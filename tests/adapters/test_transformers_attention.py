@@ -22,6 +22,7 @@ def inputs(tmp_path):
         ("mistral", {"sliding_window": 3}),
         ("phimoe", {"sliding_window": 3}),  # States its window only through the mask.
         ("gemma2", {"sliding_window": 3, "head_dim": 8, "attn_logit_softcapping": 0.1}),
+        ("gpt_oss", {"sliding_window": 3, "head_dim": 8, "num_local_experts": 4}),  # Has sinks.
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ],
 )
@@ -70,8 +71,6 @@ def test_what_cannot_be_honoured_is_refused(inputs):
     ]:
         with pytest.raises(UsageError, match=message):
             model(**inputs | extra)
-    with pytest.raises(UsageError, match="attention sinks"):
-        tiny_model("gpt_oss", "packprep", head_dim=8, num_local_experts=4)(**inputs)
 
 
 def test_data_parallel_replicas_are_refused(tmp_path):

@@ -26,7 +26,8 @@ def test_sound_models_pass(dataset, model_type, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("model_type", "cause"),
-    [("bloom", "takes no boundaries"), ("mamba", "recurrent"), ("modernbert", "register_att")],
+    [("bloom", "takes no boundaries"), ("mamba", "recurrent")]
+    + [(name, "packprep.prepare") for name in architectures.usable("modernbert")],
 )
 def test_leaking_models_fail_with_their_cause(dataset, model_type, cause, dtype):
     report = packprep.check_model(architectures.build(model_type).to(dtype), dataset)
@@ -59,8 +60,7 @@ def test_positions_that_differ_need_the_config(dataset, model_type, attention):
 
 
 def test_ignored_positions_and_a_wrong_loss_are_told_apart_from_leaks(dataset):
-    packprep.register_attention()
-    model = tiny_model("gpt2", "packprep")
+    model = packprep.prepare(tiny_model("gpt2"))
     model.register_forward_pre_hook(
         lambda _, a, k: (a, k | {"position_ids": None}), with_kwargs=True
     )
@@ -72,6 +72,29 @@ def test_ignored_positions_and_a_wrong_loss_are_told_apart_from_leaks(dataset):
     assert "own loss does not" in str(packprep.check_model(model, dataset))
     torch.nn.init.constant_(model.lm_head.weight, torch.nan)
     assert "not finite" in str(packprep.check_model(model, dataset))
+
+
+def test_a_wrong_gradient_is_found_behind_equal_logits(dataset):
+    def also_from_the_left(_, __, x):
+        return x + (x.roll(1, 1) - x.roll(1, 1).detach())
+
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(also_from_the_left)
+    report = packprep.check_model(model, dataset)
+    assert report.figures["logit_error"] < 1e-5 and report.figures["leak"] == 0
+    assert "the gradients do not" in str(report)
+    frozen = packprep.check_model(model.requires_grad_(False), dataset)
+    assert frozen and "gradients were not compared" in str(frozen)
+
+
+def test_the_batch_is_long_enough_for_faults_that_begin_late(tmp_path):
+    rows = [[[5, 6, 7, 8] * 50] * 2] * 8
+    short, long = (stored(tmp_path / str(length), rows, length) for length in (400, 2000))
+    assert packprep.check_model(tiny_model(), long).figures["tokens"] == 2000
+    model = architectures.build("llama4_text", floor_scale=1500, attention_chunk_size=8192)
+    assert packprep.check_model(model, short, max_tokens=1400)
+    assert "packing changes the logits" in str(packprep.check_model(model, short))
+    assert packprep.check_model(packprep.prepare(model), short)
 
 
 def test_a_leak_as_faint_as_rounding_is_found_in_bfloat16(dataset):
@@ -89,6 +112,8 @@ def test_the_model_is_left_as_it_was(dataset):
     assert packprep.check_model(model, dataset)
     assert model.training and not model.lm_head.training
     assert model.config._attn_implementation == "packprep"
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_one_long_masked_document_is_enough_to_find_a_leak(tmp_path):
@@ -103,7 +128,7 @@ def test_one_long_masked_document_is_enough_to_find_a_leak(tmp_path):
 def test_check_reaches_the_longest_segment_and_the_rarest_id(tmp_path):
     rows = [[[1, 2, 3]] * 4 for _ in range(200)]
     long = stored(tmp_path / "long", [*rows, [[4, 5] * 20]], 64)
-    assert packprep.check_model(tiny_model(), long).figures["tokens"] == 12 + 40
+    assert packprep.check_model(tiny_model(), long, max_tokens=100).figures["segments"] == 20 + 1
     rare = stored(tmp_path / "rare", [*rows, [[1, 50_000]]], 64)
     assert "token id 50,000" in str(packprep.check_model(tiny_model(), rare))
 

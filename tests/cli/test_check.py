@@ -66,3 +66,19 @@ def test_the_command_prints_what_the_function_returns(check, dataset, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(saved(tmp_path, "mamba", tiny()))
     report = packprep.check_model(model, packprep.PackedArrowDataset(dataset), max_tokens=64)
     assert check("--model", tmp_path, "--max-tokens", 64)[1] == f"{report}\n"
+
+
+def test_prepare_mends_a_model_or_refuses_it(check, tmp_path):
+    folder = saved(tmp_path / "mamba", "mamba", tiny())
+    status, out, _ = check("--model", folder, "--max-tokens", 64)
+    assert status == 1 and "--prepare" in out
+    assert check("--model", folder, "--max-tokens", 64, "--prepare")[0] == 0
+    status, _, err = check("--model", saved(tmp_path / "bloom", "bloom"), "--prepare")
+    assert status == 1 and "cannot be made safe" in err
+
+
+def test_a_reward_model_is_checked_with_its_own_head(check, tmp_path):
+    config = tiny_model(vocab_size=tiny().get_vocab_size(), num_labels=1).config
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
+    assert "one score for the whole batch" in check("--model", tmp_path)[1]
+    assert check("--model", tmp_path, "--max-tokens", 256, "--prepare")[0] == 0

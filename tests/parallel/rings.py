@@ -2,12 +2,13 @@
 
 import sys
 import types
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import pairwise
 
 import torch
 from torch import distributed
+
+from tests.pages import blocks
+from tests.support import ROOT
 
 
 def pass_on(tensor, direction=1):
@@ -78,18 +79,16 @@ def _flash_backward(**given):
 
 
 def ring_flash_attn(layout, name=None):
-    """The published function for a layout, with flash-attn's two CUDA kernels in plain torch.
+    """The function that the docs' recipe imports, with flash-attn's two CUDA kernels in plain torch.
 
     It changes `sys.modules`, so it is for child processes.
     """
-    if "ring_flash_attn" not in sys.modules:
-        # Its __init__ would import an adapter for transformers 4.
-        package = types.ModuleType("ring_flash_attn")
-        package.__path__ = find_spec("ring_flash_attn").submodule_search_locations
-        kernels = types.ModuleType("flash_attn.flash_attn_interface")
-        kernels._flash_attn_varlen_forward = _flash_forward
-        kernels._flash_attn_varlen_backward = _flash_backward
-        sys.modules.update({module.__name__: module for module in (package, kernels)})
-    prefix = {"contiguous": "llama3", "ring": "ring", "zigzag": "zigzag_ring"}[layout]
-    module = import_module(f"ring_flash_attn.{prefix}_flash_attn_varlen")
-    return getattr(module, name or f"{prefix}_flash_attn_varlen_func")
+    kernels = types.ModuleType("flash_attn.flash_attn_interface")
+    kernels._flash_attn_varlen_forward = _flash_forward
+    kernels._flash_attn_varlen_backward = _flash_backward
+    kernels._flash_attn_forward = kernels._flash_attn_backward = None  # For rows without segments.
+    sys.modules.setdefault(kernels.__name__, kernels)
+    page = blocks(ROOT / "docs/context-parallelism.md")
+    (recipe,) = (block.code for block in page if "import ring_flash_attn" in block.code)
+    exec(recipe, names := {})
+    return getattr(names["ring_flash_attn"], name) if name else names["ring_attention"][layout]

@@ -4,10 +4,10 @@ import datasets
 import pytest
 import torch
 import transformers
-import trl
 from torch.testing import assert_close
 
 import packprep
+from tests.check.architectures import build
 from tests.support import ROOT, segment
 from tests.training import (
     VOCAB,
@@ -62,17 +62,16 @@ def weights(model):
     return torch.cat([p.detach().flatten() for p in model.parameters()])
 
 
-def assert_takes_the_unpacked_step(trainer):
-    reference = tiny_model()
+def assert_takes_the_unpacked_step(trainer, reference):
     loss = unpacked_loss(reference, flat(ROWS))
     assert trainer.train().training_loss == pytest.approx(loss.item(), abs=1e-5)
     expected = weights(reference) - gradients(reference, loss)
     assert_close(weights(trainer.model), expected, atol=1e-5, rtol=0)
 
 
-def make_trainer(dataset, folder, **arguments):
+def make_trainer(dataset, folder, model=None, **arguments):
     return transformers.Trainer(
-        tiny_model(),
+        model or tiny_model(),
         transformers.TrainingArguments(folder, **arguments),
         train_dataset=dataset,
         eval_dataset=dataset,
@@ -81,7 +80,14 @@ def make_trainer(dataset, folder, **arguments):
 
 
 def test_trainer_accumulates_to_the_unpacked_step(dataset, tmp_path):
-    assert_takes_the_unpacked_step(make_trainer(dataset, tmp_path, **ONE_STEP))
+    assert_takes_the_unpacked_step(make_trainer(dataset, tmp_path, **ONE_STEP), tiny_model())
+
+
+def test_trainer_takes_that_step_with_a_prepared_recurrent_model(dataset, tmp_path):
+    arguments = ONE_STEP | {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    model = packprep.prepare(build("mamba"))
+    trainer = make_trainer(dataset, tmp_path, model, gradient_checkpointing=True, **arguments)
+    assert_takes_the_unpacked_step(trainer, build("mamba"))
 
 
 def test_trainer_evaluates_and_trains_a_mix_with_default_arguments(dataset, tmp_path):
@@ -101,9 +107,12 @@ def test_trainer_resumes_to_the_same_weights(dataset, tmp_path):
 
 
 @pytest.mark.parametrize("padding_free", [True, False])
-@pytest.mark.parametrize("attention", ["sdpa", "packprep"])
-def test_sft_trainer_takes_the_unpacked_step(dataset, tokenizer, tmp_path, attention, padding_free):
-    packprep.register_attention()
+@pytest.mark.parametrize("attention", ["sdpa", "packprep", "prepared hybrid"])
+def test_trl_s_sft_trainer_takes_the_unpacked_step(
+    dataset, tokenizer, tmp_path, attention, padding_free
+):
+    import trl  # Here, since scripts/test-oldest runs this file without it.
+
     config = trl.SFTConfig(
         tmp_path,
         dataset_kwargs={"skip_prepare_dataset": True},
@@ -112,10 +121,14 @@ def test_sft_trainer_takes_the_unpacked_step(dataset, tokenizer, tmp_path, atten
         bf16=False,
         **ONE_STEP,
     )
-    view, model = dataset.to_hf_dataset(), tiny_model(attention=attention)
-    assert_takes_the_unpacked_step(
-        trl.SFTTrainer(model, config, train_dataset=view, processing_class=tokenizer)
-    )
+    packprep.register_attention()
+    if attention == "prepared hybrid":
+        model, reference = packprep.prepare(build("qwen3_5_text")), build("qwen3_5_text")
+    else:
+        model, reference = tiny_model(attention=attention), tiny_model()
+    view = dataset.to_hf_dataset()
+    trainer = trl.SFTTrainer(model, config, train_dataset=view, processing_class=tokenizer)
+    assert_takes_the_unpacked_step(trainer, reference)
 
 
 @pytest.mark.parametrize("name", ["transformers_trainer", "trl_sft"])
@@ -140,6 +153,8 @@ def pairs(tmp_path):
 
 
 def test_packed_dpo_loss_and_gradients_equal_trl_s(pairs, tokenizer, tmp_path):
+    import trl
+
     texts = [["".join(f" t{n}" for n in ids) + " " for ids in pair] for pair in PAIRS]
     table = [dict(zip(("prompt", "chosen", "rejected"), text, strict=True)) for text in texts]
     trainer = trl.DPOTrainer(

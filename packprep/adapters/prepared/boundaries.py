@@ -1,0 +1,131 @@
+"""The boundaries of the call in progress. Many models do not pass them on to their layers."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packprep.adapters.transformers_attention import (
+    NAME,
+    UnbuiltPackprepMask,
+    boundaries_at,
+    register_attention,
+)
+from packprep.adapters.transformers_inputs import first_position
+from packprep.adapters.transformers_part import KEYWORD
+from packprep.errors import UsageError
+
+
+class Boundaries:
+    """Where the segments of one call lie, with its rows laid end to end."""
+
+    def __init__(self, cu_seqlens: Tensor, longest: int | None) -> None:
+        self.cu_seqlens = cu_seqlens
+        self.longest = int(cu_seqlens.diff().max()) if longest is None else longest
+        # What one layer has worked out from them, for the next.
+        self.derived: dict[Any, Any] = {}
+
+
+class Preparation:
+    """What the hooks of one prepared model share."""
+
+    def __init__(self, recurrent: bool, backend: str = "auto") -> None:
+        self.recurrent, self.backend = recurrent, backend
+        self.boundaries: Boundaries | None = None  # None in a call that is not packed.
+        self.read_by_head = False
+
+    def __reduce__(self) -> tuple:
+        return _restore, (self.recurrent, self.backend)
+
+    def read(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        if self.recurrent and KEYWORD in kwargs:
+            raise UsageError(
+                "This model's recurrent or conv layers would not see the tokens on other ranks. "
+                "Train it on whole batches, without context parallelism."
+            )
+        self.boundaries = None if KEYWORD in kwargs else _read_boundaries(args, kwargs)
+
+    def enter(self, text: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+        """Runs before the text model."""
+        if not self.read_by_head:
+            self.read(args, kwargs)
+        if self.boundaries is None:
+            return args, kwargs
+        if text.config._attn_implementation != NAME:
+            raise UsageError(
+                f"This model's attention was changed to {text.config._attn_implementation} after "
+                "it was prepared, so it may cross boundaries. Call packprep.prepare(model) again."
+            )
+        positions, first = kwargs.get("position_ids"), first_position(text.config)
+        if first and positions is not None:  # Whether or not `for_transformers` had the config.
+            kwargs["position_ids"] = positions - positions[:, :1] + first
+        return args, kwargs
+
+    def leave(self, text: Any, args: tuple, output: Any) -> None:
+        """Runs after the text model."""
+        # A compiled graph holds its own boundaries, but recurrent layers run outside the graph.
+        if self.recurrent or not torch.compiler.is_compiling():
+            self._recall_in_backward(output[0])
+
+    @torch.compiler.disable
+    def _recall_in_backward(self, hidden: Tensor) -> None:
+        """Gradient checkpointing runs the layers again, perhaps after a call with other boundaries.
+
+        Autograd finishes the later call before it starts on the earlier, so one hook a call serves.
+        """
+        if hidden.requires_grad:
+            hidden.register_hook(partial(self._recall, self.boundaries))
+
+    def _recall(self, boundaries: Boundaries | None, gradient: Tensor) -> None:
+        self.boundaries = boundaries
+
+
+def _restore(recurrent: bool, backend: str) -> Preparation:
+    register_attention()  # A pickle may be loaded in another process.
+    return Preparation(recurrent, backend)
+
+
+def _read_boundaries(args: tuple, kwargs: dict[str, Any]) -> Boundaries | None:
+    """From cu_seq_lens, as packprep gives them, or else from positions that fall back, as TRL's."""
+    cu_seqlens, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
+    if cu_seqlens is None and (positions is None or positions.shape[-1] == 1):
+        return None
+    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    inputs = [x for x in given if x is not None]
+    if not inputs:
+        return None  # The model has its own error for that.
+    rows, tokens = inputs[0].shape[:2]
+    mask = _padding_mask(kwargs.get("attention_mask"))
+
+    if cu_seqlens is None:
+        if positions.ndim == 3 and len(positions) == 4:  # Text, then time, height and width.
+            positions = positions[0]
+        if positions.ndim != 2 or (mask is not None and mask.ndim != 2):
+            return None
+        restarts = (positions.diff() < 1).expand(rows, -1)
+        if mask is not None:  # Padding has any positions.
+            real = mask[:, -tokens:].bool()
+            restarts = restarts & real[:, 1:] & real[:, :-1]
+        if not restarts.any():
+            return None
+        cu_seqlens = boundaries_at(restarts)
+    elif (segments := kwargs.get("seq_idx")) is not None and segments.shape[-1] != tokens:
+        raise UsageError(
+            f"The batch's boundaries are for {segments.shape[-1]:,} tokens, and the model got "
+            f"{tokens:,}. Prompt tuning and other libraries' context parallelism cannot take "
+            "packed batches: use LoRA, and PackedLoader(context_parallel=...)."
+        )
+    if mask is not None and not (mask.ndim == 2 and mask.all()):
+        raise UsageError(
+            "A packed batch came with an attention_mask that hides tokens. Leave the mask out: "
+            "padding is in segments of its own."
+        )
+    return Boundaries(cu_seqlens, kwargs.get("max_length_q"))
+
+
+def _padding_mask(mask: Any) -> Any:
+    """A multimodal model hands its text model a finished mask, or one for each type of layer."""
+    if isinstance(mask, dict):
+        mask = next(iter(mask.values()))
+    return mask.request.get("attention_mask") if isinstance(mask, UnbuiltPackprepMask) else mask
