@@ -42,8 +42,8 @@ def packed_batches(rows, size):
     return [packprep.collate_for_transformers(rows[start : start + size]) for start in starts]
 
 
-def seconds(model, optimizer, batches):
-    start = time.perf_counter()
+def seconds(model, optimizer, batches, clock=time.perf_counter):
+    start = clock()
     for batch in batches:
         inputs = {k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in batch.items()}
         with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
@@ -52,14 +52,18 @@ def seconds(model, optimizer, batches):
         optimizer.step()
         optimizer.zero_grad()
     loss.item()  # Waits for the GPU.
-    return time.perf_counter() - start
+    return clock() - start
+
+
+def load_rows(dataset, vocabulary, limit):
+    rows = [dataset[index] for index in range(min(len(dataset), limit or len(dataset)))]
+    rows = [replace(r, input_ids=r.input_ids % vocabulary) for r in rows]
+    return [replace(r, labels=r.input_ids.where(r.labels >= 0, -100)) for r in rows]
 
 
 def compare(model, optimizer, path, limit):
-    dataset, vocabulary = packprep.PackedArrowDataset(path), model.config.vocab_size
-    rows = [dataset[index] for index in range(min(len(dataset), limit or len(dataset)))]
-    rows = [replace(r, input_ids=r.input_ids % vocabulary) for r in rows]
-    rows = [replace(r, labels=r.input_ids.where(r.labels >= 0, -100)) for r in rows]
+    dataset = packprep.PackedArrowDataset(path)
+    rows = load_rows(dataset, model.config.vocab_size, limit)
     padded = list(padded_batches(rows))
     tokens = sum(int(batch["attention_mask"].sum()) for batch in padded)
     slots = sum(batch["input_ids"].numel() for batch in padded)
@@ -67,11 +71,14 @@ def compare(model, optimizer, path, limit):
 
     # Packed twice: with about a padded step's real tokens, and with about its slots.
     sizes = {max(round(n / len(padded) / dataset.seq_len), 1) for n in (tokens, slots)}
-    runs = {"padded": ("sdpa", padded)}
-    runs |= {f"packed, {n} a step": ("packprep", packed_batches(rows, n)) for n in sorted(sizes)}
+    runs = {"padded": padded}
+    runs |= {f"packed, {n} a step": packed_batches(rows, n) for n in sorted(sizes)}
     baseline = None
-    for name, (attention, batches) in runs.items():
-        model.set_attn_implementation(attention)
+    for name, batches in runs.items():
+        if batches is padded:
+            model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+        else:
+            packprep.prepare(model)
         # A GPU tunes kernels for each new shape, so it gets a whole epoch to warm up.
         seconds(model, optimizer, batches if DEVICE == "cuda" else batches[-1:])
         rate = tokens / seconds(model, optimizer, batches)
@@ -95,7 +102,6 @@ def main():
     if args.layers:
         config.vocab_size = config.vocab_size * args.layers // config.num_hidden_layers
         config.num_hidden_layers = args.layers
-    packprep.register_attention()
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
     if args.checkpointing:

@@ -3,6 +3,10 @@
 import re
 from importlib.util import find_spec
 
+import pytest
+import torch
+
+import packprep
 from tests.parallel.processes import in_new_process
 from tests.training import random_rows, run_script, stored, tiny_model
 
@@ -23,3 +27,24 @@ def test_the_loader_benchmark_compares_with_trl(tmp_path, capfd):
     assert re.search(r"TRL.* \| [\d.]+ \| 1\.0 \|", out)
     assert re.search(r"`PackedLoader` \| [\d.]+ \| [\d.]+ \|", out)
     assert bool(re.search(r"LitData.*not installed", out)) == (find_spec("litdata") is None)
+
+
+def test_the_recurrent_benchmark_counts_the_padding_of_its_groups(tmp_path, capsys):
+    stored(tmp_path, [[[1] * length for length in (9, 8, 6, 5, 4, 2, 1)]], 35)
+    run_script("benchmarks/recurrent.py", tmp_path, "--family", "lfm2")
+    out = capsys.readouterr().out
+    assert "35 tokens; padded, 1.80 x; grouped, 1.03 x" in out and "| lfm2 |" in out
+
+
+def test_the_kernel_benchmark_passes_a_right_kernel_and_fails_a_wrong_one(capsys, monkeypatch):
+    arguments = ("benchmarks/kernels.py", "--tokens", 300, "--case", "sinks, window")
+    run_script(*arguments)
+    assert re.search(r"\| sinks, window \| sdpa \| \d.\de-0\d \|", capsys.readouterr().out)
+
+    def forgets_the_window(q, window=None, **others):
+        return right(q, window=window if q.dtype == torch.float32 else None, **others)
+
+    right = packprep.varlen_attention
+    monkeypatch.setattr(packprep, "varlen_attention", forgets_the_window)
+    with pytest.raises(SystemExit, match="failed"):
+        run_script(*arguments)

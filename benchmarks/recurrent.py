@@ -1,0 +1,63 @@
+"""What isolating segments costs a recurrent model, beside padded batches of the same documents.
+
+python benchmarks/recurrent.py OUT
+
+The models are small, with random weights. On a CPU, the time is CPU time.
+"""
+
+import argparse
+import time
+
+import torch
+from training import DEVICE, load_rows, packed_batches, padded_batches, seconds
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import packprep
+from packprep.adapters.prepared.recurrent import group_by_length
+
+SIZES = dict(vocab_size=1024, hidden_size=256, intermediate_size=768, num_hidden_layers=4)
+SIZES |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=64)
+SIZES |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
+FAMILIES = {
+    "qwen3_5_text": dict(linear_num_key_heads=4, linear_num_value_heads=4)
+    | dict(linear_key_head_dim=64, linear_value_head_dim=64),
+    "mamba2": dict(num_heads=8, n_groups=1, state_size=32, chunk_size=64),
+    "lfm2": dict(layer_types=["conv", "conv", "conv", "full_attention"]),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("dataset")
+    parser.add_argument("--rows", type=int, default=8, help="use only the first rows")
+    parser.add_argument("--family", action="append", choices=FAMILIES)
+    args = parser.parse_args()
+
+    rows = load_rows(packprep.PackedArrowDataset(args.dataset), SIZES["vocab_size"], args.rows)
+    padded, packed = list(padded_batches(rows)), packed_batches(rows, 1)
+    tokens = sum(int(batch["attention_mask"].sum()) for batch in padded)
+    slots = sum(batch["input_ids"].numel() for batch in padded)
+    grouped = sum(len(group_by_length(batch["cu_seq_lens_q"]).tokens) for batch in packed)
+    print(f"{tokens:,} tokens; padded, {slots / tokens:.2f} x; grouped, {grouped / tokens:.2f} x")
+    print("| model | padded tokens/s | packed and isolated | packed and leaking |")
+    print("|---|--:|--:|--:|")
+    # With no boundaries at all, for the cost of the layers themselves.
+    leaking = [{name: b[name] for name in ("input_ids", "labels", "use_cache")} for b in packed]
+    clock = time.perf_counter if DEVICE == "cuda" else time.process_time
+
+    for family in args.family or FAMILIES:
+        config = AutoConfig.for_model(family, **SIZES | FAMILIES[family])
+        taken = []
+        for batches in (padded, packed, leaking):
+            model = AutoModelForCausalLM.from_config(config).to(DEVICE).train()
+            if batches is packed:
+                packprep.prepare(model)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+            seconds(model, optimizer, batches if DEVICE == "cuda" else batches[-1:])
+            taken.append(seconds(model, optimizer, batches, clock))
+        gains = " | ".join(f"{taken[0] / own:.2f} x" for own in taken[1:])
+        print(f"| {family} | {tokens / taken[0]:,.0f} | {gains} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
