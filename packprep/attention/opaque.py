@@ -25,7 +25,10 @@ def attend(
     if name in ("sdpa", "flash4") or (
         "flash" in name and wastes_memory(name, inputs[0], cu_seqlens)
     ):
-        return torch.ops.packprep.attention(inputs, cu_seqlens, name, longest, *options[:4])
+        causal, scale, window, softcap, _ = options
+        return torch.ops.packprep.attention(
+            inputs, cu_seqlens, name, longest, causal, scale, window, softcap
+        )
     return _attend(name, inputs, cu_seqlens, longest, options)
 
 
