@@ -15,12 +15,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import packprep
 from packprep.adapters.prepared.recurrent import group_by_length
 
-SIZES = dict(vocab_size=1024, hidden_size=256, intermediate_size=768, num_hidden_layers=4)
-SIZES |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=64)
+SIZES = dict(vocab_size=1024, hidden_size=128, intermediate_size=384, num_hidden_layers=4)
+SIZES |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32)
 SIZES |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
 FAMILIES = {
     "qwen3_5_text": dict(linear_num_key_heads=4, linear_num_value_heads=4)
-    | dict(linear_key_head_dim=64, linear_value_head_dim=64),
+    | dict(linear_key_head_dim=32, linear_value_head_dim=32),
     "mamba2": dict(num_heads=8, n_groups=1, state_size=32, chunk_size=64),
     "lfm2": dict(layer_types=["conv", "conv", "conv", "full_attention"]),
 }
@@ -30,11 +30,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("dataset")
     parser.add_argument("--rows", type=int, default=8, help="use only the first rows")
+    parser.add_argument("--rows-per-batch", type=int, default=2)
     parser.add_argument("--family", action="append", choices=FAMILIES)
     args = parser.parse_args()
+    torch.set_flush_denormal(True)  # Or a CPU spends its time on states that have decayed.
 
     rows = load_rows(packprep.PackedArrowDataset(args.dataset), SIZES["vocab_size"], args.rows)
-    padded, packed = list(padded_batches(rows)), packed_batches(rows, 1)
+    padded, packed = list(padded_batches(rows)), packed_batches(rows, args.rows_per_batch)
     tokens = sum(int(batch["attention_mask"].sum()) for batch in padded)
     slots = sum(batch["input_ids"].numel() for batch in padded)
     grouped = sum(len(group_by_length(batch["cu_seq_lens_q"]).tokens) for batch in packed)

@@ -37,7 +37,7 @@ def test_the_recurrent_benchmark_counts_the_padding_of_its_groups(tmp_path, caps
 
 
 def test_the_kernel_benchmark_passes_a_right_kernel_and_fails_a_wrong_one(capsys, monkeypatch):
-    arguments = ("benchmarks/kernels.py", "--tokens", 300, "--case", "sinks, window")
+    arguments = ("benchmarks/attention.py", "--tokens", 300, "--case", "sinks, window")
     run_script(*arguments)
     assert re.search(r"\| sinks, window \| sdpa \| \d.\de-0\d \|", capsys.readouterr().out)
 

@@ -1,6 +1,5 @@
 """`varlen_attention` as a transformers attention backend."""
 
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from packprep.adapters.transformers_llama4 import (
     places_in_segments,
     retemper,
 )
+from packprep.adapters.transformers_mask import UnbuiltPackprepMask, own_attention, request_mask
 from packprep.adapters.transformers_part import KEYWORD
 from packprep.attention.varlen import varlen_attention
 from packprep.errors import UsageError
@@ -43,42 +43,14 @@ def register_attention() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attend)
-    AttentionMaskInterface.register(NAME, _mask)
+    AttentionMaskInterface.register(NAME, request_mask)
 
 
-class UnbuiltPackprepMask:
-    """The mask that the model asked for. Some models state their window nowhere else.
+def under_ulysses() -> bool:
+    """Whether DeepSpeed's Ulysses has put its exchange of tokens around this backend."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    A model that computes attention itself fails on this object. Given None, it would see ahead.
-    """
-
-    ndim = 4  # So that transformers does not take it for a padding mask.
-
-    def __init__(self, **request: Any) -> None:
-        self.request = request
-
-    def build(self, **changes: Any) -> Tensor | None:
-        from transformers.masking_utils import sdpa_mask
-
-        return sdpa_mask(**self.request | changes)
-
-    def __getitem__(self, index: Any) -> Any:
-        """Gemma 4 keeps the last queries' rows, which in training are all of them."""
-        match index:
-            case (_, _, slice(start=int(start)), slice(stop=None)):
-                return self.build(allow_is_causal_skip=False)[index] if start else self  # type: ignore[index]
-        raise TypeError(f"{type(self).__name__} is for the {NAME} backend alone")
-
-
-def _mask(**request: Any) -> Any:
-    # With a static cache, `generate` asks for the mask, and the model then asks again with it.
-    if isinstance(request.get("attention_mask"), UnbuiltPackprepMask):
-        return request["attention_mask"]
-    mask = UnbuiltPackprepMask(**request)
-    queries = request.get("q_length") or len(request["cache_position"])
-    if queries == request["kv_length"]:
-        return mask
-    return mask.build() if queries == 1 else mask.build(allow_is_causal_skip=False)
+    return "ulysses" in ALL_ATTENTION_FUNCTIONS[NAME].__module__
 
 
 def attend(
@@ -121,7 +93,7 @@ def attend(
     # does a model that keeps its positions to itself, since its mask may know the boundaries.
     if obstacle or (cu_seqlens is None and positions is None):
         options.update(dropout=dropout, scaling=scaling)
-        return _own_attention(module, query, key, value, attention_mask, options)
+        return own_attention(module, query, key, value, attention_mask, options)
 
     if cu_seqlens is None:
         cu_seqlens, longest = boundaries_at(_restarts(query, positions)), None
@@ -167,25 +139,6 @@ def _restarts(query: Tensor, positions: Any) -> Tensor:
     if positions.ndim != 2:
         return query.new_zeros(rows, tokens - 1, dtype=torch.bool)
     return (positions.diff() < 1).expand(rows, -1)
-
-
-def _own_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
-) -> tuple[Tensor, None]:
-    """transformers' sdpa, or the model's eager attention for what sdpa lacks."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    unbuilt = isinstance(mask, UnbuiltPackprepMask)
-    if not options.get("softcap") and options.get("s_aux") is None:
-        mask = mask.build() if unbuilt else mask
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    if eager is None or (mask is None and query.shape[2] > 1):
-        raise _refusal("soft-capped scores or sinks outside a packed batch")
-    mask = mask.build(allow_is_causal_skip=False) if unbuilt else mask
-    if mask is not None and mask.dtype == torch.bool:
-        mask = query.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(query.dtype).min)
-    return eager(module, query, key, value, mask, **options)[0], None
 
 
 def _obstacle(query: Tensor, key: Tensor, mask: Any, request: dict[str, Any]) -> str | None:

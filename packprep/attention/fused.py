@@ -40,8 +40,8 @@ def fused_attention(
     dims = (k.shape[2], v.shape[2])
     if dims[0] == dims[1] or dims in KERNELS[name].unequal_dims:
         return call(q, k, v)[0]
-    widened = (functional.pad(x, (0, max(dims) - x.shape[2])) for x in (q, k, v))
-    return call(*widened)[0][..., : dims[1]]
+    q, k, v = (functional.pad(x, (0, max(dims) - x.shape[2])) for x in (q, k, v))
+    return call(q, k, v)[0][..., : dims[1]]
 
 
 def wastes_memory(name: str, q: Tensor, cu_seqlens: Tensor) -> bool:

@@ -10,8 +10,9 @@ import torch
 
 from packprep.adapters.prepared.heads import has_head
 from packprep.adapters.prepared.recurrent import find_mixers
-from packprep.adapters.transformers_attention import NAME, PREPARATION, UnbuiltPackprepMask
+from packprep.adapters.transformers_attention import NAME, PREPARATION
 from packprep.adapters.transformers_inputs import model_positions
+from packprep.adapters.transformers_mask import UnbuiltPackprepMask
 from packprep.check.fit import compare_positions, compare_tokenizers, largest_id
 from packprep.check.measure import OneScoreError, measure
 from packprep.check.sample import longest_segment, sample_batch

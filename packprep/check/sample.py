@@ -37,7 +37,7 @@ def sample_batch(source: RowSource, long_row: int, max_tokens: int, longest: int
     cut = min(longest, max_tokens // 2)
     room = max_tokens - min(pool.lengths[extreme], cut)
     fitting = np.searchsorted(pool.lengths[:others].clip(max=cut).cumsum(), room, side="right")
-    chosen = np.append(np.arange(max(fitting, _FEWEST_OTHERS)), extreme)
+    chosen = np.append(np.arange(max(int(fitting), _FEWEST_OTHERS)), extreme)
 
     while pool.lengths[chosen].clip(max=cut).sum() > max_tokens:
         cut -= 1

@@ -61,7 +61,7 @@ def test_positions_that_differ_need_the_config(dataset, model_type, attention):
 
 def test_ignored_positions_and_a_wrong_loss_are_told_apart_from_leaks(dataset):
     model = packprep.prepare(tiny_model("gpt2"))
-    model.register_forward_pre_hook(
+    model.transformer.register_forward_pre_hook(
         lambda _, a, k: (a, k | {"position_ids": None}), with_kwargs=True
     )
     assert "packing changes the logits" in str(packprep.check_model(model, dataset))

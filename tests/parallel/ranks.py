@@ -165,7 +165,7 @@ def ulysses_cases(results):
 
     deepspeed.ops.__compatible_ops__.clear()  # Or it spends minutes compiling an optional one.
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    model = tiny_model(attention="packprep")
+    model = packprep.prepare(tiny_model())
     mpu = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers(model, "packprep", SIZE, 1)
     dataset, rank = packprep.PackedArrowDataset(FOLDER / "rows-1"), distributed.get_rank()
     # The adapter gathers every rank's batch, and gloo gathers only equal lengths.
@@ -179,6 +179,8 @@ def ulysses_cases(results):
         logits = model(**inputs, use_cache=False).logits[0]
         loss = functional.cross_entropy(logits, labels, reduction="sum")
         results["ulysses"].append(summed(loss / dataset[number].num_targets, model))
+    hybrid = packprep.prepare(tiny_model("lfm2", layer_types=["conv", "full_attention"]))
+    results["ulysses hybrid"] = refusal(hybrid, **inputs)
 
 
 def ring_flash_attn_cases(results):

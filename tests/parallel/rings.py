@@ -79,7 +79,7 @@ def _flash_backward(**given):
 
 
 def ring_flash_attn(layout, name=None):
-    """The function that the docs' recipe imports, with flash-attn's two CUDA kernels in plain torch.
+    """The function that the docs import, with flash-attn's two CUDA kernels in plain torch.
 
     It changes `sys.modules`, so it is for child processes.
     """

@@ -162,6 +162,7 @@ def test_deepspeed_ulysses_has_the_one_rank_loss_and_gradients(launch, size):
     expected = [alone(row) for row in list(ROWS)[:size]]
     for found in launch.every_rank(size, "ulysses"):
         assert_close(found, expected, **EXACT)
+    assert all("other ranks" in found for found in launch.every_rank(size, "ulysses hybrid"))
 
 
 @pytest.mark.gpu

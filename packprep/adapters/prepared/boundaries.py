@@ -8,11 +8,12 @@ from torch import Tensor
 
 from packprep.adapters.transformers_attention import (
     NAME,
-    UnbuiltPackprepMask,
     boundaries_at,
     register_attention,
+    under_ulysses,
 )
 from packprep.adapters.transformers_inputs import first_position
+from packprep.adapters.transformers_mask import UnbuiltPackprepMask
 from packprep.adapters.transformers_part import KEYWORD
 from packprep.errors import UsageError
 
@@ -39,7 +40,7 @@ class Preparation:
         return _restore, (self.recurrent, self.backend)
 
     def read(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self.recurrent and KEYWORD in kwargs:
+        if self.recurrent and (KEYWORD in kwargs or under_ulysses()):
             raise UsageError(
                 "This model's recurrent or conv layers would not see the tokens on other ranks. "
                 "Train it on whole batches, without context parallelism."
@@ -88,7 +89,8 @@ def _restore(recurrent: bool, backend: str) -> Preparation:
 
 def _read_boundaries(args: tuple, kwargs: dict[str, Any]) -> Boundaries | None:
     """From cu_seq_lens, as packprep gives them, or else from positions that fall back, as TRL's."""
-    cu_seqlens, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
+    cu_seqlens = kwargs.get("cu_seq_lens_q")
+    positions: Any = kwargs.get("position_ids")
     if cu_seqlens is None and (positions is None or positions.shape[-1] == 1):
         return None
     given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))

@@ -92,6 +92,7 @@ class Isolation:
         setting = (hidden.device, hidden.dtype, mixer.training)
         if setting not in self.honoured:
             self.honoured[setting] = honours_boundaries(mixer, hidden)
+            torch.clear_autocast_cache()  # Weights that the trial cast would get no gradient.
         if self.honoured[setting] and len(hidden) == 1:
             return (hidden,), dict(_derived(kernel_arguments, boundaries, hidden.device))
 

@@ -98,7 +98,7 @@ def test_a_model_that_computes_attention_itself_is_refused_and_left_alone(model_
         ("rwkv", "CausalLM", {}, "computes attention"),
         ("recurrent_gemma", "CausalLM", {"lru_width": 32}, "mixes tokens"),
         ("minimax", "CausalLM", {"num_local_experts": 2}, "linear_attention"),
-        ("mobilebert", "MaskedLM", {}, "neighbouring tokens"),
+        ("mobilebert", "MaskedLM", {"embedding_size": 16}, "neighbouring tokens"),
         ("t5", "Seq2SeqLM", {"d_kv": 8, "d_ff": 8}, "encoder-decoder"),
         ("llama", "QuestionAnswering", {}, "its head"),
     ],

@@ -58,6 +58,14 @@ def test_kernels_get_the_whole_batch_only_if_they_honour_boundaries(tmp_path, ho
     assert ((1, len(batch.input_ids)) in shapes) == (honoured == "everything")
 
 
+def test_the_trial_of_the_kernels_costs_no_gradient_under_autocast(tmp_path):
+    model = packprep.prepare(build("mamba")).train()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(**batch_of(tmp_path).for_transformers()).loss
+    loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba2", "jamba", "lfm2", "gpt_oss"])
 def test_a_prepared_model_passes_the_check_with_the_kernels_at_hand(tmp_path, model_type):

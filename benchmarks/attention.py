@@ -1,7 +1,7 @@
 """Every installed attention kernel against the CPU path in float32: its error, time and memory.
 
-python benchmarks/kernels.py
-python benchmarks/kernels.py --backend hub-flash2 --backend hub-flash3
+python benchmarks/attention.py
+python benchmarks/attention.py --backend hub-flash2 --backend hub-flash3
 
 Times are for a forward and a backward pass. The gain is over the `sdpa` loop on the same device.
 The exit status is 1 if a kernel gives a wrong result or raises.
