@@ -19,7 +19,8 @@ def dataset(tmp_path_factory):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt2"])
 def test_sound_models_pass(dataset, model_type, dtype):
-    report = packprep.check_model(architectures.build(model_type).to(dtype), dataset)
+    model = architectures.build(model_type).to(dtype)
+    report = packprep.check_model(model, dataset, max_tokens=architectures.TOKENS)
     assert report and str(report).startswith("PASS") and report.figures["leak"] == 0
 
 
@@ -30,7 +31,8 @@ def test_sound_models_pass(dataset, model_type, dtype):
     + [(name, "packprep.prepare") for name in architectures.usable("modernbert")],
 )
 def test_leaking_models_fail_with_their_cause(dataset, model_type, cause, dtype):
-    report = packprep.check_model(architectures.build(model_type).to(dtype), dataset)
+    model = architectures.build(model_type).to(dtype)
+    report = packprep.check_model(model, dataset, max_tokens=architectures.TOKENS)
     assert not report and "segments see each other" in str(report) and cause in str(report)
 
 
