@@ -55,7 +55,7 @@ class BatchTensors(_Movable):
     static_shapes: bool = False
     pairs: bool = False
     # The columns that are [T]. Shapes cannot tell, since T may equal S.
-    _per_token: frozenset[str] = frozenset()
+    _per_token: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.doc_offsets is None:  # Made by hand, or pickled before the field existed.
@@ -112,7 +112,12 @@ class PartTensors(_Movable):
     def _cut_columns(self, shift: int) -> dict[str, Tensor]:
         places = self._order.view(self.world_size, -1)[self.rank] + shift
         whole, spare = self.batch.columns, (0, self.world_size)
-        return whole | {n: functional.pad(whole[n], spare)[places] for n in self.batch._per_token}
+        return {
+            name: functional.pad(own, spare)[places]
+            if _is_per_token(self.batch, name, own)
+            else own
+            for name, own in whole.items()
+        }
 
     @property
     def loss_scale(self) -> float:
@@ -122,6 +127,11 @@ class PartTensors(_Movable):
 
 _FIELDS = frozenset(c.name for c in COLUMNS) & {entry.name for entry in fields(BatchTensors)}
 _FIELDS -= {"input_ids"}
+
+
+def _is_per_token(batch: BatchTensors, name: str, values: Tensor) -> bool:
+    """A column that the user has added is known by its length."""
+    return name in batch._per_token or len(values) == len(batch.input_ids) != len(batch.doc_ids)
 
 
 def stored_columns(batch: BatchTensors) -> dict[str, Tensor]:
@@ -151,7 +161,7 @@ def pad_to_multiple(batch: BatchTensors, multiple: int) -> BatchTensors:
     padding = {column.name: column.padding for column in COLUMNS}
     columns = stored_columns(batch)
     for name, own in columns.items():
-        added = extra if name in batch._per_token else 1
+        added = extra if _is_per_token(batch, name, own) else 1
         columns[name] = functional.pad(own, (0, added), value=padding.get(name))
     changed = {
         "input_ids": functional.pad(batch.input_ids, (0, extra)),

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from dataclasses import replace
 from decimal import Decimal
 from itertools import pairwise
 
@@ -152,6 +153,20 @@ def test_values_follow_their_tokens_through_mixing_collating_and_sharding(tmp_pa
         0,
     ]
     assert all(part.columns["reward"].equal(batch.columns["reward"]) for part in parts)
+
+
+def test_columns_can_be_added_and_removed_before_sharding(tmp_path):
+    batch = packprep.PackedArrowDataset(build(tmp_path, tokenized(5), **BOTH)[0])[0]
+    part = replace(batch, columns={"ref": batch.input_ids.float()}).shard(1, 2)
+    assert part.columns.keys() == {"ref"} and part.columns["ref"][0] == part.input_ids[0]
+    assert len(part.columns["ref"]) == len(part.input_ids)
+
+
+def test_a_saved_batch_loads_with_its_class_as_the_only_safe_global(tmp_path):
+    batch = packprep.PackedArrowDataset(build(tmp_path, tokenized(5), **BOTH)[0])[0]
+    torch.save(batch, tmp_path / "batch.pt")
+    with torch.serialization.safe_globals([packprep.PackedBatch]):
+        assert torch.load(tmp_path / "batch.pt").columns["teacher"].equal(batch.columns["teacher"])
 
 
 def test_a_column_stays_per_segment_where_every_segment_is_one_token(tmp_path):

@@ -86,7 +86,7 @@ def assemble(
         "align": layout.align,
         "pairs": layout.pairs,
         "static_shapes": static_rows is not None,
-        "_per_token": frozenset(per_token),
+        "_per_token": tuple(per_token),
     }
     stored = {name: torch.from_numpy(own) for name, own in (per_token | per_segment).items()}
     return PackedBatch._of(stored, others)

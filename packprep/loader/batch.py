@@ -110,12 +110,18 @@ class PackedPart(PartTensors):
 
 
 def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
-    """Joins rows or `batches` end to end. A `collate_fn` for any DataLoader."""
+    """Joins rows or `batches` end to end. A `collate_fn` for any DataLoader.
+
+        DataLoader(dataset, batch_size=4, collate_fn=packprep.collate)
+
+    All must have the same columns. The result's `loss_scale` counts its own targets alone, since
+    only `PackedLoader` knows the rest of a step.
+    """
     if not batches or not all(isinstance(batch, PackedBatch) for batch in batches):
         raise UsageError("collate takes a list of one or more rows, such as [ds[0], ds[1]].")
     each = list(map(stored_columns, batches))
     for batch, own in zip(batches, each, strict=True):
-        if odd := (own.keys() ^ each[0].keys()) | (batch._per_token ^ batches[0]._per_token):
+        if odd := (own.keys() ^ each[0].keys()) | ({*batch._per_token} ^ {*batches[0]._per_token}):
             raise UsageError(
                 f"Some of these rows have the column `{min(odd)}` and others do not. "
                 "Batch them separately."

@@ -169,6 +169,9 @@ class StoredRows(RowSource):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "_watch" not in state:  # Pickled by the first release
+            self._largest = max(shard.bytes for shard in self.manifest.shards)
+            self._watch = Watch(self.path, self.manifest) if isinstance(self.path, Path) else None
         self._reset()
 
 
