@@ -152,11 +152,12 @@ def _obstacle(query: Tensor, key: Tensor, mask: Any, request: dict[str, Any]) ->
 
 
 def _window(stated: Any, request: dict[str, Any], causal: bool, longest: int) -> int | None:
+    size = request.get("local_size")
     if stated is not None:
         if not isinstance(stated, int):
             raise _refusal("a lopsided window")
-        return stated
-    size = request.get("local_size")
+        if causal or size is None:  # Two-way models state their window in different ways.
+            return stated
     if size is None or longest <= size:
         return None
     if size == getattr(request.get("config"), "attention_chunk_size", None):

@@ -1,5 +1,6 @@
 """The boundaries of the call in progress. Many models do not pass them on to their layers."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -39,18 +40,23 @@ class Preparation:
     def __reduce__(self) -> tuple:
         return _restore, (self.recurrent, self.backend)
 
-    def read(self, args: tuple, kwargs: dict[str, Any]) -> None:
+    def read(self, forward: Any, args: tuple, kwargs: dict[str, Any], pools: bool = False) -> None:
+        """The arguments are those of a call to `forward`. A head that `pools` heeds no mask."""
+        if len(args) > 1:
+            kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
         if self.recurrent and (KEYWORD in kwargs or under_ulysses()):
             raise UsageError(
                 "This model's recurrent or conv layers would not see the tokens on other ranks. "
                 "Train it on whole batches, without context parallelism."
             )
         self.boundaries = None if KEYWORD in kwargs else _read_boundaries(args, kwargs)
+        if self.boundaries is None and KEYWORD not in kwargs:
+            _refuse_other_packing(kwargs, heeds_masks=not (self.recurrent or pools))
 
     def enter(self, text: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
         """Runs before the text model."""
         if not self.read_by_head:
-            self.read(args, kwargs)
+            self.read(text.forward, args, kwargs)
         if self.boundaries is None:
             return args, kwargs
         if text.config._attn_implementation != NAME:
@@ -124,6 +130,25 @@ def _read_boundaries(args: tuple, kwargs: dict[str, Any]) -> Boundaries | None:
             "padding is in segments of its own."
         )
     return Boundaries(cu_seqlens, kwargs.get("max_length_q"))
+
+
+def _refuse_other_packing(kwargs: dict[str, Any], heeds_masks: bool) -> None:
+    """A call that is packed, but gives its boundaries in a form that not every layer can follow."""
+    positions, segments = kwargs.get("position_ids"), kwargs.get("seq_idx")
+    mask = _padding_mask(kwargs.get("attention_mask"))
+    if heeds_masks and mask is not None and mask.ndim == 4:
+        return
+    packed = segments is not None and bool((segments.diff() != 0).any())
+    if positions is not None and positions.shape[-1] > 3:
+        # ..., 7, 8, 0, 1, which padding never gives
+        steps = positions.diff()
+        turns = (steps[..., :-2] == 1) & (positions[..., 2:-1] == 0) & (steps[..., 2:] == 1)
+        packed = packed or bool(turns.any())
+    if packed:
+        raise UsageError(
+            "This batch is packed, but not all of this model's layers could follow its boundaries. "
+            "Pass what batch.for_transformers(model.config) gives, and no attention_mask."
+        )
 
 
 def _padding_mask(mask: Any) -> Any:

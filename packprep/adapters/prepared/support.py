@@ -69,6 +69,10 @@ def _obstacle(model: Any, top: Any, text: Any, mixers: list[nn.Module]) -> str |
     attention = _attention_layers(text)
     if not attention:
         return None if mixers else "packprep does not know how it mixes tokens"
+    if text.config.model_type == "gemma2" and getattr(
+        text.config, "use_bidirectional_attention", 0
+    ):
+        return "its layers attend both ways, and its mask one way"
     if getattr(text.config, "alibi", False):
         return "it adds ALiBi to its mask"
     if not all(map(_takes_a_backend, attention)) or hasattr(text, "_update_causal_mask"):

@@ -213,10 +213,12 @@ def _path_if_changed(item: Found) -> str | None:
 
 def _warn(found: list[Found], several: bool, options: Options, observer: Observer) -> None:
     files = [item for item in found if item.location] if several else []
-    for copy, first in list(find_copies([item.location for item in files]).items())[:1]:
+    copies = find_copies([item.location for item in files])
+    more = f" So are {len(copies) - 1:,} other file(s)." * (len(copies) > 1)
+    for copy, first in list(copies.items())[:1]:
         observer.warn(
             f"{files[first].path} is named more than once, the second time as {files[copy].path}, "
-            "so it is packed more than once."
+            f"so it is packed more than once.{more}"
         )
     guessed = (item for item in found if item.format == options.format == "auto")
     texts = [item.path for item in guessed if format_by_name(item.path) == "lines"]

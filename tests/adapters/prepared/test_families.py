@@ -109,3 +109,26 @@ def test_what_cannot_be_made_safe_is_refused(model_type, head, config, reason):
         model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     with pytest.raises(UsageError, match=reason):
         packprep.prepare(model)
+
+
+@pytest.mark.parametrize("model_type", usable("mistral"))
+def test_a_two_way_window_is_as_wide_as_the_model_s_mask(batch, model_type):
+    options = {"is_causal": False, "sliding_window": 4}
+    model = packprep.prepare(tiny_model(model_type, **options)).eval()
+    expected = alone(tiny_model(model_type, "eager", **options).eval())
+    assert_equal(packed(model, batch.for_transformers()), expected)
+
+
+@pytest.mark.parametrize("model_type", usable("lfm2"))
+def test_boundaries_in_another_form_are_followed_or_refused(batch, model_type):
+    model = packprep.prepare(build(model_type)).eval()
+    ids, positions = batch.input_ids[None], batch.position_ids[None]
+    named = model.model(ids, position_ids=positions).last_hidden_state
+    assert model.model(ids, None, positions).last_hidden_state.equal(named)
+    for other in (
+        {"position_ids": positions, "attention_mask": batch.for_sdpa()},
+        {"position_ids": positions.repeat(3, 1, 1)},
+        {"seq_idx": batch.for_transformers()["seq_idx"]},
+    ):
+        with pytest.raises(UsageError, match="could follow its boundaries"):
+            model(input_ids=ids, **other)
