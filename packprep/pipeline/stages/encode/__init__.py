@@ -1,6 +1,7 @@
 """Encode: read and tokenize each chunk of input. The driver sees receipts, and never tokens."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from packprep.errors import PackprepError
@@ -99,6 +100,15 @@ def _reuse_finished(runtime: Runtime, tasks: list[Encode]) -> None:
 
 def _load_packer(strategy: str) -> None:
     """Loads or compiles the kernels while the workers are busy."""
-    from packprep.binpack.pack import pack
 
-    pack([2, 1, 1], 2, strategy)
+    def load() -> None:
+        from packprep.binpack.pack import pack
+
+        pack([2, 1, 1], 2, strategy)
+
+    # Ctrl-C is raised in the main thread, where Numba's callbacks from C would swallow it.
+    thread = ThreadPoolExecutor(1)
+    try:
+        thread.submit(load).result()
+    finally:
+        thread.shutdown(wait=False)
