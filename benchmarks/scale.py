@@ -5,7 +5,7 @@
     python benchmarks/scale.py groups          rows in groups against rows packed at once
     python benchmarks/scale.py billion         planning a billion lengths
     python benchmarks/scale.py open            opening 10,000 shards
-    python benchmarks/scale.py shards          loading from 200 to 100,000 shards
+    python benchmarks/scale.py shards          loading from 200 to 20,000 shards
 
 `groups` and `billion` read ../shared/data/lengths.
 """
@@ -190,7 +190,7 @@ def shards(args, scratch):
         return [f"{count:,}", f"{rows:,}", f"{seconds:.2f}", f"{seconds / rows * 1e6:.0f}"]
 
     header = ["shards", "rows read", "CPU seconds", "microseconds a row"]
-    print_table(header, map(row, (200, 2_000, 20_000, 100_000)))
+    print_table(header, map(row, (200, 2_000, 20_000)))
 
 
 if __name__ == "__main__":

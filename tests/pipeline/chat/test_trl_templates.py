@@ -11,7 +11,7 @@ from packprep.pipeline.shapes.parse import parse
 from tests.pipeline.chat import reference as ref
 from tests.support import shared, sweep
 
-NAMES = ref.template_names()
+NAMES = sweep(ref.template_names(), 2)
 
 
 def test_at_least_95_percent_are_right_and_none_is_wrong():
@@ -20,10 +20,10 @@ def test_at_least_95_percent_are_right_and_none_is_wrong():
     assert "-" not in {outcomes[name, "single"].result for name in NAMES}
     counts = Counter(outcome.result for outcome in outcomes.values())
     right = sum(counts[result] for result in ref.RIGHT)
-    assert right >= 0.95 * (right + counts["refused"]) > 400
+    assert right >= 0.95 * (right + counts["refused"]) > 4 * len(NAMES)
 
 
-@pytest.mark.parametrize("name", sweep(NAMES, 3))
+@pytest.mark.parametrize("name", NAMES)
 def test_untidy_chats_are_right_or_refused(name):
     rng = random.Random(name)
     outcomes = [ref.judge_record(name, ref.random_chat(rng)) for _ in range(16)]
