@@ -43,7 +43,9 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
     shape, options = source.shape, recipe.options
     unread = Unread(without_ignored(values, options), shape, options)
     values = unread.check_columns()
-    off = find_switched_off(values, shape, unread.keys) if options.train_on != "all" else {}
+    off = find_switched_off(
+        values, [] if options.train_on == "all" else unread.present(shape.marks)
+    )
     values, numbers = read_per_record(values, shape)
     documents = KINDS[shape.kind](values, shape, encoder, recipe, unread)
 

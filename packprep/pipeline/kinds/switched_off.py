@@ -3,17 +3,15 @@
 from typing import Any
 
 from packprep.errors import RecordError
-from packprep.pipeline.options import fold
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.fields import below, getter, is_empty
+from packprep.pipeline.shapes.fields import getter, is_empty
 from packprep.pipeline.shapes.marks import read_switch
 
 
-def find_switched_off(records: list[Any], shape: Shape, keys: set[Any]) -> dict[int, str]:
+def find_switched_off(records: list[Any], marks: list[str]) -> dict[int, str]:
     """The column that says so, by index. A mark other than 0 or 1 makes its record unreadable."""
     found = {}
-    for column in (name for name in shape.marks if any(below([fold(name)], key) for key in keys)):
+    for column in marks:
         for index, value in enumerate(map(getter(column), records)):
             try:
                 if not is_empty(value) and not read_switch(value, column):

@@ -35,33 +35,35 @@ class Unread:
         self._objects = records
         if set(map(type, records)) != {dict}:
             self._objects = [record if type(record) is dict else {} for record in records]
-        self.keys: set[str] = set().union(*self._objects)
+        self._keys: set[str] = set().union(*self._objects)
         self._ignored = list(map(fold, options.ignore_columns))
         self._used = list(map(fold, shape.used))
-        there = (own for own in shape.used if any(below([fold(own)], key) for key in self.keys))
-        self._getters = list(map(getter, there))
+        self._getters = list(map(getter, self.present(shape.used)))
         # By name: a value or None for each record, or else the indexes of those that have one
         self._columns: dict[str, list[Any]] = {}
         self._holders: dict[str, set[int]] = defaultdict(set)
         # By (name, what it holds): the warning, and the records that it is about
         self._losses: dict[tuple[str, str], tuple[str, set[int]]] = {}
 
+    def present(self, columns: Iterable[str]) -> list[str]:
+        """Those that some record of the batch may have."""
+        return [own for own in columns if any(below([fold(own)], key) for key in self._keys)]
+
     def check_columns(self) -> list[Any]:
         """The records, with those that may not lose a column made unreadable."""
         objects = self._objects
-        keys = sorted(key for key in self.keys if "" not in below(self._used, key))
+        keys = sorted(key for key in self._keys if "" not in below(self._used, key))
         suspects: dict[int, list[tuple[str, Any]]] = defaultdict(list)
         for key in keys[:MOST_NAMES]:
             column, inner = [record.get(key) for record in objects], below(self._used, key)
+            self._columns[key] = column
             if not (inner or self._goes_with_ids(key) or needs_a_look(key, column)):
-                self._columns[key] = column
                 continue
             for index, value in enumerate(column):
                 # Many chats have a copy of their first message as `prompt`.
                 if type(value) is not str or inner or not self._is_copy(value, objects[index]):
                     suspects[index] += rest_of(value, inner, key)
-                    column[index] = None
-            self._columns[key] = column
+                    column[index] = None  # `add` counts it.
         if many := set(keys[MOST_NAMES:]):
             for index, record in enumerate(objects):
                 for key in filter(many.__contains__, record):
@@ -122,7 +124,7 @@ class Unread:
     def _twins(self) -> Iterator[tuple[int, str]]:
         """Each record and key where `Text` stands beside the `text` that is read."""
         spellings = defaultdict(list)
-        for key in sorted(key for key in self.keys if "" in below(self._used, key)):
+        for key in sorted(key for key in self._keys if "" in below(self._used, key)):
             spellings[fold(key)].append(key)
         for column in self._shape.used:
             keys = spellings.pop(fold(column), [])
