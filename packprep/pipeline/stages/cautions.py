@@ -1,13 +1,11 @@
 """Inputs that are each in order, but probably not what the user means."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
-from packprep.errors import PackprepError
 from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.options import Settings
 from packprep.pipeline.stages.preparation import Prepared
-from packprep.pipeline.tokenizing.spec import load_spec
+from packprep.pipeline.tokenizing.spec import has_template
 
 _TWICE = "so its documents are packed twice. Leave one out, unless that is meant."
 
@@ -36,7 +34,7 @@ def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> I
         yield f"{holders[held[0].checksum]} already holds {held[0].path}{more}, {_TWICE}"
 
     glued = [source for source in sources if source.shape and source.shape.glued]
-    if glued and _has_template(str(settings.tokenizer), settings.eos_token):
+    if glued and has_template(str(settings.tokenizer)):
         columns = glued[0].shape.columns if glued[0].shape else {}
         answer = columns.get("completion") or columns["chosen"]
         yield (
@@ -44,10 +42,3 @@ def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> I
             "between them, and without the model's chat template. Pass --kind chat to use that, "
             "or --kind completion if this is meant."
         )
-
-
-def _has_template(name: str, eos_token: str | None) -> bool:
-    # The build does not need the template, so it need not be reachable.
-    with suppress(PackprepError):
-        return bool(load_spec(name, eos_token, templates=True).templates)
-    return False

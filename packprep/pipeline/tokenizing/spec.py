@@ -1,6 +1,7 @@
 """Merges a tokenizer's files into one frozen description, without loading an engine."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,14 @@ def load_spec(name: str, eos_token: str | None, templates: bool) -> TokenizerSpe
             f"{files[TOKENIZER_JSON]}: not a tokenizer that the tokenizers library wrote "
             f"({type(error).__name__}: {error}). Give a model's tokenizer.json."
         ) from error
+
+
+def has_template(name: str) -> bool:
+    """For a build that does not need the template, so one that cannot be read counts as none."""
+    with suppress(PackprepError, KeyError, TypeError):
+        files = find_tokenizer_files(name, templates=True)
+        return bool(_templates(files, _read(files, "tokenizer_config.json")))
+    return False
 
 
 def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> TokenizerSpec:
