@@ -8,6 +8,7 @@ To add a column, list it in `COLUMNS` and let a kind of document supply its valu
 one to a single dataset with `--keep-column`.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,25 +27,46 @@ class Column:
     feature: str | None = None
 
 
+IMAGES, WEIGHTS, SHARED_PREFIXES = "images", "loss_weights", "shared_prefixes"
+
 # Unlike a pad token, id 0 is in every embedding table.
 INPUT_IDS = Column("input_ids", "token", "uint32", padding=0)
 DOC_IDS = Column("doc_ids", "segment", "int64", padding=-1)
 DOC_OFFSETS = Column("doc_offsets", "segment", "int64", padding=-1)
 LOSS_MASK = Column("loss_mask", "token", "bool", default=True)
 DESIRABLE = Column("desirable", "segment", "bool")
+LOSS_WEIGHTS = Column("loss_weights", "token", "float32", default=1, feature=WEIGHTS)
+# See images.py.
+IMAGE_IDS = Column("image_ids", "token", "int64", default=0, feature=IMAGES)
+# See prefixes.py.
+PREFIX_LENGTHS = Column("prefix_lengths", "segment", "int32", default=0, feature=SHARED_PREFIXES)
+PREFIX_PARENTS = Column("prefix_parents", "segment", "int32", default=0, feature=SHARED_PREFIXES)
 
 # In the order in which shards hold them
-COLUMNS = [INPUT_IDS, DOC_IDS, DOC_OFFSETS, LOSS_MASK, DESIRABLE]
+COLUMNS = [
+    INPUT_IDS,
+    DOC_IDS,
+    DOC_OFFSETS,
+    LOSS_MASK,
+    DESIRABLE,
+    LOSS_WEIGHTS,
+    IMAGE_IDS,
+    PREFIX_LENGTHS,
+    PREFIX_PARENTS,
+]
 
 
 # A kept column gets the first of these that holds all its values.
 KEPT_DTYPES = ("bool", "int64", "float32")
-RESERVED_NAMES = ("cu_seqlens", *(column.name for column in COLUMNS))
+RESERVED_NAMES = ("cu_seqlens", "source_ids", *(column.name for column in COLUMNS))
 
 
-def dataset_columns(labelled: bool, kept: tuple[Column, ...] = ()) -> tuple[Column, ...]:
+def dataset_columns(
+    labelled: bool, kept: tuple[Column, ...] = (), features: Container[str] = ()
+) -> tuple[Column, ...]:
     """Those that a dataset's shards may have."""
-    return (*(column for column in COLUMNS if labelled or column != DESIRABLE), *kept)
+    own = (column for column in COLUMNS if column.feature is None or column.feature in features)
+    return (*(column for column in own if labelled or column != DESIRABLE), *kept)
 
 
 def wider(first: str, second: str | None) -> str:

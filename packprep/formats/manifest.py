@@ -19,10 +19,16 @@ DOCUMENTS = "documents.parquet"
 ROW_COUNTS = "rows.npy"
 TOKENIZER = "tokenizer.json"
 WORK = ".packprep-work"
+_ALWAYS_WRITTEN = ("labelled", "tokenizer", "template")
 
 
 def shard_name(index: int) -> str:
     return f"shard-{index:08}.arrow"
+
+
+def image_pack_names(index: int) -> tuple[str, str]:
+    """Of the images' bytes, and of their index."""
+    return f"images-{index:04}.bin", f"images-{index:04}.npy"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +68,16 @@ class Manifest:
     kind: str
     # Whether each record has a KTO label.
     labelled: bool = False
+    # Whether some records are groups: a prompt's completions, adjacent in one row.
+    groups: bool = False
     kept_columns: tuple[Column, ...] = ()
+    # With shared prefixes, the most tokens that a row would have if they were written out
+    max_row_keys: int = 0
     options: dict[str, Any]
     tokenizer: TokenizerInfo | None
     template: dict[str, Any] | None = None
+    # What makes pixels of the images
+    processor: dict[str, Any] | None = None
     inputs: list[InputInfo]
     # Of the files that the repacked datasets among the inputs were built from
     repacked_checksums: tuple[str, ...] = ()
@@ -88,7 +100,7 @@ class Manifest:
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        return dataset_columns(self.labelled, self.kept_columns)
+        return dataset_columns(self.labelled, self.kept_columns, self.required_features)
 
     @property
     def file_checksums(self) -> list[str]:
@@ -100,11 +112,11 @@ class Manifest:
     def fingerprint(self) -> str:
         """Equal for two datasets exactly when they hold the same rows, wherever they lie."""
         identity = [self.seq_len, self.align, [shard.checksum for shard in self.shards]]
-        return digest(identity)
+        return digest([*identity, self.processor] if self.processor else identity)
 
     def to_json(self) -> str:
         """A dataset that needs nothing new is written just as the first release wrote it."""
-        entries = {key: value for key, value in asdict(self).items() if value != ()}
+        entries = {key: own for key, own in asdict(self).items() if own or key in _ALWAYS_WRITTEN}
         for column in entries.get("kept_columns", ()):
             del column["padding"], column["default"], column["feature"]
         version = 2 if self.required_features else 1

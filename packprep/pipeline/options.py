@@ -23,8 +23,12 @@ from packprep.storage.paths import as_location
 
 # Offsets within a shard are 32-bit.
 MAX_SEQ_LEN = 2**30
-# Since the first release
-_LATER_OPTIONS = ("keep_columns", "ignore_columns", "strict", "empty_thinking")
+# Those of the first release
+_FIRST_OPTIONS = frozenset(
+    {"seq_len", "kind", "fields", "format", "encoding", "config", "split", "on_bad_record"}
+    | {"special_tokens", "train_on", "template_vars", "template_date", "strategy", "overflow"}
+    | {"max_doc_len", "max_docs_per_row", "align", "seed"}
+)
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -75,12 +79,24 @@ class _Group:
 
         return self.option("N", help, check, default=default)
 
+    def switch(self, help: str) -> Any:
+        return self.option(None, help, lambda keyword, given, _: bool(given), default=False)
+
     def repeatable(self, keyword: str, metavar: str, help: str, check: Any) -> Any:
         return self.option(metavar, help, check, default=(), keyword=keyword)
 
 
-GROUPS = ("main options", "reading", "tokenizing", "chats", "packing", "running")
-_MAIN, _READING, _TOKENIZING, _CHATS, _PACKING, _RUNNING = map(_Group, GROUPS)
+GROUPS = (
+    "main options",
+    "reading",
+    "tokenizing",
+    "chats",
+    "images",
+    "choosing",
+    "packing",
+    "running",
+)
+_MAIN, _READING, _TOKENIZING, _CHATS, _IMAGES, _CHOOSING, _PACKING, _RUNNING = map(_Group, GROUPS)
 
 
 def flag(keyword: str) -> str:
@@ -154,12 +170,21 @@ def _check_variables(keyword: str, given: Any, options: Any) -> dict[str, Any]:
     try:
         json.dumps(variables)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"Template variables must be JSON values: {error}.") from None
+        raise UsageError(f"{flag(keyword)} takes JSON values: {error}.") from None
     return variables
 
 
-def _check_switch(keyword: str, given: Any, _: Any) -> bool:
-    return bool(given)
+def _check_validation(keyword: str, given: Any, _: Any) -> str | int:
+    """A share as "2%", or a count."""
+    text = f"{100 * given:.10g}%" if isinstance(given, float) else str(given).replace(" ", "")
+    with suppress(ValueError):
+        if not text.endswith("%") and int(text) > 0:
+            return int(text)
+        if text.endswith("%") and 0 < float(text[:-1]) < 100:
+            return f"{float(text[:-1]):.10g}%"
+    raise UsageError(
+        f"{flag(keyword)} is {given!r}. Give a share between 0% and 100%, such as 2%, or a count."
+    )
 
 
 def _check_names(keyword: str, given: Any, _: Any) -> tuple[str, ...]:
@@ -215,13 +240,13 @@ class Options(_Checked):
     config: str | None = _READING.option("NAME", "a Hugging Face dataset's config")
     split: str | None = _READING.option("NAME", "its split (default: the only one, or train)")
     on_bad_record: str = _READING.choice("error|skip", "stop, or count it and go on")
-    strict: bool = _READING.option(
-        None, "a record that would lose content is a bad record", _check_switch, default=False
-    )
+    strict: bool = _READING.switch("a record that would lose content is a bad record")
 
     special_tokens: str = _TOKENIZING.choice("text|parse", "control tokens typed inside content")
 
-    train_on: str = _CHATS.choice("assistant|last|all", "which turns are trained")
+    train_on: str = _CHATS.choice(
+        "assistant|last|all|each", "which turns are trained; each gives every turn a sequence"
+    )
     empty_thinking: str = _CHATS.choice("train|context", "what an empty <think></think> is")
     template_vars: dict[str, Any] = _CHATS.repeatable(
         "template_var", "NAME=VALUE", "a variable for the template: JSON or text", _check_variables
@@ -231,6 +256,20 @@ class Options(_Checked):
         "YYYY-MM-DD", "the date that templates see", _check_date, default="2026-01-01"
     )
 
+    image_root: str | None = _IMAGES.option(
+        "DIR", "where paths start (default: the input file's folder)", check_path
+    )
+    allow_outside_images: bool = _IMAGES.switch("let paths leave that folder")
+    processor_options: dict[str, Any] = _IMAGES.repeatable(
+        "processor_option", "NAME=VALUE", "such as max_pixels=1003520", _check_variables
+    )
+
+    validation: str | int | None = _CHOOSING.option(
+        "2%|N", "hold out a share or a count of documents, in OUT/validation", _check_validation
+    )
+    drop_duplicates: bool = _CHOOSING.switch("keep only the first of exact copies")
+
+    share_prefixes: bool = _PACKING.switch("store and compute a common start once in each row")
     strategy: str = _PACKING.choice("optimal|bfd|sequential|concat", "how rows are filled")
     overflow: str | None = _PACKING.choice(
         "split|drop|keep-start|keep-end|keep-turns|error",
@@ -248,8 +287,8 @@ class Options(_Checked):
 
     def to_json(self) -> dict[str, Any]:
         """A later option is left out unless used, so that a dataset from before it is current."""
-        unused = {f.name: f.default for f in fields(self) if f.name in _LATER_OPTIONS}
-        used = {n: value for n, value in asdict(self).items() if value != unused.get(n, MISSING)}
+        unused = {f.name: (f.default, {}) for f in fields(self) if f.name not in _FIRST_OPTIONS}
+        used = {n: value for n, value in asdict(self).items() if value not in unused.get(n, ())}
         return dict(json.loads(json.dumps(used, sort_keys=True)))
 
     @property
@@ -299,6 +338,9 @@ class Settings(_Checked):
     engine: str = _TOKENIZING.choice("auto|hf", "hf uses only the tokenizers library")
     chat_template: Path | None = _CHATS.option(
         "FILE", "a template in place of the tokenizer's", lambda _, path, __: Path(path)
+    )
+    exclude: str | None = _CHOOSING.option(
+        "FILE", "drop the records whose ids it lists, one a line", check_path
     )
     scheduler: Any = _RUNNING.option("ADDRESS", "run on a Dask cluster")
     work_dir: Path | None = _RUNNING.option(

@@ -42,6 +42,10 @@ class Documents:
     # For a sequence: the tokens before its response, and the lengths at which a turn is whole.
     prompt_length: Callable[[int], int] = lambda sequence: 0
     turn_ends: Callable[[int], list[int]] = lambda sequence: []
+    # The file of an image that the column `image_ids` names
+    read_image: Callable[[int], bytes] = lambda image: b""
+    # Whether a document's sequences may lie in different rows, as the turns of a chat may
+    apart: bool = False
     # Records that gave no document, with the cause.
     unusable: dict[int, str] = field(default_factory=dict)
     # How many documents each remark applies to.
