@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from packprep.adapters.hf_dataset import hf_view
 from packprep.errors import UsageError
+from packprep.formats.columns import SHARED_PREFIXES
 from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowSource
@@ -45,7 +46,8 @@ class PackedDataset(Dataset[PackedBatch]):
         index, source, rows = operator.index(index), self._source, len(self._source)
         if not -rows <= index < rows:
             raise IndexError(f"There is no row {index:,}: the dataset has {rows:,} rows.")
-        return assemble(source.read_rows([source.row_id_at(index % rows)])[0], source.layout)
+        (row,) = source.read_rows([source.row_id_at(index % rows)])
+        return assemble(row, source.layout)
 
     def __iter__(self) -> Iterator[PackedBatch]:
         return (self[index] for index in range(len(self)))
@@ -69,6 +71,8 @@ class PackedArrowDataset(PackedDataset):
     """The rows that `packprep build` wrote to `path`. `ds[i]` is row i, as a batch of one row.
 
     Args:
+        shared_prefixes: Says that your loop honours them, as a prepared model and
+            `batch.attention` do. A dataset built with --share-prefixes opens only with this.
         shuffle_window: A loader shuffles this many shards at a time, instead of all rows at once.
         cache_dir, cache_bytes: Where a URL's shards are kept, and within what size. All processes
             of a machine share the folder, which is ~/.cache/packprep by default.
@@ -78,6 +82,7 @@ class PackedArrowDataset(PackedDataset):
         self,
         path: str | os.PathLike[str],
         *,
+        shared_prefixes: bool = False,
         shuffle_window: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = 20 << 30,
@@ -90,6 +95,14 @@ class PackedArrowDataset(PackedDataset):
         folder = Path(cache_dir).expanduser() if cache_dir else None
         self._path = str(location)
         self._source = StoredRows(location, window, folder, int(cache_bytes))
+        if SHARED_PREFIXES in self._source.layout.features and not shared_prefixes:
+            raise UsageError(
+                f"{location} was built with --share-prefixes, so some segments start with tokens "
+                "that another one holds. A loop that passes only cu_seqlens to its attention would "
+                "train them without their prompts. If your model went through packprep.prepare, or "
+                "calls batch.attention, pass shared_prefixes=True. Otherwise repack the dataset "
+                "without the flag."
+            )
 
     @property
     def path(self) -> str:

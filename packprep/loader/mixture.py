@@ -13,12 +13,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.columns import Column, wider
+from packprep.formats.columns import SHARED_PREFIXES, Column, wider
 from packprep.formats.manifest import digest
 from packprep.formats.row_counts import ROW_DTYPE
 from packprep.formats.shard import Shard
 from packprep.loader.dataset import PackedDataset, source_of
-from packprep.loader.source import RowSource
+from packprep.loader.source import RowLayout, RowSource
 
 _MAX_ROWS = 2**31  # The interleaving multiplies two row counts in 64 bits.
 
@@ -78,11 +78,15 @@ class _MixedRows(RowSource):
         self._first_ids = [0, *accumulate(source.stored_rows for source in sources)]
         self.stored_rows = self._first_ids[-1]
         self.tokenizer = next((source.tokenizer for source in sources if source.tokenizer), None)
+        layouts = [source.layout for source in sources]
         self.layout = replace(
             sources[0].layout,
             seq_len=max(source.layout.seq_len for source in sources),
             max_segments=max(source.layout.max_segments for source in sources),
             kept=_common_columns(sources),
+            features=frozenset().union(*(layout.features for layout in layouts)),
+            processor=next((layout.processor for layout in layouts if layout.processor), None),
+            max_row_keys=_max_row_keys(layouts),
         )
         self.fingerprint = digest([[source.fingerprint for source in sources], quotas])
 
@@ -91,6 +95,14 @@ class _MixedRows(RowSource):
 
     def tokenizer_json(self) -> bytes | None:
         return next((source.tokenizer_json() for source in self._sources if source.tokenizer), None)
+
+    def holds_image(self, image: int) -> bool:
+        return any(source.holds_image(image) for source in self._sources)
+
+    def read_image(self, image: int) -> bytes:
+        # An id is a hash of the file, so any dataset's copy will do.
+        holders = (source for source in self._sources if source.holds_image(image))
+        return next(holders, self._sources[0]).read_image(image)
 
     def row_id_at(self, index: int) -> int:
         return int(self.row_ids(np.array([index]), (0,))[0])
@@ -127,6 +139,13 @@ class _MixedRows(RowSource):
         return self._sources[number].find_row(row_id - self._first_ids[number])
 
 
+def _max_row_keys(layouts: list[RowLayout]) -> int:
+    """In a row without prefixes, the keys are its tokens."""
+    if not any(layout.max_row_keys for layout in layouts):
+        return 0
+    return max(layout.max_row_keys or layout.seq_len for layout in layouts)
+
+
 def _common_columns(sources: Sequence[RowSource]) -> tuple[Column, ...]:
     """The kept columns, each of a type that holds every dataset's values."""
     each = [{(c.name, c.per): c.dtype for c in source.layout.kept} for source in sources]
@@ -153,6 +172,17 @@ def _check_compatible(sources: Sequence[RowSource]) -> None:
             f"(ids {', '.join(sorted(map(str, ends)))}). Unless that is meant, build them all "
             "with the same --eos-token.",
             stacklevel=3,
+        )
+    processors = [source.layout.processor for source in sources if source.layout.processor]
+    if any(processor != processors[0] for processor in processors):
+        raise PackprepError(
+            "These datasets' images were sized by different processors, so one batch cannot hold "
+            "them. Build them all with the same --tokenizer and --processor-option."
+        )
+    if processors and any(SHARED_PREFIXES in source.layout.features for source in sources):
+        raise PackprepError(
+            "A batch cannot hold both images and shared prefixes. Repack the datasets that share "
+            "prefixes without --share-prefixes."
         )
     if len({source.layout.align for source in sources}) > 1:
         raise PackprepError("These datasets are aligned differently. Build them with one --align.")

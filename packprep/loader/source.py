@@ -1,12 +1,13 @@
 """Stored rows, and all that the loader asks of a dataset or a mix to get them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from packprep.formats.columns import Column, dataset_columns
+from packprep.formats.columns import IMAGE_IDS, Column, dataset_columns
 from packprep.formats.manifest import TokenizerInfo
 from packprep.formats.rows import copy_rows
 from packprep.formats.segments import Segments
@@ -23,10 +24,14 @@ class RowLayout:
     pairs: bool
     labelled: bool
     kept: tuple[Column, ...] = ()
+    # As in the manifest
+    features: frozenset[str] = frozenset()
+    processor: dict[str, Any] | None = field(default=None, hash=False)
+    max_row_keys: int = 0
 
     @cached_property
     def columns(self) -> tuple[Column, ...]:
-        return dataset_columns(self.labelled, self.kept)
+        return dataset_columns(self.labelled, self.kept, self.features)
 
 
 class RowSource(ABC):
@@ -63,6 +68,23 @@ class RowSource(ABC):
     @abstractmethod
     def tokenizer_json(self) -> bytes | None:
         """The stored file of `tokenizer`."""
+
+    @abstractmethod
+    def holds_image(self, image: int) -> bool: ...
+
+    @abstractmethod
+    def read_image(self, image: int) -> bytes: ...
+
+    def make_pixels(self, rows: Segments) -> dict[str, np.ndarray] | None:
+        """The processor's outputs for these rows' images. None where the dataset has no images."""
+        if (processor := self.layout.processor) is None:
+            return None
+        from packprep.vision.pixels import blank_image, make_pixels
+
+        ids = rows.per_token.get(IMAGE_IDS.name, np.zeros(0))
+        files = [self.read_image(image) for image in ids[ids > 0].tolist()]
+        # A rank whose vision tower did not run would leave the others waiting for its gradients.
+        return make_pixels(processor, files or [blank_image(processor)])
 
     def read_rows(self, *batches: list[int]) -> list[Segments]:
         """For each list of row ids, a copy of those rows end to end."""

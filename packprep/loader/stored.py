@@ -12,6 +12,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from packprep.formats.columns import IMAGES
+from packprep.formats.images import ImageStore
 from packprep.formats.manifest import ROW_COUNTS, TOKENIZER, read_manifest
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.shard import Shard, read_shard
@@ -47,6 +49,9 @@ class StoredRows(RowSource):
             pairs=manifest.pairs,
             labelled=manifest.labelled,
             kept=manifest.kept_columns,
+            features=frozenset(manifest.required_features),
+            processor=manifest.processor if IMAGES in manifest.required_features else None,
+            max_row_keys=manifest.max_row_keys,
         )
         self._largest = max(shard.bytes for shard in manifest.shards)
         self._cache = self._watch = None
@@ -61,6 +66,7 @@ class StoredRows(RowSource):
         self._unmapped: dict[int, UnmappedShard] = {}
         self._last_opened = self._last_missed = -1
         self._counts = RowCounts(self.path, len(self))
+        self._images = ImageStore(self.path, self.manifest)
         self._passes: dict[tuple[int, ...], WindowedPass] = {}
         self._prefetched: tuple[int, ...] = ()
         _in_use[id(self)] = self
@@ -74,6 +80,12 @@ class StoredRows(RowSource):
     def tokenizer_json(self) -> bytes | None:
         file = self.path / TOKENIZER
         return file.read_bytes() if file.is_file() else None
+
+    def holds_image(self, image: int) -> bool:
+        return image in self._images
+
+    def read_image(self, image: int) -> bytes:
+        return self._images.read(image)
 
     def row_ids(self, positions: np.ndarray, key: tuple[int, ...] | None) -> np.ndarray:
         if key is None:
