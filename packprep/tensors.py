@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from packprep.formats.columns import COLUMNS, DOC_IDS, DOC_OFFSETS
+from packprep.errors import UsageError
+from packprep.formats.columns import COLUMNS, DOC_IDS, DOC_OFFSETS, IMAGES, SHARED_PREFIXES, WEIGHTS
 
 IGNORE = -100
 PADDING_DOC = DOC_IDS.padding
+SOURCE_IDS = "source_ids"
+# What a column holds where a batch is padded. Any other column holds 0.
+PADDING = {column.name: column.padding for column in COLUMNS}
 
 
 class _Movable:
@@ -27,10 +31,35 @@ class _Movable:
     def _map(self: Any, change: Callable[[Any], Any]) -> Any:
         def changed(value: Any) -> Any:
             if isinstance(value, dict):
-                return {name: change(tensor) for name, tensor in value.items()}
+                return {name: changed(own) for name, own in value.items()}
             return change(value) if isinstance(value, Tensor | _Movable) else value
 
         return replace(self, **{name: changed(value) for name, value in vars(self).items()})
+
+
+@dataclass(frozen=True, eq=False)
+class Keys(_Movable):
+    """The tokens that each segment attends to, where some lie outside it.
+
+        tokens    a b c | d e        the second segment has the prefix a b
+        places    0 1 2 | 0 1 3 4
+        bounds    0       3       7
+
+    Under static shapes `places` runs on past the last bound, with the value T.
+    """
+
+    places: Tensor  # int64 [K]
+    bounds: Tensor  # int32 [S + 1]
+
+
+@dataclass(frozen=True, eq=False)
+class Images(_Movable):
+    """What the processor made of a batch's images."""
+
+    pixels: dict[str, Tensor]
+    processor: dict[str, Any]
+    # The batch has no image, and the pixels are of a stand-in that keeps the ranks in step.
+    blank: bool
 
 
 # Not a dict: trainers drop a dict's unknown keys, and the boundaries would go with them.
@@ -46,6 +75,9 @@ class BatchTensors(_Movable):
     doc_ids: Tensor
     doc_offsets: Tensor = None  # type: ignore[assignment]
     desirable: Tensor | None = None
+    loss_weights: Tensor | None = None
+    image_ids: Tensor | None = None
+    prefix_lengths: Tensor | None = None
     columns: dict[str, Tensor] = field(default_factory=dict)
     num_targets: int
     step_targets: int
@@ -56,6 +88,12 @@ class BatchTensors(_Movable):
     pairs: bool = False
     # The columns that are [T]. Shapes cannot tell, since T may equal S.
     _per_token: tuple[str, ...] = ()
+    # How many segments each stored row has here, padding included, and the most tokens of a row.
+    _rows: tuple[int, ...] = ()
+    _seq_len: int = 0
+    _source_ids: Tensor | None = None
+    _keys: Keys | None = None
+    _images: Images | None = None
 
     def __post_init__(self) -> None:
         if self.doc_offsets is None:  # Made by hand, or pickled before the field existed.
@@ -65,9 +103,14 @@ class BatchTensors(_Movable):
     def _of(cls, stored: dict[str, Tensor], others: dict[str, Any]) -> Self:
         """Undoes `stored_columns`. It skips __init__, which takes a tenth of a batch's time."""
         batch = object.__new__(cls)
-        vars(batch).update(others, columns=stored)
-        for name in _FIELDS:
-            vars(batch)[name] = stored.pop(name, None)
+        own = vars(batch)
+        own.update(others)
+        own["columns"] = kept = {}
+        for name, values in stored.items():
+            if name in _FIELDS:
+                own[_FIELDS[name]] = values
+            else:
+                kept[name] = values
         return batch
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -77,6 +120,20 @@ class BatchTensors(_Movable):
     def loss_scale(self) -> float:
         """Times this batch's summed loss, gives the step's mean once ranks average gradients."""
         return self.world_size / max(self.step_targets, 1)
+
+    @property
+    def source_ids(self) -> Tensor:
+        """int64 [S]: the index in a mix of each segment's dataset, or else 0; -1 for padding."""
+        sources = 0 if self._source_ids is None else self._source_ids
+        return torch.where(self.doc_ids == PADDING_DOC, self.doc_ids, sources)
+
+    @property
+    def pixels(self) -> dict[str, Tensor] | None:
+        """The processor's outputs for the batch's images, in order. None for a dataset of text."""
+        if self._images is None:
+            return None
+        count = 0 if self._images.blank else None
+        return {name: own[:count] for name, own in self._images.pixels.items()}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -109,15 +166,21 @@ class PartTensors(_Movable):
         """As `columns`, but in step with `shift_labels`: each token has the value of the next."""
         return self._cut_columns(shift=1)
 
+    @property
+    def shift_weights(self) -> Tensor | None:
+        """float32 [N]: the batch's `loss_weights` in step with `shift_labels`, or None."""
+        weights = self.batch.loss_weights
+        return None if weights is None else self._cut(weights, shift=1)
+
     def _cut_columns(self, shift: int) -> dict[str, Tensor]:
-        places = self._order.view(self.world_size, -1)[self.rank] + shift
-        whole, spare = self.batch.columns, (0, self.world_size)
         return {
-            name: functional.pad(own, spare)[places]
-            if _is_per_token(self.batch, name, own)
-            else own
-            for name, own in whole.items()
+            name: self._cut(own, shift) if _is_per_token(self.batch, name, own) else own
+            for name, own in self.batch.columns.items()
         }
+
+    def _cut(self, values: Tensor, shift: int) -> Tensor:
+        places = self._order.view(self.world_size, -1)[self.rank] + shift
+        return functional.pad(values, (0, self.world_size))[places]
 
     @property
     def loss_scale(self) -> float:
@@ -125,8 +188,10 @@ class PartTensors(_Movable):
         return self.batch.loss_scale * self.world_size
 
 
-_FIELDS = frozenset(c.name for c in COLUMNS) & {entry.name for entry in fields(BatchTensors)}
-_FIELDS -= {"input_ids"}
+# The columns that have a field of their own, and its name
+_FIELDS = {own.name: own.name for own in fields(BatchTensors) if own.name in PADDING}
+_FIELDS[SOURCE_IDS] = "_source_ids"
+del _FIELDS["input_ids"]
 
 
 def _is_per_token(batch: BatchTensors, name: str, values: Tensor) -> bool:
@@ -136,8 +201,29 @@ def _is_per_token(batch: BatchTensors, name: str, values: Tensor) -> bool:
 
 def stored_columns(batch: BatchTensors) -> dict[str, Tensor]:
     """All that the batch carries beside its ids and labels, whether as a field or in `columns`."""
-    own = {name: value for name in _FIELDS if (value := getattr(batch, name)) is not None}
-    return own | batch.columns
+    own = ((name, getattr(batch, attribute)) for name, attribute in _FIELDS.items())
+    return {name: values for name, values in own if values is not None} | batch.columns
+
+
+def features(batch: BatchTensors) -> list[str]:
+    """What the batch holds that a loss would be wrong without."""
+    held = ((IMAGES, batch._images), (SHARED_PREFIXES, batch._keys), (WEIGHTS, batch.loss_weights))
+    return [name for name, own in held if own is not None]
+
+
+_WAYS_OUT = {
+    IMAGES: "Train on whole batches, with packprep.prepare(model) and batch.for_transformers.",
+    SHARED_PREFIXES: "Repack the dataset without --share-prefixes.",
+    WEIGHTS: 'Use a prepared model, or a dataset without weights and average="token".',
+}
+
+
+def refuse_features(batch: BatchTensors, taker: str, *, but: tuple[str, ...] = ()) -> None:
+    for name in features(batch):
+        if name not in but:
+            raise UsageError(
+                f"{taker} cannot take this batch's {name.replace('_', ' ')}. {_WAYS_OUT[name]}"
+            )
 
 
 def token_segments(batch: BatchTensors) -> Tensor:
@@ -158,11 +244,10 @@ def pad_to_multiple(batch: BatchTensors, multiple: int) -> BatchTensors:
     if not extra:
         return batch
     counting = torch.arange(extra, device=batch.position_ids.device)
-    padding = {column.name: column.padding for column in COLUMNS}
     columns = stored_columns(batch)
     for name, own in columns.items():
         added = extra if _is_per_token(batch, name, own) else 1
-        columns[name] = functional.pad(own, (0, added), value=padding.get(name))
+        columns[name] = functional.pad(own, (0, added), value=PADDING.get(name))
     changed = {
         "input_ids": functional.pad(batch.input_ids, (0, extra)),
         "labels": functional.pad(batch.labels, (0, extra), value=IGNORE),

@@ -11,14 +11,24 @@ from torch import Tensor
 
 from packprep.adapters.megatron import megatron_batch, megatron_part
 from packprep.adapters.ring_flash_attn import ring_flash_attn_arguments
+from packprep.adapters.rows import padded_rows
 from packprep.adapters.transformers_inputs import model_inputs
 from packprep.adapters.transformers_part import part_inputs
 from packprep.adapters.ulysses import ulysses_inputs
 from packprep.attention import masks
 from packprep.errors import UsageError
-from packprep.formats.columns import DOC_IDS
+from packprep.formats.columns import COLUMNS, DOC_IDS
 from packprep.parallel.parts import cut_part
-from packprep.tensors import PADDING_DOC, BatchTensors, PartTensors, stored_columns, token_segments
+from packprep.tensors import (
+    PADDING_DOC,
+    SOURCE_IDS,
+    BatchTensors,
+    Images,
+    Keys,
+    PartTensors,
+    stored_columns,
+    token_segments,
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -26,11 +36,16 @@ class PackedBatch(BatchTensors):
     """Rows end to end: T tokens in S segments. Padding forms segments of its own.
 
     Attributes:
-        input_ids, position_ids: int64 [T]. Positions start at 0 in each segment.
+        input_ids, position_ids: int64 [T]. Positions start at 0, or after a shared prefix.
         labels: int64 [T], unshifted; -100 at segment starts, masked tokens and padding.
-        cu_seqlens, max_seqlen: int32 [S + 1], 0 and then each segment's end; the longest segment.
+        cu_seqlens, max_seqlen: int32 [S + 1], 0 and then each segment's end; the longest segment,
+            with its prefix.
         doc_ids, doc_offsets: int64 [S], each segment's document and place in it; -1 for padding.
         desirable: bool [S] where the records had a KTO label, or else None.
+        loss_weights: float32 [T], aligned with labels, or None. The loss is the sum of weight
+            times cross entropy, over the number of targets.
+        image_ids: int64 [T], or None. Above 0 at an image's first token, and -1 at its others.
+        prefix_lengths: int32 [S], or None. How many tokens a segment shares with an earlier one.
         columns: Each column of --keep-column by name, [S] or [T]; 0 for padding.
         num_targets: How many labels are not -100.
         step_targets, step_segments: Totals of the optimizer step, over `world_size` ranks.
@@ -42,6 +57,13 @@ class PackedBatch(BatchTensors):
     def for_transformers(self, config: Any = None) -> dict[str, Any]:
         """Arguments for a transformers model. `config` adapts the positions to that model."""
         return model_inputs(self, config)
+
+    def as_rows(self) -> dict[str, Tensor]:
+        """`input_ids`, `labels`, `position_ids` and `segment_ids`, each int64 [rows, seq_len].
+
+        Each stored row is one row. Its segments are numbered from 1, and padding is segment 0.
+        """
+        return padded_rows(self)
 
     def for_sdpa(self, *, causal: bool = True, window: int | None = None) -> Tensor:
         """bool [1, 1, T, T], true where a query may see a key: SDPA's `attn_mask`."""
@@ -114,18 +136,18 @@ def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
 
         DataLoader(dataset, batch_size=4, collate_fn=packprep.collate)
 
-    All must have the same columns. The result's `loss_scale` counts its own targets alone, since
-    only `PackedLoader` knows the rest of a step.
+    All must have the same kept columns. The result's `loss_scale` counts its own targets alone,
+    since only `PackedLoader` knows the rest of a step.
     """
     if not batches or not all(isinstance(batch, PackedBatch) for batch in batches):
         raise UsageError("collate takes a list of one or more rows, such as [ds[0], ds[1]].")
     each = list(map(stored_columns, batches))
-    for batch, own in zip(batches, each, strict=True):
-        if odd := (own.keys() ^ each[0].keys()) | ({*batch._per_token} ^ {*batches[0]._per_token}):
-            raise UsageError(
-                f"Some of these rows have the column `{min(odd)}` and others do not. "
-                "Batch them separately."
-            )
+    per_token = batches[0]._per_token
+    if any(
+        own.keys() != each[0].keys() or batch._per_token != per_token
+        for batch, own in zip(batches, each, strict=True)
+    ):
+        per_token = _fill_in_columns(batches, each)
     columns = {name: torch.cat([own[name] for own in each]) for name in each[0]}
     # In NumPy, whose calls on arrays this small are much the quicker.
     start, boundaries = 0, [np.zeros(1, np.int32)]
@@ -145,8 +167,58 @@ def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
         "step_segments": int(np.count_nonzero(doc_ids.cpu().numpy() != PADDING_DOC)),
         "align": math.gcd(*(batch.align for batch in batches)),
         "pairs": any(batch.pairs for batch in batches),
-        "_per_token": batches[0]._per_token,
+        "_per_token": per_token,
+        "_rows": tuple(n for batch in batches for n in batch._rows or (len(batch.doc_ids),)),
+        "_seq_len": max(batch._seq_len for batch in batches),
+        "_keys": _join_keys(batches),
+        "_images": _join_images([batch._images for batch in batches if batch._images]),
         "world_size": 1,
         "static_shapes": False,
     }
     return PackedBatch._of(columns, others)
+
+
+def _fill_in_columns(
+    batches: Sequence[PackedBatch], each: list[dict[str, Tensor]]
+) -> tuple[str, ...]:
+    """Gives `each` the default of a column that only others have. Returns the per-token names."""
+    examples = {name: values for own in each for name, values in own.items()}
+    per_token = tuple(dict.fromkeys(name for batch in batches for name in batch._per_token))
+    defaults = {column.name: column.default for column in COLUMNS} | {SOURCE_IDS: 0}
+    for batch, own in zip(batches, each, strict=True):
+        for name, example in examples.items():
+            if name not in own and (default := defaults.get(name)) is not None:
+                real = batch.doc_ids != PADDING_DOC
+                real = real[token_segments(batch)] if name in per_token else real
+                own[name] = real.to(example.dtype) * example.new_tensor(default)
+            elif name not in own or (name in per_token) != (name in batch._per_token):
+                raise UsageError(
+                    f"Some of these rows have the column `{name}` and others do not. "
+                    "Batch them separately."
+                )
+    return per_token
+
+
+def _join_keys(batches: Sequence[PackedBatch]) -> Keys | None:
+    if not any(batch._keys for batch in batches):
+        return None
+    tokens, keys, places, bounds = 0, 0, [], [batches[0].cu_seqlens[:1]]
+    for batch in batches:
+        length = len(batch.input_ids)
+        own = batch._keys or Keys(torch.arange(length).to(batch.input_ids), batch.cu_seqlens)
+        places.append(own.places[: own.bounds[-1]] + tokens)
+        bounds.append(own.bounds[1:] + keys)
+        tokens, keys = tokens + length, keys + len(places[-1])
+    return Keys(torch.cat(places), torch.cat(bounds))
+
+
+def _join_images(each: list[Images]) -> Images | None:
+    if not each:
+        return None
+    if any(own.processor != each[0].processor for own in each):
+        raise UsageError("These rows' images are for different processors. Batch them separately.")
+    real = [own.pixels for own in each if not own.blank]
+    if not real:
+        return each[0]
+    pixels = {name: torch.cat([own[name] for own in real]) for name in real[0]}
+    return Images(pixels, each[0].processor, blank=False)
