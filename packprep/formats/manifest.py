@@ -19,7 +19,7 @@ DOCUMENTS = "documents.parquet"
 ROW_COUNTS = "rows.npy"
 TOKENIZER = "tokenizer.json"
 WORK = ".packprep-work"
-_ALWAYS_WRITTEN = ("labelled", "tokenizer", "template")
+_ALWAYS_WRITTEN = ("labelled", "tokenizer", "template", "inputs")
 
 
 def shard_name(index: int) -> str:
