@@ -10,6 +10,7 @@ from typing import Any
 _MOVED = {
     "formats.storage": (["Url"], "storage.paths"),
     "loader.attention": (["varlen_attention", "attention_backend"], "attention.varlen"),
+    "loader.cache": (["ShardCache"], "formats.cache"),
     "loader.check": (["CheckReport", "check_model"], "check.model"),
     "loader.parallel_attention": (["context_parallel_attention"], "parallel.attention"),
     "loader.part": (["PackedPart"], "loader.batch"),

@@ -218,8 +218,8 @@ def test_later_versions_are_refused_and_later_entries_passed_over(tmp_path):
     loader = loader_for("plain")
     loader.load_state_dict(saved("plain") | {"later": 1})
     assert loader.state_dict() == saved("plain")
-    with pytest.raises(packprep.PackprepError, match=r"version 2.*Upgrade packprep"):
-        loader.load_state_dict({"version": 2})
+    with pytest.raises(packprep.PackprepError, match=r"version 3.*Upgrade packprep"):
+        loader.load_state_dict({"version": 3})
 
     path = shutil.copytree(V1 / "text", tmp_path / "text") / "manifest.json"
     manifest = json.loads(path.read_text())

@@ -2,7 +2,9 @@
 
 import operator
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from packprep.errors import UsageError
 from packprep.formats.columns import SHARED_PREFIXES
 from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
-from packprep.loader.source import RowSource
+from packprep.loader.mixed import Source
 from packprep.loader.stored import StoredRows
 from packprep.storage.paths import Url, as_location
 
@@ -21,7 +23,7 @@ from packprep.storage.paths import Url, as_location
 class PackedDataset(Dataset[PackedBatch]):
     """A stored dataset or a mix. `ds[i]` is row i, as a batch of one row."""
 
-    _source: RowSource
+    _source: Source
 
     @property
     def seq_len(self) -> int:
@@ -47,7 +49,7 @@ class PackedDataset(Dataset[PackedBatch]):
         if not -rows <= index < rows:
             raise IndexError(f"There is no row {index:,}: the dataset has {rows:,} rows.")
         (row,) = source.read_rows([source.row_id_at(index % rows)])
-        return assemble(row, source.layout)
+        return assemble(row, source.layout, pixels=source.make_pixels(row))
 
     def __iter__(self) -> Iterator[PackedBatch]:
         return (self[index] for index in range(len(self)))
@@ -64,7 +66,7 @@ class PackedDataset(Dataset[PackedBatch]):
                 "SFTTrainer would learn these records' undesirable answers too. "
                 "Train on them with PackedLoader, segment_logprobs and batch.desirable."
             )
-        return hf_view(self, self._source.fingerprint)
+        return hf_view(self, self._source.content_fingerprint)
 
 
 class PackedArrowDataset(PackedDataset):
@@ -73,6 +75,8 @@ class PackedArrowDataset(PackedDataset):
     Args:
         shared_prefixes: Says that your loop honours them, as a prepared model and
             `batch.attention` do. A dataset built with --share-prefixes opens only with this.
+        exclude: The records' own ids of documents to turn into padding. No other row moves, so
+            a loader's state still fits.
         shuffle_window: A loader shuffles this many shards at a time, instead of all rows at once.
         cache_dir, cache_bytes: Where a URL's shards are kept, and within what size. All processes
             of a machine share the folder, which is ~/.cache/packprep by default.
@@ -83,6 +87,7 @@ class PackedArrowDataset(PackedDataset):
         path: str | os.PathLike[str],
         *,
         shared_prefixes: bool = False,
+        exclude: Iterable[str | int] = (),
         shuffle_window: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = 20 << 30,
@@ -94,14 +99,21 @@ class PackedArrowDataset(PackedDataset):
         location = location if isinstance(location, Url) else location.absolute()
         folder = Path(cache_dir).expanduser() if cache_dir else None
         self._path = str(location)
-        self._source = StoredRows(location, window, folder, int(cache_bytes))
-        if SHARED_PREFIXES in self._source.layout.features and not shared_prefixes:
+        self._source = source = StoredRows(location, window, folder, int(cache_bytes))
+        if SHARED_PREFIXES in source.layout.features and not shared_prefixes:
             raise UsageError(
                 f"{location} was built with --share-prefixes, so some segments start with tokens "
                 "that another one holds. A loop that passes only cu_seqlens to its attention would "
                 "train them without their prompts. If your model went through packprep.prepare, or "
                 "calls batch.attention, pass shared_prefixes=True. Otherwise repack the dataset "
                 "without the flag."
+            )
+        if (ids := _as_ids(exclude)) and (missing := source.exclude(ids)):
+            warnings.warn(
+                f"{location}: {len(missing):,} of the {len(ids):,} ids to exclude were not found, "
+                f"such as {min(missing)!r}. They are looked up among the records' own ids, in the "
+                "column `id` of documents.parquet.",
+                stacklevel=2,
             )
 
     @property
@@ -113,7 +125,17 @@ class PackedArrowDataset(PackedDataset):
         return f"PackedArrowDataset({self._path!r})"
 
 
-def source_of(dataset: object, taker: str) -> RowSource:
+def _as_ids(exclude: Any) -> set[str]:
+    if not isinstance(exclude, str | bytes | os.PathLike | int):
+        with suppress(TypeError):
+            return {own if isinstance(own, str) else str(operator.index(own)) for own in exclude}
+    raise UsageError(
+        'exclude takes a list of ids, each text or a whole number, such as ["a17", "b4"]. '
+        "For a file of them, pass Path(file).read_text().splitlines()."
+    )
+
+
+def source_of(dataset: object, taker: str) -> Source:
     if not isinstance(dataset, PackedDataset):
         raise UsageError(
             f"{taker} takes a PackedArrowDataset or a mix of them, not a {type(dataset).__name__}."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -26,9 +27,13 @@ class _Fetched:
     layout: RowLayout
     static_rows: int | None
     step: Step
+    pixels: dict[str, np.ndarray] | None
+    row_segments: list[int]
 
     def batch(self) -> PackedBatch:
-        return assemble(self.rows, self.layout, self.static_rows, self.step)
+        return assemble(
+            self.rows, self.layout, self.static_rows, self.step, self.pixels, self.row_segments
+        )
 
     def pin_memory(self) -> PackedBatch:
         """Called on the DataLoader's pinning thread."""
@@ -47,8 +52,9 @@ class Fetcher(Dataset[_Fetched]):
 
     def __getitem__(self, wanted: RowsToFetch) -> _Fetched:
         row_ids, step = wanted
-        (rows,) = self.source.read_rows(row_ids)
-        return _Fetched(rows, self.source.layout, self.static_rows, step)
+        ((rows, counts),) = self.source.read_batches(row_ids)
+        pixels = self.source.make_pixels(rows)
+        return _Fetched(rows, self.source.layout, self.static_rows, step, pixels, counts)
 
     def batches(self, wanted: Iterator[RowsToFetch], rows_per_batch: int) -> Iterator[PackedBatch]:
         if not self.num_workers and not self.pin_memory:
@@ -67,5 +73,6 @@ class Fetcher(Dataset[_Fetched]):
     def _batches_here(self, wanted: Iterator[RowsToFetch], count: int) -> Iterator[PackedBatch]:
         while run := list(islice(wanted, count)):
             row_ids, steps = zip(*run, strict=True)
-            for rows, step in zip(self.source.read_rows(*row_ids), steps, strict=True):
-                yield assemble(rows, self.source.layout, self.static_rows, step)
+            for (rows, counts), step in zip(self.source.read_batches(*row_ids), steps, strict=True):
+                pixels = self.source.make_pixels(rows)  # A batch at a time: they are large.
+                yield assemble(rows, self.source.layout, self.static_rows, step, pixels, counts)

@@ -7,19 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from packprep.errors import PackprepError, UsageError
+from packprep.errors import UsageError
 from packprep.loader.assemble import Step
 from packprep.loader.dataset import PackedDataset, source_of
+from packprep.loader.documents import documents_of_step
 from packprep.loader.fetch import Fetcher, RowsToFetch
-from packprep.loader.order import split_by_cost, split_evenly
-from packprep.loader.ranks import find_ranks, require_no_new_ranks
+from packprep.loader.frameworks import LoaderForFrameworks
+from packprep.loader.ranks import find_ranks, require_no_new_ranks, split_by_cost, split_evenly
+from packprep.order.run import Leg
+from packprep.order.state import resume, save
 from packprep.parallel.groups import has_process_group
 
-_STATE_VERSION = 1
 _ROWS_PLANNED_AT_ONCE = 4096
 
 
-class PackedLoader:
+class _DefaultSeed(int):
+    """A 0 that nobody chose, so a saved state may replace it without a word."""
+
+
+_DEFAULT_SEED = _DefaultSeed(0)
+
+
+class PackedLoader(LoaderForFrameworks):
     """Yields one rank's batches of a dataset or a mix. A `for` finishes the current epoch.
 
     Only a step's total of rows decides which rows it holds; ranks and workers merely divide them.
@@ -28,6 +37,9 @@ class PackedLoader:
         rows_per_batch, accumulation_steps: A step is this many rows times batches on each rank.
         seed, shuffle: Each epoch has a new order, which follows from the seed.
         rank, world_size: By default torch.distributed's. Give the data-parallel ones.
+        restart: Every `for` starts anew, at the same first batch. For validation.
+        average: What a step's loss is the mean of: every "token", or every "sample", which is a
+            segment that has a target. The second sets `batch.loss_weights`.
         drop_last: Drop an incomplete last step, instead of padding it.
         balance: Divide each step's rows so that the ranks' attention costs about the same.
         static_shapes: Pad every batch to one shape, for torch.compile.
@@ -42,7 +54,7 @@ class PackedLoader:
         dataset: PackedDataset,
         rows_per_batch: int = 4,
         *,
-        seed: int = 0,
+        seed: int = _DEFAULT_SEED,
         rank: int | None = None,
         world_size: int | None = None,
         num_workers: int = 0,
@@ -55,7 +67,13 @@ class PackedLoader:
         prefetch_factor: int = 2,
         context_parallel: Any = None,
         layout: str = "contiguous",
+        restart: bool = False,
+        average: str = "token",
+        **_from_lightning: Any,
     ) -> None:
+        if _from_lightning:
+            self._become_copy(_from_lightning)
+            return
         self.dataset = dataset
         self._source = source = source_of(dataset, "PackedLoader")
         self.rank, self.world_size, context = find_ranks(
@@ -65,30 +83,43 @@ class PackedLoader:
         self._assumed_alone = world_size is None and not has_process_group()
         self.rows_per_batch = _at_least(1, "rows_per_batch", rows_per_batch)
         self.accumulation_steps = _at_least(1, "accumulation_steps", accumulation_steps)
-        self._seed = operator.index(seed)
-        self._shuffle, self._balance = bool(shuffle), bool(balance)
-        self._step_rows = self.world_size * self.accumulation_steps * self.rows_per_batch
-        self._least_step_rows = self._step_rows if drop_last else 1
-        if len(dataset) < self._least_step_rows:
+        if average not in ("token", "sample"):
+            raise UsageError(f'average is {average!r}. Give "token" or "sample".')
+        self._balance, self._restart, self._average = bool(balance), bool(restart), average
+        step_rows = self.world_size * self.accumulation_steps * self.rows_per_batch
+        if drop_last and len(dataset) < step_rows:
             raise UsageError(
-                f"A step takes {self._step_rows:,} rows and the dataset has {len(dataset):,}, so "
+                f"A step takes {step_rows:,} rows and the dataset has {len(dataset):,}, so "
                 "an epoch would be empty. Take fewer rows a step, or turn drop_last off."
             )
+        self._seed_given = not isinstance(seed, _DefaultSeed)
+        self._begin(int(operator.index(seed)), bool(shuffle), step_rows, bool(drop_last))
+        self.num_workers, self.pin_memory = _at_least(0, "num_workers", num_workers), pin_memory
         self._fetcher = Fetcher(
             source=source,
             static_rows=self.rows_per_batch if static_shapes else None,
-            num_workers=_at_least(0, "num_workers", num_workers),
+            num_workers=self.num_workers,
             prefetch_factor=_at_least(1, "prefetch_factor", prefetch_factor),
             pin_memory=pin_memory,
         )
-        # Rows of the epoch's finished steps, and batches delivered of the step after them.
-        self._epoch = self._rows_done = self._batches_done = 0
         self._current_run: object = None
+
+    def _begin(self, seed: int, shuffle: bool, step_rows: int, drop_last: bool) -> None:
+        options = {"shuffle": shuffle, "step_rows": step_rows, "drop_last": drop_last}
+        self._first_leg = Leg.first(self._source.blend, self._source.datasets, seed, **options)
+        self._legs = [self._first_leg]
+        # The step of the next batch, and how many of its batches have been delivered
+        self._step = self._batches_done = 0
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
-        return self._epoch
+        return self._legs[-1].place_of(self._step)[0]
+
+    @property
+    def step(self) -> int:
+        """The step of the next batch, from 0 and over the whole run. Skipped steps count."""
+        return self._step
 
     @property
     def step_ended(self) -> bool:
@@ -97,74 +128,76 @@ class PackedLoader:
 
     def __len__(self) -> int:
         """Batches in a whole epoch; the same on every rank."""
-        return self._steps_after(0) * self.accumulation_steps
+        return self._first_leg.steps_after(0) * self.accumulation_steps
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """Each is a PackedBatch, or with `context_parallel` a PackedPart."""
         if self._assumed_alone:
             require_no_new_ranks()
+        if self._restart:
+            self._legs, self._step, self._batches_done = [self._first_leg], 0, 0
         self._current_run = run = object()
-        wanted = islice(self._rows_to_fetch(self._epoch, self._rows_done), self._batches_done, None)
-        for batch in self._fetcher.batches(wanted, self.rows_per_batch):
-            if self._current_run is not run:
-                raise UsageError(
-                    "The loader was restored or iterated anew during this loop, which would now "
-                    "repeat rows. Start a new loop."
-                )
-            self._count_batch()  # As it is delivered, not as it is prefetched.
-            yield batch if self._context is None else self._context.part(batch)
+        epoch = self.epoch
+        while self.epoch == epoch:
+            wanted = islice(self._rows_to_fetch(self._step), self._batches_done, None)
+            for batch in self._fetcher.batches(wanted, self.rows_per_batch):
+                if self._current_run is not run:
+                    raise UsageError(
+                        "The loader was restored or iterated anew during this loop, which would "
+                        "now repeat rows. Start a new loop."
+                    )
+                step = self._count_batch()  # As it is delivered, not as it is prefetched.
+                yield batch if self._context is None else self._context.part(batch)
+                if self._step != step and self._current_run is run:
+                    break  # After a skip, what was read ahead is of no use.
+            else:
+                return
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank."""
-        return {
-            "version": _STATE_VERSION,
-            "dataset": self._source.fingerprint,
-            "seed": self._seed,
-            "shuffle": self._shuffle,
-            "epoch": self._epoch,
-            "rows": self._rows_done,
-            "batches": self._batches_done,
-            **self._split(),
-        }
+        return save(self._legs, self._step, self._batches_done, self._split())
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes over the saved order and place. Ranks, batch size and workers may differ."""
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > _STATE_VERSION:
-            raise PackprepError(
-                f"This loader state has version {version}, which is newer than this packprep reads "
-                f"({_STATE_VERSION}). Upgrade packprep."
-            )
-        if version != _STATE_VERSION or not self.state_dict().keys() <= state.keys():
-            raise PackprepError("This is not a state that PackedLoader.state_dict() gave.")
-        if state["dataset"] != self._source.fingerprint:
-            raise PackprepError(
-                "This state was saved for another dataset or mix, so resuming would skip and "
-                "repeat rows. Use the same data and weights, or start without the state."
-            )
-        changed = [
-            f"{name}={state[name]}" for name, own in self._split().items() if state[name] != own
-        ]
-        if state["batches"] and changed:
-            raise PackprepError(
-                "This state was saved between a step's accumulated batches, so it needs "
-                f"{', '.join(changed)} again. Save after the optimizer steps to be free to change "
-                "how a step is divided."
-            )
-        epoch, rows, batches = (int(state[name]) for name in ("epoch", "rows", "batches"))
-        if epoch < 0 or not (
-            0 <= rows < len(self._source) and 0 <= batches < self.accumulation_steps
-        ):
-            raise PackprepError("This state is damaged: its place lies outside the dataset.")
-        self._seed, self._shuffle = int(state["seed"]), bool(state["shuffle"])
-        self._epoch, self._rows_done, self._batches_done = epoch, rows, batches
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
+        """Takes over the saved order and place. Ranks, batch size and workers may differ.
+
+        With `allow_changes`, so may a mix's datasets, weights and length, and the seed. Each
+        dataset then goes on where it was: it shows the rest of its rows before it repeats one.
+        """
+        self._legs, self._step, self._batches_done = resume(
+            state,
+            self._source,
+            self._first_leg,
+            self._split(),
+            seed_given=self._seed_given,
+            allow_changes=allow_changes,
+        )
         self._current_run = None
-        self._end_epoch_if_spent()
+
+    def skip(self, steps: int) -> None:
+        """Passes over that many steps, unread. Call it on every rank; inside a loop is fine."""
+        if not self.step_ended:
+            raise UsageError(
+                "Some of this step's batches have been delivered, and its loss counts on the "
+                "others. Skip when loader.step_ended is true."
+            )
+        self._step += _at_least(0, "steps", steps)
+
+    def documents_at(self, step: int) -> list[dict[str, Any]]:
+        """All ranks' documents in a step, past or to come. No tokens are read.
+
+        Each is a dict of `source_id` and `doc_id`, as in a batch, and of the record's own `id`,
+        its `source` file and its `line`.
+        """
+        step = _at_least(0, "step", step)
+        leg = next(leg for leg in reversed(self._legs) if leg.step <= step)
+        return documents_of_step(self._source, leg, step)
 
     def balance_report(self, steps: int = 1000) -> dict[str, float]:
         """The slowest rank's attention cost over the mean rank's, with and without `balance`."""
         plain = balanced = total = 0.0
-        for _, costs, _ in islice(self._steps(self._epoch, 0), _at_least(1, "steps", steps)):
+        leg = self._legs[-1]
+        first = max(leg.step_at(self.epoch, 0), leg.step)
+        for _, costs, _ in islice(self._steps(first), _at_least(1, "steps", steps)):
             plain += max(int(costs[own].sum()) for own in split_evenly(len(costs), self.world_size))
             balanced += max(int(costs[own].sum()) for own in split_by_cost(costs, self.world_size))
             total += int(costs.sum()) / self.world_size
@@ -179,51 +212,60 @@ class PackedLoader:
             "balance": self._balance,
         }
 
-    def _steps_after(self, rows: int) -> int:
-        return (len(self._source) - rows - self._least_step_rows) // self._step_rows + 1
+    def _start_at_epoch(self, epoch: int) -> None:
+        """Only a loader that does not know its place yet takes the trainer's word for it."""
+        if self._step == self._batches_done == 0:
+            self._step = self._legs[-1].step_at(epoch, 0)
 
-    def _count_batch(self) -> None:
-        self._batches_done += 1
-        if self._batches_done == self.accumulation_steps:
-            self._rows_done, self._batches_done = self._rows_done + self._step_rows, 0
-            self._end_epoch_if_spent()
+    def _count_batch(self) -> int:
+        ended, self._batches_done = divmod(self._batches_done + 1, self.accumulation_steps)
+        self._step += ended
+        return self._step
 
-    def _end_epoch_if_spent(self) -> None:
-        if self._steps_after(self._rows_done) <= 0:
-            self._epoch, self._rows_done, self._batches_done = self._epoch + 1, 0, 0
-
-    def _steps(self, epoch: int, start: int) -> Iterator[tuple[np.ndarray, np.ndarray, Step]]:
-        """The ids and attention costs of each step's rows over all ranks, and their totals."""
-        size, step = len(self._source), self._step_rows
-        key = (self._seed,) if self._shuffle else None
-        stop = min(start + self._steps_after(start) * step, size)
-        block = max(_ROWS_PLANNED_AT_ONCE // step, 1) * step
+    def _steps(self, first_step: int) -> Iterator[tuple[np.ndarray, np.ndarray, Step]]:
+        """To the epoch's end: the ids and attention costs of each step's rows, and their totals."""
+        source, leg = self._source, self._legs[-1]
+        (epoch, start), size = leg.place_of(first_step), leg.step_rows
+        stop = min(start + leg.steps_after(start) * size, len(source))
+        block = max(_ROWS_PLANNED_AT_ONCE // size, 1) * size
         for first in range(start, stop, block):
-            positions = np.arange(first, min(first + block, stop)) + epoch * size
-            ids = self._source.row_ids(positions, key)
-            counts = self._source.row_counts(ids)
-            costs, starts = counts["squared_lengths"], np.arange(0, len(ids), step)
+            ids = np.empty(min(block, stop - first), np.int64)
+            for number, own, rows in leg.row_ids(source.datasets, epoch, first, first + len(ids)):
+                ids[own] = rows + source.first_ids[number]
+            counts = source.row_counts(ids)
+            samples = source.row_samples(ids) if self._average == "sample" else np.zeros_like(ids)
+            costs, starts = counts["squared_lengths"], np.arange(0, len(ids), size)
             totals = (
-                np.add.reduceat(counts[name], starts, dtype=np.int64).tolist()
-                for name in ("targets", "segments")
+                np.add.reduceat(values, starts, dtype=np.int64).tolist()
+                for values in (counts["targets"], counts["segments"], samples)
             )
-            for at, targets, segments in zip(starts.tolist(), *totals, strict=True):
-                own = slice(at, at + step)
-                yield ids[own], costs[own], Step(targets, segments, self.world_size)
+            for at, targets, segments, counted in zip(starts.tolist(), *totals, strict=True):
+                step = Step(targets, segments, self.world_size, self._average, counted)
+                yield ids[at : at + size], costs[at : at + size], step
 
-    def _rows_to_fetch(self, epoch: int, start: int) -> Iterator[RowsToFetch]:
+    def _rows_to_fetch(self, first_step: int) -> Iterator[RowsToFetch]:
         size = self.rows_per_batch
         share = size * self.accumulation_steps
-        for ids, costs, step in self._steps(epoch, start):
+        for ids, costs, step in self._steps(first_step):
             self._source.prefetch(ids)
             if self._balance:
                 own = ids[split_by_cost(costs, self.world_size)[self.rank]].tolist()
-            elif len(ids) < self._step_rows:
+            elif len(ids) < share * self.world_size:
                 own = ids[split_evenly(len(ids), self.world_size)[self.rank]].tolist()
             else:  # What `split_evenly` gives, sooner.
                 own = ids[self.rank * share : (self.rank + 1) * share].tolist()
             for at in range(0, share, size):
                 yield own[at : at + size], step
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_legs" not in state:  # Pickled by the first release
+            self._restart, self._average, self._seed_given = False, "token", False
+            self.num_workers, self.pin_memory = self._fetcher.num_workers, self._fetcher.pin_memory
+            drop_last = state["_least_step_rows"] > 1
+            self._begin(state["_seed"], state["_shuffle"], state["_step_rows"], drop_last)
+            place = {"epoch": "_epoch", "rows": "_rows_done", "batches": "_batches_done"}
+            self.load_state_dict(self.state_dict() | {k: state[old] for k, old in place.items()})
 
 
 def _at_least(least: int, name: str, value: int) -> int:

@@ -1,11 +1,13 @@
 """This process's place among the others: which rows it gets, and which part of them."""
 
+import heapq
 import math
 import operator
 import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import distributed
 
 from packprep.errors import UsageError
@@ -62,6 +64,24 @@ def require_no_new_ranks() -> None:
             "This loader was made before torch.distributed.init_process_group, so every process "
             "would train on the same rows. Make it afterwards."
         )
+
+
+def split_evenly(rows: int, ranks: int) -> list[np.ndarray]:
+    """Each rank's places among a step's rows: consecutive, and as equal in number as can be."""
+    return np.array_split(np.arange(rows), ranks)
+
+
+def split_by_cost(costs: np.ndarray, ranks: int) -> list[np.ndarray]:
+    """As `split_evenly`, but the costliest row left goes to the least loaded rank with room."""
+    room = [len(own) for own in split_evenly(len(costs), ranks)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks) if room[rank]]
+    for place in np.argsort(-costs, kind="stable").tolist():
+        load, rank = heapq.heappop(loads)
+        shares[rank].append(place)
+        if len(shares[rank]) < room[rank]:
+            heapq.heappush(loads, (load + int(costs[place]), rank))
+    return [np.array(own, np.int64) for own in shares]
 
 
 def _from_mesh(mesh: Any, layout: str) -> tuple[int, int, ContextRank]:

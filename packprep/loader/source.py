@@ -12,6 +12,7 @@ from packprep.formats.manifest import TokenizerInfo
 from packprep.formats.rows import copy_rows
 from packprep.formats.segments import Segments
 from packprep.formats.shard import Shard
+from packprep.order.blend import Blend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +40,14 @@ class RowSource(ABC):
 
     layout: RowLayout
     tokenizer: TokenizerInfo | None
-    fingerprint: str
+    blend: Blend
     stored_rows: int
+    # Of the rows and their order. Only the second also changes with `exclude`.
+    fingerprint: str
+    content_fingerprint: str
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return self.blend.rows
 
     @abstractmethod
     def row_id_at(self, index: int) -> int:
@@ -55,7 +59,11 @@ class RowSource(ABC):
 
     @abstractmethod
     def row_counts(self, row_ids: np.ndarray) -> np.ndarray:
-        """Records of `ROW_DTYPE`."""
+        """Records of `ROW_DTYPE`. Excluded documents count as neither targets nor segments."""
+
+    @abstractmethod
+    def row_samples(self, row_ids: np.ndarray) -> np.ndarray:
+        """How many of each row's segments have a target."""
 
     @abstractmethod
     def find_row(self, row_id: int) -> tuple[Shard, int]:
@@ -70,7 +78,8 @@ class RowSource(ABC):
         """The stored file of `tokenizer`."""
 
     @abstractmethod
-    def holds_image(self, image: int) -> bool: ...
+    def _amend(self, rows: Segments, row_ids: list[int], row_segments: list[int]) -> None:
+        """Changes a copy of these rows wherever a batch differs from what is stored."""
 
     @abstractmethod
     def read_image(self, image: int) -> bytes: ...
@@ -88,7 +97,20 @@ class RowSource(ABC):
 
     def read_rows(self, *batches: list[int]) -> list[Segments]:
         """For each list of row ids, a copy of those rows end to end."""
+        return [rows for rows, _ in self.read_batches(*batches)]
+
+    def read_batches(self, *batches: list[int]) -> list[tuple[Segments, list[int]]]:
+        """As `read_rows`, each with the number of segments in each of its rows."""
         rows = [self.find_row(row_id) for row_ids in batches for row_id in row_ids]
         for shard in {shard for shard, _ in rows}:
             shard.require_unchanged()
-        return copy_rows(rows, self.layout.columns, self.layout.seq_len, list(map(len, batches)))
+        copies = copy_rows(rows, self.layout.columns, self.layout.seq_len, list(map(len, batches)))
+        counts = [
+            shard.segment_offsets[row + 1] - shard.segment_offsets[row] for shard, row in rows
+        ]
+        read, at = [], 0
+        for copy, row_ids in zip(copies, batches, strict=True):
+            own = counts[at : (at := at + len(row_ids))]
+            self._amend(copy, row_ids, own)
+            read.append((copy, own))
+        return read

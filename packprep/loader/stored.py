@@ -12,16 +12,20 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from packprep.formats.columns import IMAGES
+from packprep.formats.cache import ShardCache
+from packprep.formats.columns import DOC_IDS, IMAGES
+from packprep.formats.exclusion import Exclusion, blank_segments, find_exclusion
 from packprep.formats.images import ImageStore
 from packprep.formats.manifest import ROW_COUNTS, TOKENIZER, read_manifest
+from packprep.formats.outline import Outline, read_outlines
 from packprep.formats.row_counts import RowCounts
+from packprep.formats.segments import Segments
 from packprep.formats.shard import Shard, read_shard
 from packprep.formats.unmapped import UnmappedShard
-from packprep.loader.cache import ShardCache
-from packprep.loader.order import WindowedPass, shuffled
+from packprep.formats.watch import Watch
 from packprep.loader.source import RowLayout, RowSource
-from packprep.loader.watch import Watch
+from packprep.order.blend import Blend
+from packprep.order.shuffle import WindowedPass, shuffled
 from packprep.storage.paths import Location, Url
 
 # For all datasets of a process together. A mapping holds no descriptor, but Linux allows only
@@ -31,6 +35,9 @@ _in_use: "WeakValueDictionary[int, StoredRows]" = WeakValueDictionary()
 
 
 class StoredRows(RowSource):
+    exclusion: Exclusion | None = None
+    sources = ()
+
     def __init__(
         self, path: Location, shuffle_window: int | None, cache_dir: Path | None, cache_bytes: int
     ) -> None:
@@ -65,14 +72,31 @@ class StoredRows(RowSource):
         self._mapped: OrderedDict[int, Shard] = OrderedDict()
         self._unmapped: dict[int, UnmappedShard] = {}
         self._last_opened = self._last_missed = -1
-        self._counts = RowCounts(self.path, len(self))
-        self._images = ImageStore(self.path, self.manifest)
+        self._counts = RowCounts(self.path, self.stored_rows)
+        self._samples: dict[int, np.ndarray] = {}
+        self.images = ImageStore(self.path, self.manifest)
+        self.blend, self.first_ids = Blend(rows=self.stored_rows), [0, self.stored_rows]
+        self.prefetches = bool(self._cache and self._window)
+        self.content_fingerprint = self.fingerprint + (
+            f"-{self.exclusion.fingerprint}" if self.exclusion else ""
+        )
         self._passes: dict[tuple[int, ...], WindowedPass] = {}
         self._prefetched: tuple[int, ...] = ()
         _in_use[id(self)] = self
 
-    def __len__(self) -> int:
-        return self.stored_rows
+    @property
+    def datasets(self) -> "list[StoredRows]":
+        return [self]
+
+    def exclude(self, ids: set[str]) -> set[str]:
+        """Returns those that no record has."""
+        self.exclusion, missing = find_exclusion(self.path, self.manifest, ids)
+        self._reset()
+        return missing
+
+    def row_size(self, unit: str) -> float:
+        """The mean rows, tokens or targets of a row as stored, so that `exclude` moves no row."""
+        return float(sum(getattr(shard, unit) for shard in self.manifest.shards) / len(self))
 
     def row_id_at(self, index: int) -> int:
         return index
@@ -81,11 +105,8 @@ class StoredRows(RowSource):
         file = self.path / TOKENIZER
         return file.read_bytes() if file.is_file() else None
 
-    def holds_image(self, image: int) -> bool:
-        return image in self._images
-
     def read_image(self, image: int) -> bytes:
-        return self._images.read(image)
+        return self.images.read(image)
 
     def row_ids(self, positions: np.ndarray, key: tuple[int, ...] | None) -> np.ndarray:
         if key is None:
@@ -103,6 +124,12 @@ class StoredRows(RowSource):
             ids[passes == number] = order.row_ids(places[passes == number])
             self._passes[name] = order
         return ids
+
+    def window_edges(self, number: int, key: tuple[int, ...]) -> np.ndarray:
+        """The places in this pass between which rows may move without using more shards."""
+        if not self._window:
+            return np.array([0, len(self)])
+        return WindowedPass(np.array(self._first_rows), self._window, (*key, number)).edges
 
     def _warn_if_thrashing(self, needed: int) -> None:
         if self._cache and self._cache.capacity < needed:
@@ -132,7 +159,48 @@ class StoredRows(RowSource):
             for info in self.manifest.files:
                 if info.name == ROW_COUNTS:
                     self._watch.require_same_file(str(self.path / ROW_COUNTS), info)
+        if self.exclusion:
+            self.exclusion.discount(counts, row_ids)
         return counts
+
+    def row_samples(self, row_ids: np.ndarray) -> np.ndarray:
+        numbers = np.searchsorted(self._first_rows, row_ids, "right") - 1
+        needed = set(numbers.tolist())
+        if new := list(needed - self._samples.keys()):
+            counts = read_outlines(self.path, self.manifest, new, self._count_samples)
+            self._samples.update(zip(new, counts, strict=True))
+        samples = np.empty(len(row_ids), np.int64)
+        for number in needed:
+            own = numbers == number
+            samples[own] = self._samples[number][row_ids[own] - self._first_rows[number]]
+        return samples
+
+    def _count_samples(self, outline: Outline) -> np.ndarray:
+        counted = outline.targets > 0
+        if self.exclusion:
+            counted &= ~self.exclusion.holds(outline.doc_ids)
+        return outline.sum_rows(counted)
+
+    def row_documents(self, row_ids: list[int]) -> list[list[int]]:
+        """The doc ids in each row, without the excluded ones. No shard is downloaded."""
+        by_shard: dict[int, list[int]] = {}
+        for row in row_ids:
+            by_shard.setdefault(bisect_right(self._first_rows, row) - 1, []).append(row)
+
+        def read(outline: Outline) -> dict[int, list[int]]:
+            found = {row: outline.doc_ids_of(row) for row in by_shard[outline.number]}
+            if self.exclusion:
+                found = {row: own[~self.exclusion.holds(own)] for row, own in found.items()}
+            return {row: own.tolist() for row, own in found.items()}
+
+        each = read_outlines(self.path, self.manifest, list(by_shard), read)
+        documents = {row: own for found in each for row, own in found.items()}
+        return [documents[row] for row in row_ids]
+
+    def _amend(self, rows: Segments, row_ids: list[int], row_segments: list[int]) -> None:
+        if self.exclusion:
+            excluded = self.exclusion.holds(rows.per_segment[DOC_IDS.name])
+            blank_segments(rows, excluded, self.layout.columns)
 
     def find_row(self, row_id: int) -> tuple[Shard, int]:
         number = bisect_right(self._first_rows, row_id) - 1
@@ -177,7 +245,9 @@ class StoredRows(RowSource):
 
     # Pickling a mapping would copy the whole shard into each worker.
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_mapped", "_unmapped", "_counts", "_passes"))
+        return vars(self) | dict.fromkeys(
+            ("_mapped", "_unmapped", "_counts", "_passes", "_samples")
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -1,4 +1,6 @@
 import pickle
+import warnings
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -49,12 +51,95 @@ def test_masks_lengths_and_mixes_of_mixes_combine(part):
         assert len(batch.input_ids) == 64
 
 
-def test_other_weights_do_not_resume(part):
-    parts = [part(0, 8), part(1, 8)]
-    with pytest.raises(PackprepError, match="same data and weights"):
-        PackedLoader(mix(parts, [1, 2])).load_state_dict(
-            PackedLoader(mix(parts, [2, 1])).state_dict()
-        )
+def test_source_ids_name_each_segment_s_dataset_in_the_outer_mix(part):
+    inner = mix([part(0, 3, align=4), part(1, 3, align=4)], [1, 1])
+    mixed = mix([part(2, 3, align=4), inner], [1, 2])
+    for batch in [*PackedLoader(mixed, 4, static_shapes=True), *mixed]:
+        expected = [{-1: -1, 0: 1, 1: 1, 2: 0}[doc // 1000] for doc in batch.doc_ids.tolist()]
+        assert batch.source_ids.tolist() == expected
+    assert part(3, 1, align=4)[0].source_ids.tolist() == [0, -1]
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    """Rows of about 16 tokens that are all trained, and of about 128 of which a quarter are."""
+    rng = np.random.default_rng(0)
+    short = [[[1] * int(rng.integers(15, 17))] for _ in range(900)]
+    long = [[segment([2] * n, np.arange(n) % 4 == 1)] for n in rng.integers(120, 129, 40)]
+    return [stored(tmp_path / "short", short, 16), stored(tmp_path / "long", long, 128)]
+
+
+def amounts(rows, by):
+    """[rows, 2]: what each row gives of each of the `uneven` datasets."""
+    size = {"rows": lambda row: 1, "tokens": lambda row: len(row.input_ids)}
+    size["targets"] = lambda row: int((row.labels != -100).sum())
+    return np.array([np.eye(2)[row.input_ids[0] - 1] * size[by](row) for row in rows])
+
+
+@pytest.mark.parametrize("by", ["tokens", "targets"])
+@pytest.mark.parametrize("weights", [[70, 30], [1, 2]])
+def test_weights_in_tokens_or_targets_are_delivered_within_half_a_point(uneven, by, weights):
+    with warnings.catch_warnings(action="ignore"):
+        mixed = mix(uneven, weights, by=by)
+    given = amounts(PackedLoader(mixed, 1), by).sum(0)
+    assert given / given.sum() == pytest.approx(np.divide(weights, sum(weights)), abs=0.005)
+    assert min(mixed.repeats) >= 1
+
+
+def test_a_mix_within_a_mix_is_weighed_by_its_own_tokens(uneven, tmp_path):
+    other = stored(tmp_path / "other", [[[2] * 64]] * 100, 64)
+    mixed = mix([mix(uneven, [1, 1], by="tokens"), other], [1, 1], by="tokens", rows=1000)
+    given = amounts(PackedLoader(mixed, 1), "tokens").sum(0)
+    assert given[0] / given.sum() == pytest.approx(0.25, abs=0.005)
+
+
+@pytest.mark.filterwarnings("ignore:These datasets' rows differ")
+@pytest.mark.filterwarnings("ignore:An epoch of this mix repeats")
+@pytest.mark.parametrize(("by", "counts"), [("rows", [100, 300]), ("tokens", [3000, 15_000])])
+def test_a_schedule_changes_at_its_counts_and_its_last_phase_never_ends(uneven, by, counts):
+    schedule = {0: [1, 0], counts[0]: [0.7, 0.3], float(counts[1]): [0, 1]}
+    loader = PackedLoader(mix(uneven, schedule, by=by), 1)
+    given = amounts([*loader, *islice(loader, 50)], by)
+    before = np.cumsum(given.sum(1)) - given.sum(1)
+    first_long, last_short = given[:, 1].nonzero()[0][0], given[:, 0].nonzero()[0][-1]
+    assert counts[0] * 0.99 <= before[first_long] <= counts[0] * 1.1
+    assert before[last_short] == pytest.approx(counts[1], rel=0.02)
+    middle = given[(before >= counts[0]) & (before < counts[1])].sum(0)
+    assert middle[0] / middle.sum() == pytest.approx(0.7, abs=0.01)
+    assert len(given) - last_short > 40 + 50
+
+
+def test_printing_shows_shares_and_repeats_and_surprises_are_warned_of(part, tmp_path):
+    short, long = part(0, 70), stored(tmp_path / "long", [[[1] * 24]] * 30, 24)
+    with pytest.warns(UserWarning, match=r"70.0% / 30.0% in rows are 22.6% / 77.4% in tokens"):
+        lines = str(mix([short, long], [70, 30])).splitlines()
+    assert lines[0] == "A mix by rows. An epoch has 100 rows, 930 tokens, 830 targets."
+    assert lines[2].split() == ["0", "70.0%", "22.6%", "16.9%", "1.00", short.path]
+    with pytest.warns(UserWarning, match=r"repeats .*/1 21.0 times"):
+        mix([short, part(1, 10)], [1, 3])
+    with pytest.warns(UserWarning, match="starts at row 100, and an epoch has 50"):
+        late = mix([short, long], {0: [1, 0], 300: [1, 1]}, by="tokens", rows=50)
+    assert str(late).endswith("From 300 tokens (row 100): 50.0% / 50.0%")
+    with warnings.catch_warnings(action="error"):
+        mix([short, long], [1, 3], by="tokens")
+
+
+@pytest.mark.parametrize(
+    ("weights", "options", "message"),
+    [
+        ({5: [1, 1]}, {}, "one of them is 0"),
+        ({0: [1, 1], 0.9: [1, 2]}, {}, "whole numbers of rows"),
+        ({0: [1, 1], -4: [1, 2]}, {}, "whole numbers of rows"),
+        ({0: [1, 1], 4: [1]}, {}, "one weight"),
+        ({"web": 1, "code": 2}, {}, "A schedule's keys"),
+        ([1, 1], {"by": "bytes"}, "by is 'bytes'"),
+        ([1, 1], {"rows": 0}, "Set rows="),
+        ([1e-12, 1], {"by": "tokens", "rows": 5}, "less than one row"),
+    ],
+)
+def test_impossible_schedules_are_refused(part, weights, options, message):
+    with pytest.raises(UsageError, match=message):
+        mix([part(0, 2), part(1, 2)], weights, **options)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_it_resumes_exactly_and_refuses_another_window(local):
         head = rows_of(islice(first, stop))
         second.load_state_dict(json.loads(json.dumps(first.state_dict())))
         assert head + rows_of(second) == whole
-    with pytest.raises(PackprepError, match="another dataset"):
+    with pytest.raises(PackprepError, match="shuffle_window=4"):
         loader(5).load_state_dict(first.state_dict())
 
 

@@ -1,7 +1,6 @@
-"""Order as a pure function of a key and a position, and a step's rows divided among ranks."""
+"""Order as a pure function of a key and a position."""
 
 import hashlib
-import heapq
 from collections.abc import Callable
 
 import numpy as np
@@ -28,22 +27,14 @@ def shuffled(positions: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarr
     return _walk(values, size, lambda values, places: _feistel(values, keys[places], half))
 
 
-def split_evenly(rows: int, ranks: int) -> list[np.ndarray]:
-    """Each rank's places among a step's rows: consecutive, and as equal in number as can be."""
-    return np.array_split(np.arange(rows), ranks)
-
-
-def split_by_cost(costs: np.ndarray, ranks: int) -> list[np.ndarray]:
-    """As `split_evenly`, but the costliest row left goes to the least loaded rank with room."""
-    room = [len(own) for own in split_evenly(len(costs), ranks)]
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks) if room[rank]]
-    for place in np.argsort(-costs, kind="stable").tolist():
-        load, rank = heapq.heappop(loads)
-        shares[rank].append(place)
-        if len(shares[rank]) < room[rank]:
-            heapq.heappush(loads, (load + int(costs[place]), rank))
-    return [np.array(own, np.int64) for own in shares]
+def shuffled_within(positions: np.ndarray, edges: np.ndarray, key: tuple[int, ...]) -> np.ndarray:
+    """Each position moves, but stays between the same two edges."""
+    windows = np.searchsorted(edges, positions, "right") - 1
+    moved = np.empty_like(positions)
+    for number in np.unique(windows).tolist():
+        own, (start, stop) = windows == number, edges[number : number + 2].tolist()
+        moved[own] = start + shuffled(positions[own] - start, stop - start, (*key, number))
+    return moved
 
 
 def _walk(
@@ -82,16 +73,10 @@ class WindowedPass:
         self._places = np.argsort(self._shards)
         self._first_rows = first_rows[self._shards]
         self._starts = np.r_[0, np.cumsum(np.diff(first_rows)[self._shards])]
-        self._edges = np.r_[self._starts[:-1:window], self._starts[-1]]
+        self.edges = np.r_[self._starts[:-1:window], self._starts[-1]]
 
     def row_ids(self, positions: np.ndarray) -> np.ndarray:
-        windows = np.searchsorted(self._edges, positions, "right") - 1
-        mixed = np.empty_like(positions)
-        for number in np.unique(windows).tolist():
-            own, (start, stop) = windows == number, self._edges[number : number + 2].tolist()
-            mixed[own] = start + shuffled(
-                positions[own] - start, stop - start, (*self._key, number)
-            )
+        mixed = shuffled_within(positions, self.edges, self._key)
         places = np.searchsorted(self._starts, mixed, "right") - 1
         return np.asarray(self._first_rows[places] + mixed - self._starts[places])
 

@@ -3,7 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from packprep.loader.order import shuffled, split_by_cost
+from packprep.loader.ranks import split_by_cost
+from packprep.order.shuffle import shuffled
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, *(2**n + d for n in (4, 6, 7, 12) for d in (-1, 0, 1))])
