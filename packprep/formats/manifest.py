@@ -19,6 +19,8 @@ DOCUMENTS = "documents.parquet"
 ROW_COUNTS = "rows.npy"
 TOKENIZER = "tokenizer.json"
 WORK = ".packprep-work"
+# The folder, within a dataset, of the one that was held out of it
+VALIDATION = "validation"
 _ALWAYS_WRITTEN = ("labelled", "tokenizer", "template", "inputs")
 
 

@@ -27,6 +27,8 @@ class Family:
     # The one of them that the template writes for an image, and those that it puts around it
     mark: str = "image_token"
     wrappers: tuple[str, ...] = ()
+    # The one whose places the model fills with the image
+    slot: str = "image_token"
     # (image processor, text settings, width, height) -> what replaces the mark
     text: Callable[[Any, Settings, int, int], str]
     # What --processor-option may set, each with an example. The rest belongs to the weights.
@@ -150,6 +152,7 @@ FAMILIES = {
             "image_seq_length": 256,
         },
         mark="context_image_token",
+        slot="context_image_token",
         text=_tiles,
         options={"max_patches": 6, "min_patches": 1, "crop_to_patches": False},
         overrides={"crop_to_patches": True},

@@ -32,6 +32,7 @@ class Processor:
         # What a template writes for an image: the mark, and the tokens before and after it
         self.mark: str = self._text[family.mark]
         self.before, self.after = [self._text[name] for name in family.wrappers] or ["", ""]
+        self.slot: str = self._text[family.slot]
 
     def text(self, width: int, height: int) -> str:
         """What takes the mark's place for an upright image of this size."""

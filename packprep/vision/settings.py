@@ -15,14 +15,22 @@ from packprep.errors import PackprepError, UsageError
 from packprep.vision.families import FAMILIES, Family, Settings
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_NOT_SETTINGS = ("processor_class", "image_processor_type", "feature_extractor_type", "auto_map")
 _KNOWN = "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5, SmolVLM, Idefics3, LLaVA, InternVL and Gemma 3"
 
 
-def describe(name: str, configs: dict[str, Settings], options: Settings) -> Settings | None:
-    """`configs` holds the model's JSON files, by name. None if it has no image processor."""
+class UnknownProcessor(PackprepError):
+    """The model has no image processor, or one whose tokens cannot be counted."""
+
+
+def describe(name: str, configs: dict[str, Settings], options: Settings) -> Settings:
+    """`configs` holds the model's JSON files, by name."""
     processor, preprocessor = (configs.get(file, {}) for file in PROCESSOR_FILES)
     if not (images := processor.get("image_processor") or preprocessor):
-        return None
+        raise UnknownProcessor(
+            f"{name} has no image processor (no {PROCESSOR_FILES[1]}), so only text can be "
+            "packed. Give the name or the folder of a vision-language model as --tokenizer."
+        )
     tokenizer = configs.get("tokenizer_config.json", {})
     stated = (images | preprocessor | processor).get("processor_class")
     family_name = _family_name(name, configs.get("config.json", {}).get("model_type"), stated)
@@ -50,9 +58,6 @@ def describe(name: str, configs: dict[str, Settings], options: Settings) -> Sett
     }
 
 
-_NOT_SETTINGS = ("processor_class", "image_processor_type", "feature_extractor_type", "auto_map")
-
-
 def _stated(value: Any, usual: Any) -> Any:
     return usual if value is None else value["content"] if isinstance(value, dict) else value
 
@@ -65,7 +70,7 @@ def _family_name(name: str, model_type: str | None, processor: str | None) -> st
     if processor and fitting and model_type in (None, *FAMILIES):
         return fitting[0]
     what = ", ".join(filter(None, [model_type, processor])) or "its files name none"
-    raise PackprepError(
+    raise UnknownProcessor(
         f"{name} is not of a family whose images can be packed ({what}). Those are {_KNOWN}, "
         "in the form that transformers loads without remote code."
     )
@@ -77,7 +82,7 @@ def _image_processor_type(name: str, images: Settings, family: Family) -> str:
         return stated
     if len(family.image_processors) == 1 or "image_processor_type" not in images:
         return family.image_processors[0]
-    raise PackprepError(
+    raise UnknownProcessor(
         f"{name} has a {stated}, whose tokens cannot be counted. "
         f"Use a model with one of {', '.join(family.image_processors)}."
     )

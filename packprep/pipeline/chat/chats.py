@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from packprep.errors import RecordError
-from packprep.pipeline.chat.dialect import Dialect
+from packprep.pipeline.chat.dialect import Dialect, ImageDialect
 from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.losses import find_losses
 from packprep.pipeline.chat.pieces import locate
@@ -26,13 +26,20 @@ def encode(value: Any) -> bytes:
 
 
 class Chats:
-    def __init__(self, template: Callable[[bool], Template], control: TypedControls) -> None:
+    def __init__(
+        self, template: Callable[[bool], Template], control: TypedControls, images: bool
+    ) -> None:
         """`template` gives the one for chats with tools, or without."""
-        self._control = control
-        self._finder = cache(lambda tools: TurnFinder(Dialect(template(tools), tools)))
+        self._control, self._fills_in = control, not images
+        dialect = ImageDialect if images else Dialect
+        self._finder = cache(lambda tools: TurnFinder(dialect(template(tools), tools)))
 
     def render(self, chat: Chat, train_on: str) -> Rendered:
-        if chat.tools is None and (filled := self._stencils.render(chat, train_on)):
+        if (
+            self._fills_in
+            and chat.tools is None
+            and (filled := self._stencils.render(chat, train_on))
+        ):
             return filled
         template = self._finder(chat.tools is not None).dialect.template
         return self._run_template(without_repeats(chat, template), train_on)

@@ -8,6 +8,7 @@ from packprep.pipeline.chat import probes
 from packprep.pipeline.chat.probes import ANSWER, CALL, CALLS, REPLY, RESULT, RESULTS, USER
 from packprep.pipeline.chat.template import Template, TemplateFailure, Tools, Trace
 from packprep.pipeline.shapes.example import Message
+from packprep.pipeline.shapes.images import OWN, PART_BREAK, STAND_IN
 
 
 class Dialect:
@@ -62,6 +63,28 @@ class Dialect:
         if self.string_arguments and "tool_calls" in message:
             message = message | {"tool_calls": list(map(_stringified, message["tool_calls"]))}
         return message
+
+
+class ImageDialect(Dialect):
+    """Gives a processor's template a message with images as the parts that it expects."""
+
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        return [
+            adapted | {"content": _parts(own["content"])}
+            if OWN in own.get("content", "")
+            else adapted
+            for own, adapted in zip(messages, super().adapt(messages), strict=True)
+        ]
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    parts = []
+    for number, between in enumerate(STAND_IN.split(content)):
+        if number % 2:
+            parts.append({"type": "image"})
+        else:
+            parts += [{"type": "text", "text": own} for own in between.split(PART_BREAK) if own]
+    return parts
 
 
 def _stringified(call: dict[str, Any]) -> dict[str, Any]:

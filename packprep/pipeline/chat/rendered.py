@@ -1,6 +1,6 @@
 """A text with the ranges of it that are trained."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -22,6 +22,7 @@ class Rendered:
     notes: tuple[str, ...] = ()
     barred: tuple[TextRange, ...] = ()
     """No token that overlaps one of these is trained, even if it also overlaps a span."""
+    images: tuple[TextRange, ...] = ()
 
     @classmethod
     def of(
@@ -45,6 +46,12 @@ class Rendered:
 
     def train_only(self, spans: list[TextRange]) -> None:
         self.places[: 2 * self.span_count], self.span_count = chain.from_iterable(spans), len(spans)
+
+    def move(self, text: str, move: Callable[[int], int]) -> None:
+        """To an edited text."""
+        self.text, self.places = text, list(map(move, self.places))
+        self.literals = [(move(start), move(end)) for start, end in self.literals]
+        self.barred = tuple((move(start), move(end)) for start, end in self.barred)
 
     def leave_out(self, holes: Sequence[TextRange]) -> None:
         self.train_only(subtract(self.spans, holes))

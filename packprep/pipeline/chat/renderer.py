@@ -31,6 +31,7 @@ class Renderer:
         date: datetime.date,
         train_on: str,
         empty_thinking: str = "train",
+        images: bool = False,
     ) -> None:
         for name in _RESERVED:
             if name in variables:
@@ -41,6 +42,7 @@ class Renderer:
         self._date = date
         self._train_on = train_on
         self._empty_thinking = empty_thinking
+        self._images = images
         self._template = cache(self._compile)
         # By the JSON of a record's own variables
         self._chats = lru_cache(maxsize=64)(self._make_chats)
@@ -89,7 +91,9 @@ class Renderer:
 
     def _make_chats(self, variables: str) -> Chats:
         own = json.loads(variables)
-        return Chats(lambda tools: self._template(tools).with_variables(own), self._control)
+        return Chats(
+            lambda tools: self._template(tools).with_variables(own), self._control, self._images
+        )
 
     def _compile(self, with_tools: bool) -> Template:
         name = "tool_use" if with_tools and "tool_use" in self._sources else "default"

@@ -42,6 +42,8 @@ class Documents:
     # For a sequence: the tokens before its response, and the lengths at which a turn is whole.
     prompt_length: Callable[[int], int] = lambda sequence: 0
     turn_ends: Callable[[int], list[int]] = lambda sequence: []
+    # For a document: the ids of its prompt, encoded without what follows
+    prompt_ids: Callable[[int], np.ndarray] | None = None
     # The file of an image that the column `image_ids` names
     read_image: Callable[[int], bytes] = lambda image: b""
     # Whether a document's sequences may lie in different rows, as the turns of a chat may

@@ -9,7 +9,6 @@ from packprep.pipeline.inputs.source import EXPANSION, LARGE_SHARE, Part, Source
 from packprep.pipeline.inputs.spool import divide
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS
-from packprep.pipeline.readers.base import Span
 from packprep.storage.paths import Location
 
 # Decompressors and stores release the interpreter's lock.
@@ -25,7 +24,7 @@ def make_chunks(
 ) -> Chunks:
     """Large files are cut and small ones gathered."""
     cuttable = [source for source in sources if _can_split(source, chunk_bytes)]
-    cut = _in_threads(lambda source: split(source, chunk_bytes), cuttable)
+    cut = _in_threads(lambda source: split(source, _share(source, chunk_bytes)), cuttable)
     found = {source.number: own for source, own in zip(cuttable, cut, strict=True)}
     parts = [part for s in sources for part in found.get(s.number, [Part(s, s.span())])]
     return gather(_divide_large(parts, chunk_bytes, work, observer), chunk_bytes)
@@ -35,7 +34,7 @@ def gather(parts: list[Part], chunk_bytes: int) -> Chunks:
     chunks: list[list[Part]] = []
     size = 0
     for part in parts:
-        weight = max(part.span.bytes, _FILE_BYTES)
+        weight = max(part.span.bytes * part.source.effort, _FILE_BYTES)
         if size + weight > chunk_bytes or not chunks:
             chunks.append([])
             size = 0
@@ -44,10 +43,15 @@ def gather(parts: list[Part], chunk_bytes: int) -> Chunks:
     return [tuple(chunk) for chunk in chunks]
 
 
+def _share(source: Source, chunk_bytes: int) -> int:
+    """How much of it makes a chunk."""
+    return max(chunk_bytes // source.effort, 1)
+
+
 def _can_split(source: Source, chunk_bytes: int) -> bool:
     reader = READERS[source.format]
     # Only a text file's size is sure to say how much is in it.
-    small = reader.cut is not None and source.bytes <= chunk_bytes
+    small = reader.cut is not None and source.bytes <= _share(source, chunk_bytes)
     return reader.split is not None and source.form.plain and not small
 
 
@@ -59,15 +63,15 @@ def split(source: Source, size: int) -> list[Part]:
     return [Part(source, source.span(*place)) for place in places(source.span(), size)]
 
 
-def _weight(span: Span) -> int:
-    return span.bytes * (EXPANSION if span.form.compression else 1)
+def _weight(part: Part) -> int:
+    return part.span.bytes * part.source.effort * (EXPANSION if part.span.form.compression else 1)
 
 
 def _divide_large(
     parts: list[Part], chunk_bytes: int, work: Location, observer: Observer
 ) -> list[Part]:
-    least = max(2 * chunk_bytes, LARGE_SHARE * sum(_weight(part.span) for part in parts))
-    large = [i for i, part in enumerate(parts) if _weight(part.span) > least and _can_divide(part)]
+    least = max(2 * chunk_bytes, LARGE_SHARE * sum(map(_weight, parts)))
+    large = [i for i, part in enumerate(parts) if _weight(part) > least and _can_divide(part)]
     if not large:
         return parts
     stopping = threading.Event()
@@ -80,7 +84,8 @@ def _divide_large(
 
         def pieces(index: int) -> list[Part]:
             source, span = parts[index].source, parts[index].span
-            return [Part(source, piece) for piece in divide(source, span, chunk_bytes, work, step)]
+            size = _share(source, chunk_bytes)
+            return [Part(source, piece) for piece in divide(source, span, size, work, step)]
 
         divided = dict(zip(large, _in_threads(pieces, large, stopping), strict=True))
     return [piece for i, part in enumerate(parts) for piece in divided.get(i, [part])]

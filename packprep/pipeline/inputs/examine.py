@@ -102,6 +102,7 @@ class _Examiner:
             location=item.location,
             format=span.format,
             form=span.form,
+            given=item.given,
             bytes=size,
             checksum=checksum,
             shape=shape or self._shape(span),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.manifest import MANIFEST, is_dataset
+from packprep.formats.manifest import MANIFEST, VALIDATION, is_dataset
 from packprep.pipeline.inputs import built, hub, listing, streamed
 from packprep.pipeline.inputs.copies import find_copies
 from packprep.pipeline.inputs.folders import Chooser
@@ -36,10 +36,10 @@ def find_inputs(
     for given in inputs:
         items = finder.find(given)
         # A shell's glob names both files of a Megatron pair.
-        if not (
-            items[0].format == "megatron" and found[-1:] == items and str(given)[-4:] == ".idx"
-        ):
-            found += items
+        again = [own.path for own in found[-1:]] == [own.path for own in items]
+        if not (items[0].format == "megatron" and again and str(given)[-4:] == ".idx"):
+            typed = os.fspath(given) if isinstance(given, str | os.PathLike) else "-"
+            found += [replace(item, given=item.path if typed == "-" else typed) for item in items]
     if (options.config or options.split) and not finder.met_dataset:
         raise UsageError(
             "--config and --split choose from a Hub dataset, a dataset's folder or a DatasetDict, "
@@ -120,6 +120,8 @@ class _Finder:
     def _dataset(self, folder: Location) -> list[Found] | None:
         """None unless packprep or save_to_disk wrote the folder."""
         if is_dataset(folder):
+            if is_dataset(held_out := folder / VALIDATION):
+                self.observer.note(f"{held_out} is a dataset of its own, and is not read with it.")
             return [Found(path=str(folder), format=dataset.FORMAT)]
         if saved := hub.saved_files(folder, self.options, self.observer):
             self.met_dataset |= (folder / hub.SAVED_SPLITS).exists()

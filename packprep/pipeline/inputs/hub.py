@@ -131,15 +131,26 @@ def _config(given: str, local: bool, name: str | None) -> Any:
         raise PackprepError(f"{given} {what} ({why}). Check the name.") from error
 
 
-def _download(url: str) -> str:
-    if not (match := _FILE.fullmatch(url)):
-        return url
+def is_hub_file(url: str) -> bool:
+    return _FILE.fullmatch(url) is not None
+
+
+def fetch(url: str) -> Path:
+    """A dataset's file, in the Hugging Face cache."""
+    repository, revision, name = _FILE.findall(url)[0]
     try:
-        path = download(match[1], match[3], unquote(match[2]), "dataset")
+        path = download(repository, name, unquote(revision), "dataset")
     except StorageError as error:
         raise PackprepError(f"{url}: {error}") from error
     if path is None:
+        raise FileNotFoundError(url)
+    return path
+
+
+def _download(url: str) -> str:
+    try:
+        return str(fetch(url)) if is_hub_file(url) else url
+    except FileNotFoundError:
         raise PackprepError(
             f"{url}: the Hub lists this file but does not have it. Try again later."
-        )
-    return str(path)
+        ) from None

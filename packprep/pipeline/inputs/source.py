@@ -33,6 +33,8 @@ class Found:
     stream: Any = None
     # Met in a folder, and to be left out if it is not text.
     optional: bool = False
+    # The input that it was found by, as the user typed it: a folder, a glob or the file itself
+    given: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,10 @@ class Source:
     shape: Shape | None
     location: str
     form: Form = field(default_factory=Form)
+    # As in `Found`
+    given: str = ""
+    # How many times more work a byte of it is than a byte of text, for the images that it names
+    effort: int = 1
 
     @property
     def built(self) -> bool:
@@ -56,6 +62,10 @@ class Source:
     @property
     def needs_tokenizer(self) -> bool:
         return bool(self.shape and self.shape.kind != "tokens" and not self.built)
+
+    @property
+    def may_hold_images(self) -> bool:
+        return bool(self.needs_tokenizer and self.shape and self.shape.kind != "text")
 
     @property
     def wanted(self) -> list[str] | None:

@@ -3,6 +3,7 @@
 They are pipes, Python objects, and files whose web server cannot send a part of them.
 """
 
+import base64
 import datetime
 import io
 import json
@@ -180,5 +181,10 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, range):
         return list(value)
+    if isinstance(value, bytes | bytearray) and 0 in value[:256]:  # No text, so perhaps an image
+        return "data:;base64," + base64.b64encode(value).decode()
+    if "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image):
+        value.convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
+        return _plain(file.getvalue())
     is_id = isinstance(value, os.PathLike | datetime.date) or type(value).__name__ == "UUID"
     return str(value) if is_id else None

@@ -1,8 +1,8 @@
 """Encodes rendered texts, and turns their trained ranges of characters into a mask of tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,16 +23,27 @@ class Masked:
     # As in `Documents`
     prompt_length: Callable[[int], int]
     turn_ends: Callable[[int], list[int]]
+    # Where each image starts and stops among all the tokens
+    images: Sequence[tuple[int, int]] = ()
 
 
-def mask_tokens(rendered: list["Rendered"], encoder: Encoder, framed: bool) -> Masked:
-    """Plain text is `framed` by the tokenizer's special tokens and an EOS."""
-    places = [[*r.places, *chain(*r.barred)] if r.barred else r.places for r in rendered]
+def mask_tokens(
+    rendered: list["Rendered"], encoder: Encoder, framed: bool, led: bool = False
+) -> Masked:
+    """Plain text is `framed` by the tokenizer's special tokens and an EOS.
+
+    A processor's text is `led` by those that go before it, unless the template wrote them.
+    """
+    marked = [i for i, r in enumerate(rendered) if r.barred or r.images]
+    places = [r.places for r in rendered]
+    for i in marked:
+        places[i] = [*places[i], *chain(*rendered[i].barred, *rendered[i].images)]
     found = encode_with_places(
         encoder, [r.text for r in rendered], [r.literals for r in rendered], places
     )
-    which = (found.tokens.lengths > 0) & framed
-    tokens, lead = encoder.frame(found.tokens, which), encoder.leads(found.tokens, which)
+    which = (found.tokens.lengths > 0) & (framed or led)
+    lead = encoder.leads(found.tokens, which)
+    tokens = encoder.frame(found.tokens, which) if framed else encoder.lead(found.tokens, lead)
 
     spans = np.fromiter((r.span_count for r in rendered), np.int64, len(rendered))
     firsts = np.cumsum([0, *map(len, places)])
@@ -45,16 +56,21 @@ def mask_tokens(rendered: list["Rendered"], encoder: Encoder, framed: bool) -> M
         ends = np.fromiter((end == len(r.text) for r in rendered for _, end in r.spans), bool)
         stops[ends] = tokens.bounds[1:][owner[ends]]
     mask = _mask(starts, stops, len(tokens.ids))
-    for i in (i for i, r in enumerate(rendered) if r.barred):
-        for at in range(firsts[i] + len(rendered[i].places), firsts[i + 1], 2):
-            mask[base[i] + found.ended[at] : base[i] + found.started[at + 1]] = False
+    images = []
+    for i in marked:
+        own = range(firsts[i] + len(rendered[i].places), firsts[i + 1], 2)
+        overlaps = ((base[i] + found.ended[at], base[i] + found.started[at + 1]) for at in own)
+        for start, stop in islice(overlaps, len(rendered[i].barred)):
+            mask[start:stop] = False
+        images += overlaps
 
     prompts, counts = firsts[:-1] + 2 * spans, [len(r.places) for r in rendered]
 
     def turn_ends(i: int) -> list[int]:
-        return [] if framed else found.started[prompts[i] + 1 : firsts[i] + counts[i]].tolist()
+        ends = lead[i] + found.started[prompts[i] + 1 : firsts[i] + counts[i]]
+        return [] if framed else ends.tolist()
 
-    return Masked(tokens, mask, lambda i: int(lead[i] + found.ended[prompts[i]]), turn_ends)
+    return Masked(tokens, mask, lambda i: int(lead[i] + found.ended[prompts[i]]), turn_ends, images)
 
 
 def _mask(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """All that turns a record into a document, frozen so that it can be fingerprinted and sent."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from packprep.formats.columns import COLUMNS, Column
 from packprep.formats.manifest import TokenizerInfo
@@ -17,6 +18,12 @@ class Recipe:
     family: str | None = None
     named_tokens: dict[str, str] = field(default_factory=dict)
     templates: dict[str, str] = field(default_factory=dict)
+    # As in the manifest. If it is None, the reason for refusing a record with images.
+    processor: dict[str, Any] | None = None
+    why_no_images: str = (
+        "The file's first records have none, so the build is for text. "
+        "Pass --image-root DIR, such as the file's folder, to read them."
+    )
 
     @property
     def columns(self) -> list[Column]:

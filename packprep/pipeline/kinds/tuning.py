@@ -2,14 +2,16 @@
 
 import datetime
 from collections import Counter
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from packprep.errors import RecordError
-from packprep.formats.columns import DESIRABLE, LOSS_MASK
+from packprep.formats.columns import DESIRABLE, IMAGE_IDS, LOSS_MASK
+from packprep.formats.segments import starts_of
 from packprep.formats.statistics import tells_of_loss
 from packprep.pipeline.accounting.notices import TYPED_CONTROLS
 from packprep.pipeline.documents.document import Documents
@@ -26,11 +28,13 @@ from packprep.pipeline.shapes.example import Example
 from packprep.pipeline.shapes.forms import OWN_TOOLS
 from packprep.pipeline.shapes.parse import Parser
 from packprep.pipeline.tokenizing.encoder import Encoder
+from packprep.pipeline.tokenizing.tokens import Tokens
 from packprep.pipeline.tokenizing.words import HUGE_WORD
 
 if TYPE_CHECKING:
     from packprep.pipeline.chat.batch import Outcome
     from packprep.pipeline.chat.rendered import Rendered
+    from packprep.pipeline.kinds.images import BatchImages
 
 
 def encode_tuning(
@@ -39,11 +43,17 @@ def encode_tuning(
     parser, examples, rendered = Parser(shape), {}, []
     records, counts, desirable, unusable = [], [], [], {}
     notes: Counter[str] = Counter()
+    images, pictures = _images(shape, encoder, recipe), []
     for index, value in enumerate(values):
         try:
             if isinstance(value, Unreadable):
                 raise RecordError(value.cause)
-            examples[index] = parser.parse(value)
+            example = parser.parse(value)
+            if images:
+                images.place(example)
+            elif example.images or example.listed_images:
+                raise RecordError(f"the record has images. {recipe.why_no_images}")
+            examples[index] = example
         except RecordError as error:
             unusable[index] = str(error)
     for index, outcome in _render(examples, shape, recipe, encoder.controls.tokens).items():
@@ -57,19 +67,33 @@ def encode_tuning(
             if example.unread or example.passed_on:
                 texts = [side.text for side in sides]
                 unread.add(index, _left_unread(example, texts, read), texts)
+            if images:
+                own = list(map(partial(images.write_out, example), example.sides, sides))
             first, last = sides[0], sides[-1]
-            if example.unanswered or first.notes or first.literals or last.notes or last.literals:
+            if (
+                example.unanswered
+                or example.notes
+                or first.notes
+                or first.literals
+                or last.notes
+                or last.literals
+            ):
                 notes.update(_notes(example, sides, recipe.options))
         except RecordError as error:
             unusable[index] = str(error)
             continue
         rendered += sides
+        if images:
+            pictures += own
         records.append(index)
         counts.append(len(sides))
         desirable += [example.desirable] * len(sides)
 
-    masked = mask_tokens(rendered, encoder, framed=not shape.templated)
-    columns = {LOSS_MASK.name: masked.mask}
+    masked = mask_tokens(rendered, encoder, framed=not shape.templated, led=bool(images))
+    columns = {}
+    if images:
+        masked, columns[IMAGE_IDS.name] = images.repeat(masked, pictures)
+    columns[LOSS_MASK.name] = masked.mask
     if shape.labelled:
         columns[DESIRABLE.name] = np.array(desirable, bool)
     return Documents(
@@ -80,9 +104,32 @@ def encode_tuning(
         columns=columns,
         prompt_length=masked.prompt_length,
         turn_ends=masked.turn_ends,
+        prompt_ids=_prompt_ids(rendered, counts, encoder),
+        read_image=images.read if images else Documents.read_image,
         unusable=unusable,
         notes=notes,
     )
+
+
+def _prompt_ids(
+    rendered: list["Rendered"], counts: list[int], encoder: Encoder
+) -> Callable[[int], np.ndarray]:
+    """Within the whole text, a prompt's last token may depend on the answer."""
+
+    @cache
+    def of_all() -> Tokens:
+        firsts = (rendered[at] for at in starts_of(np.array(counts, np.int64)).tolist())
+        return encoder.encode([own.text[: own.prompt_end] for own in firsts], parse=True)
+
+    return lambda doc: of_all()[doc]
+
+
+def _images(shape: Shape, encoder: Encoder, recipe: Recipe) -> "BatchImages | None":
+    if not shape.takes_images:
+        return None
+    from packprep.pipeline.kinds.images import BatchImages  # It loads transformers.
+
+    return BatchImages(shape, encoder, recipe)
 
 
 def _left_unread(
@@ -103,7 +150,7 @@ def _left_unread(
 
 
 def _notes(example: Example, sides: list["Rendered"], options: Options) -> list[str]:
-    notes = [note for side in sides for note in side.notes]
+    notes = [*example.notes, *(note for side in sides for note in side.notes)]
     notes += [TYPED_CONTROLS for side in sides if side.literals]
     if options.strict and (lost := next(filter(tells_of_loss, notes), None)):
         raise RecordError(f"{lost}. Pass a --chat-template that writes it, or leave out --strict")
@@ -133,6 +180,9 @@ def _render(
         datetime.date.fromisoformat(recipe.options.template_date),
         recipe.options.train_on,
         recipe.options.empty_thinking,
+        shape.takes_images,
     )
+    if shape.takes_images:  # Their bytes need not go to another process.
+        examples = {i: replace(own, images=(), listed_images=()) for i, own in examples.items()}
     render = partial(render_all, examples, fingerprint(recipe), make)
     return confined(render) if shape.templated else render()

@@ -14,13 +14,15 @@ from packprep.pipeline.accounting.ledger import MOST_NAMES, OTHER_NAMES
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.advice import Adviser, ignore_flag
-from packprep.pipeline.shapes.content import marks_in, needs_a_look, passages, strings_in
+from packprep.pipeline.shapes.content import marks_in, needs_a_look, passages, strings_in, words_of
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import below, getter, is_empty, rest_of
+from packprep.pipeline.shapes.images import looks_like_images
 from packprep.pipeline.shapes.known import KNOWN_NAMES
 from packprep.pipeline.shapes.structured import decoded_or_same
 
 _TEXT, _MARK = "holds text that", "looks like a training mark, and"
+_IMAGES = "holds images, and"
 _IDS = "says more about the tokens, and"
 _LONGEST_MARK = len("assistant")
 # Such as rejected_input_ids and prompt_len
@@ -57,7 +59,9 @@ class Unread:
         for key in keys[:MOST_NAMES]:
             column, inner = [record.get(key) for record in objects], below(self._used, key)
             self._columns[key] = column
-            if not (inner or self._goes_with_ids(key) or needs_a_look(key, column)):
+            if not (
+                inner or self._goes_with_ids(key) or _names_images(key) or needs_a_look(key, column)
+            ):
                 continue
             for index, value in enumerate(column):
                 # Many chats have a copy of their first message as `prompt`.
@@ -91,6 +95,8 @@ class Unread:
                     self._lose(index, path, _MARK, partial(Adviser.on_mark, name=path, value=mark))
             if self._goes_with_ids(name):
                 self._lose(index, name, _IDS, partial(_on_ids, name=name))
+            if _names_images(name) and looks_like_images(value):
+                self._lose(index, name, _IMAGES, partial(Adviser.on_images, name=name))
             # The text beside token ids is what they were made of.
             for path, text in passages(name, value) if self._shape.kind != "tokens" else ():
                 texts = list(read) if texts is None else texts
@@ -161,6 +167,10 @@ class Unread:
         name = name[:80] or "(unnamed)"
         listed = name in self._holders or name in self._columns
         return name if listed or len(self._holders) < MOST_NAMES else OTHER_NAMES
+
+
+def _names_images(name: str) -> bool:
+    return not {"image", "img", "picture", "photo", "figure"}.isdisjoint(words_of(name))
 
 
 def _on_ids(_: Adviser, name: str) -> str:

@@ -38,12 +38,18 @@ class Pool:
     """With no workers, tasks run in this process. Workers import `preload` as they start."""
 
     def __init__(self, workers: int, preload: Sequence[str] = ()) -> None:
-        self.parallel = workers > 0
-        self._workers = [Worker(preload) for _ in range(workers)]
+        self._preload = preload
+        self._workers: list[Worker] = []
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(max(1, workers))
+        self.grow(workers)
+
+    def grow(self, workers: int) -> None:
+        """To at least that many. Only before the first task."""
+        while len(self._workers) < workers:
+            self._workers.append(Worker(self._preload))
+            self._idle.put(self._workers[-1])
+        self.parallel = bool(self._workers)
+        self._threads = ThreadPoolExecutor(max(1, len(self._workers)))
 
     def map(
         self, tasks: Sequence[Task[Receipt]], work: Location, advance: Advance

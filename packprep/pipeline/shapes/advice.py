@@ -55,6 +55,14 @@ class Adviser:
             f"or else leave it out with {ignore_flag(name)}"
         )
 
+    def on_images(self, name: str) -> str:
+        both = "+".join(filter(None, [self._columns.get("images"), name]))
+        if getattr(_read(self._record, {"images": both}, self._options), "listed_images", None):
+            use = f"Use it with {self._flags({'images': both})}"
+        else:
+            use = "Images need a prompt and its answer, so write the record as a chat"
+        return f"{use}, or leave it out with {ignore_flag(name)}"
+
     def _honours(self, fields: Fields, name: str) -> bool:
         if getter(name)(self._record) is not None:  # The record's own
             return "mask" not in fields or self._shape.kind == "tokens"

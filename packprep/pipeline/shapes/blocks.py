@@ -7,17 +7,11 @@ from packprep.errors import RecordError
 from packprep.pipeline.shapes import forms
 from packprep.pipeline.shapes.fields import describe
 from packprep.pipeline.shapes.forms import BLOCKS, plain
+from packprep.pipeline.shapes.images import OWN, PART_BREAK, refuse_media, take_image
 from packprep.pipeline.shapes.keys import Keys, Reading
 from packprep.pipeline.shapes.marks import take_mark
 from packprep.pipeline.shapes.tools import read_call, read_calls
 from packprep.pipeline.shapes.turn import TEXT, THOUGHT, Turn
-
-
-def refuse_media(what: str) -> RecordError:
-    return RecordError(
-        f"the chat holds {what}, and only text can be packed; "
-        "remove the media, or leave such records out with --on-bad-record skip"
-    )
 
 
 def read_blocks(value: Any, turn: Turn, key: str, reading: Reading, path: str) -> list[Turn]:
@@ -38,8 +32,10 @@ def read_block(keys: Keys, turn: Turn, key: str, reading: Reading, inherited: bo
     block, results = BLOCKS[kind], []
     mark = take_mark(keys, reading, turn.role == "assistant")
     trained = inherited if mark is None else mark
-    value = keys.take((*block.value, kind))
-    if block.means == "call":
+    value = None if block.means == "image" else keys.take((*block.value, kind))
+    if block.means == "image":
+        turn.add(key, take_image(keys, reading), trained)
+    elif block.means == "call":
         own = read_calls(value, reading, keys.path) if value else [read_call(keys, reading)]
         turn.calls += own
         turn.trained &= trained
@@ -56,6 +52,8 @@ def read_block(keys: Keys, turn: Turn, key: str, reading: Reading, inherited: bo
             raise RecordError(f"a text part's text is {describe(value)}; write it as a string")
         # Gemini's mark of reasoning
         thought = keys.peek("thought") in (True, False) and keys.take(("thought",))
+        if turn.keeps_parts and key == TEXT and not thought and value and _ends_in_text(turn):
+            value = PART_BREAK + value
         turn.add(THOUGHT if thought else key, value, trained)
     keys.leave_to(reading.unread)
     return results
@@ -75,6 +73,11 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _ends_in_text(turn: Turn) -> bool:
+    last = [piece for piece, _ in turn.pieces if piece.key == TEXT][-1:]
+    return any(not turn.texts[TEXT].startswith(f"<{OWN}image", piece.start) for piece in last)
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
@@ -84,13 +87,15 @@ def _take_kind(keys: Keys) -> str:
     if given is not None and plain(str(given)) in BLOCKS:
         return plain(str(given))
     for name in [plain(str(given))] if given else keys.names():
+        if name in BLOCKS and BLOCKS[name].means == "image" and keys.peek(name):
+            return name
         if any(word in name for word in forms.MEDIA_WORDS) and (given or keys.peek(name)):
             raise refuse_media(f"a part of type {given or name!r}")
     if given:
         raise RecordError(
             f"the content part type {given!r} is not known; use text, reasoning or tool_call"
         )
-    kind = next((name for name in keys.names() if name in BLOCKS), "text")
+    kind = next((n for n in keys.names() if n in BLOCKS and BLOCKS[n].means != "image"), "text")
     if kind == "text" and not any(map(keys.peek, BLOCKS[kind].value)) and keys.peek(kind) is None:
         raise RecordError(
             f"a content part has only {', '.join(map(str, keys.rest())) or 'null keys'}; "

@@ -24,6 +24,7 @@ UNUSED = "none"
 """As the column of an optional role, switches it off: --field label=none."""
 # Roles that --field can give to a key of the messages
 _OF_MESSAGES = ("weight", "reasoning", "input")
+_CONTEXT_ROLES = ("system", "tools", "history", "images")
 _FLAGS = {
     "text": "--field text=COLUMN",
     "chat": "--field messages=COLUMN",
@@ -56,6 +57,8 @@ class Shape:
     """The first records' other columns, and whether any of them has a value there."""
     labelled: bool = False
     """Each record is marked desirable or not (KTO)."""
+    grouped: bool = False
+    """Each record has a list of completions."""
     templated: bool = False
     """The records go through the chat template."""
     instruction: bool = False
@@ -68,6 +71,12 @@ class Shape:
     """Plain text whose prompts run on into their answers, with no space between."""
     columnar: bool = True
     """Null keys in tools and tool arguments come from a table's schema and are removed."""
+    shows_images: bool = False
+    """The first records have images, or a column for them."""
+    takes_images: bool = False
+    """The build has a processor."""
+    image_folder: str | None = None
+    """Where the paths of images start."""
     kept: tuple[Column, ...] = ()
     """The columns to store beside the tokens."""
     kept_as_text: bool = False
@@ -101,7 +110,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     structured = "messages" in columns or bool({"messages", "json"} & set(forms.values()))
     wanted = kind if kind in ("chat", "completion") else known.kind
     # These have no place in plain text.
-    context = [columns[role] for role in ("system", "tools", "history") if role in columns]
+    context = [columns[role] for role in _CONTEXT_ROLES if role in columns]
     has_context = any(map(survey.filled, context)) or bool(named.keys() & TEMPLATE_ROLES)
     templated = structured or wanted == "chat" or (has_context and kind != "completion")
     name = f"labelled {known.name}" if labelled else known.name

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 """`role`; string `content`, which only a tool call may lack; perhaps `reasoning_content` (also as
 `thinking`), `tool_calls` and the record's own keys."""
+Image = bytes | str
+"""A file, or its path."""
 
 
 class Piece(NamedTuple):
@@ -54,3 +56,7 @@ class Example:
     passed_on: Sequence[tuple[str, Any]] = field(default=(), compare=False)
     # Columns that should have held an answer
     unanswered: Sequence[str] = field(default=(), compare=False)
+    # Those that the messages hold, by their stand-ins' numbers; and those still to be given a place
+    images: Sequence[Image] = ()
+    listed_images: Sequence[Image] = ()
+    notes: Sequence[str] = ()

@@ -25,7 +25,8 @@ SPEAKER = names("role from")
 CONTENT = names("content value text parts refusal")
 REASONING = names("reasoning_content thinking reasoning")
 CALLS = names("tool_calls function_call")
-MEDIA = frozenset(names("image images image_url audio audios video videos"))
+IMAGES = names("images image image_url")
+MEDIA = frozenset(names("rejected_images audio audios video videos"))
 
 _SPEAKERS = {
     "system": "system",
@@ -50,7 +51,7 @@ LINKS = names("tool_call_id name")
 
 @dataclass(frozen=True)
 class Block:
-    # text, json, reasoning, call, result or nothing
+    # text, json, reasoning, call, result, image or nothing
     means: str
     # The keys that may hold its value
     value: Names = ()
@@ -68,6 +69,7 @@ _BLOCKS = {
     "tool_result function_call_output function_response": Block(
         "result", names("content output response")
     ),
+    "image image_url input_image inline_data": Block("image"),
     "redacted_thinking cache_point": Block("nothing"),
 }
 # By its `type`. Gemini and Bedrock have none, and use the name as the block's key.
@@ -77,7 +79,12 @@ TYPED_PARTS = (
     *("text", "input_text", "output_text", "tool_result"),
     *("image", "image_url", "input_image", "audio", "input_audio", "video"),
 )
-MEDIA_WORDS = names("image audio video file document inline_data")
+MEDIA_WORDS = names("image audio video file document")
+# The keys of an image's part, or of an object within it, that may hold the image
+IMAGE_SOURCES = names("bytes base64 data image image_url inline_data source url path value")
+MEDIA_TYPES = names("mime_type media_type")
+# What a provider is told about an image, and no model sees
+IMAGE_HINTS = names("type format detail")
 
 
 # Tools and calls

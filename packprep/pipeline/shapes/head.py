@@ -1,13 +1,18 @@
 """A file's first records and the build's options to the shape that all its records are read by."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
+from packprep.errors import RecordError
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.shapes.detect import UNUSED, Shape
 from packprep.pipeline.shapes.fields import below, parts_of, without
 from packprep.pipeline.shapes.known import SWITCH_NAMES, WEIGHT_NAMES
 from packprep.pipeline.shapes.marks import as_switch, is_number
+from packprep.pipeline.shapes.parse import Parser
 from packprep.pipeline.shapes.survey import Survey
 from packprep.pipeline.shapes.tokens import detect_any
 
@@ -33,7 +38,26 @@ def shape_of(records: list[Any], options: Options, columnar: bool) -> tuple[Shap
     others = {
         name: bool(survey.filled(name)) for name in survey.names.values() if not below(used, name)
     }
-    return replace(shape, others=others), remark
+    return replace(shape, others=others, shows_images=_shows_images(survey, shape)), remark
+
+
+def _shows_images(survey: Survey, shape: Shape) -> bool:
+    if "images" not in shape.columns and not shape.templated:
+        return False
+    columns = [shape.columns.get("images"), *shape.spares.get("images", ())]
+    if any(survey.has(part) for column in filter(None, columns) for part in parts_of(column)):
+        return True
+    # Far quicker than parsing the records, and nearly always the answer
+    with suppress(ValueError, TypeError, RecursionError):
+        written = msgspec.json.encode(survey.records, enc_hook=str)
+        if b"mage" not in written and b"nline" not in written:
+            return False
+    parser = Parser(shape)
+    for record in survey.records:
+        with suppress(RecordError):
+            if parser.parse(record).images:
+                return True
+    return False
 
 
 def _marks(survey: Survey, shape: Shape, options: Options) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from packprep.pipeline.shapes.example import Image
 from packprep.pipeline.shapes.fields import is_empty
 from packprep.pipeline.shapes.forms import Names, plain
 
@@ -15,12 +16,18 @@ class Reading:
     columnar: bool
     # Keys of messages that --field gave a role
     named: dict[str, str]
+    # Whether parts of text stay apart, as for a processor's template
+    keeps_parts: bool = False
     # (name, value) of what was not read, such as ("messages.content.signature", "x")
     unread: list[tuple[str, Any]] = field(default_factory=list)
     # The same for keys of messages that go to the template, which may or may not write them
     passed_on: list[tuple[str, Any]] = field(default_factory=list)
     # Columns that should have held an answer
     unanswered: list[str] = field(default_factory=list)
+    # Those that the messages hold
+    images: list[Image] = field(default_factory=list)
+    # Whether a part only says where an image goes
+    wants_images: bool = False
 
 
 class Keys:

@@ -21,6 +21,7 @@ ROLES = (
     "template_vars",
     "enable_thinking",
     "weight",
+    "images",
 )
 # A record must have a value for each of these that its shape has.
 BODY_ROLES = ("messages", "prompt", "completion", "chosen", "rejected", "segments")
@@ -51,6 +52,7 @@ _CONTEXT: Names = {
     "tools": ("tools", "functions", "toolconfig.tools", "chat_template_kwargs.tools"),
     "template_vars": ("chat_template_kwargs",),
     "enable_thinking": ("enable_thinking",),
+    "images": ("images", "image", "image_url"),
 }
 _UNPAIRED: Names = _CONTEXT | {
     "label": ("label", "kto_tag", "desirable"),

@@ -6,10 +6,11 @@ from typing import Any
 
 from packprep.errors import RecordError
 from packprep.pipeline.shapes import forms
-from packprep.pipeline.shapes.blocks import as_json, read_block, read_blocks, refuse_media, text_of
+from packprep.pipeline.shapes.blocks import as_json, read_block, read_blocks, text_of
 from packprep.pipeline.shapes.example import Chat, Piece
 from packprep.pipeline.shapes.fields import describe
 from packprep.pipeline.shapes.forms import BLOCKS, ROLES, plain
+from packprep.pipeline.shapes.images import refuse_media, stand_ins
 from packprep.pipeline.shapes.keys import Keys, Reading
 from packprep.pipeline.shapes.marks import take_mark, take_ranges
 from packprep.pipeline.shapes.structured import python_calls
@@ -103,6 +104,7 @@ def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
         if speaker is None and (kind := keys.peek("type")):
             raise RecordError(f"items of type {kind!r} are not known; remove them, or give a role")
         raise RecordError(f"{found}; use system, user, assistant or tool")
+    images = stand_ins(listed, reading) if (listed := keys.take(forms.IMAGES)) else ""
     for name in forms.MEDIA.intersection(keys.names()):
         if keys.take((name,)):
             raise refuse_media(repr(name))
@@ -111,6 +113,9 @@ def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
 
     mark = take_mark(keys, reading, role == "assistant")
     turn = Turn(role, role == "assistant" if mark is None else mark, fragment=caller)
+    turn.keeps_parts = reading.keeps_parts
+    if images:
+        turn.add(TEXT, images, turn.trained)
     if role == "assistant":
         _take_reasoning(keys, turn, reading)
     _take_calls(keys, turn, reading)

@@ -6,11 +6,18 @@ from typing import Any
 
 from packprep.errors import RecordError
 from packprep.pipeline.options import fold
-from packprep.pipeline.shapes.blocks import refuse_media
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.example import Example
-from packprep.pipeline.shapes.fields import WHOLE_RECORD, describe, getter, is_empty, might_hold
+from packprep.pipeline.shapes.fields import (
+    WHOLE_RECORD,
+    describe,
+    getter,
+    is_empty,
+    might_hold,
+    parts_of,
+)
 from packprep.pipeline.shapes.forms import MEDIA, plain
+from packprep.pipeline.shapes.images import read_images, refuse_media
 from packprep.pipeline.shapes.keys import Reading
 from packprep.pipeline.shapes.known import BODY_ROLES, ROLES
 from packprep.pipeline.shapes.marks import as_label, read_switch
@@ -35,10 +42,11 @@ class Parser:
         self._where_to_look = lru_cache(maxsize=256)(self._plan)
 
     def parse(self, record: Any) -> Example:
-        """Raises RecordError for a record that does not have the shape, or that holds media."""
+        """Raises RecordError for a record that lacks the shape, or holds audio or video."""
         shape = self._shape
-        reading = Reading(shape.columnar, shape.message_keys)
+        reading = Reading(shape.columnar, shape.message_keys, shape.takes_images)
         values = self._values(record, reading)
+        listed = read_images(values.pop("images"), reading) if "images" in values else ()
         if shape.prompt_repeated:
             prompt = Values(values).take_text("prompt")
             for role in ("chosen", "rejected"):
@@ -50,6 +58,13 @@ class Parser:
                 "the record is nested too deeply; flatten its tools or calls"
             ) from None
         example = Example(sides, None, None, reading.unread, reading.passed_on, reading.unanswered)
+        if reading.wants_images and not listed:
+            raise RecordError(
+                "a part stands for an image, but the record lists none; "
+                "name their column with --field images=COLUMN"
+            )
+        if listed or reading.images:
+            example.images, example.listed_images = reading.images, listed
         if values or shape.labelled:
             example.desirable = self._label(values)
             example.variables = _variables(values, reading)
@@ -99,7 +114,8 @@ class Parser:
                 for column in (self._shape.columns[role], *self._shape.spares.get(role, ())):
                     there = column == WHOLE_RECORD or "+" in column
                     if role in BODY_ROLES or there or might_hold(keys or (), fold(column)):
-                        lookups.append((role, column, getter(column)))
+                        joined = role == "images" and "+" in column
+                        lookups.append((role, column, (_all_of if joined else getter)(column)))
         return lookups, [key for key in keys or () if plain(key) in MEDIA]
 
     def _label(self, values: Values) -> bool | None:
@@ -116,6 +132,16 @@ class Parser:
                 f"the label in {self._shape.columns['label']!r} is {label!r}; use true or false"
             )
         return desirable
+
+
+def _all_of(columns: str) -> Callable[[Any], list[Any]]:
+    """For --field images=front+back"""
+
+    def get(record: Any) -> list[Any]:
+        found = (getter(column)(record) for column in parts_of(columns)[1:])
+        return [own for v in found if not is_empty(v) for own in (v if type(v) is list else [v])]
+
+    return get
 
 
 def _variables(values: Values, reading: Reading) -> dict[str, Any] | None:

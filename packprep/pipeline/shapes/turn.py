@@ -20,6 +20,8 @@ class Turn:
     extras: dict[str, Any] = field(default_factory=dict)
     # Its form has a message for each part of a turn, so a neighbour may belong to the same turn.
     fragment: bool = False
+    # As in `Reading`
+    keeps_parts: bool = False
 
     def add(self, key: str, text: str, trained: bool) -> None:
         before = self.texts.get(key, "")

@@ -9,6 +9,11 @@ from packprep.formats.manifest import TOKENIZER, Manifest, read_manifest
 from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options, Settings
+from packprep.pipeline.stages.processor import (
+    wants_images,
+    with_inherited_processor,
+    with_processor,
+)
 from packprep.pipeline.tokenizing.spec import load_spec, read_template
 from packprep.storage.checksum import checksum_of
 from packprep.storage.paths import as_location
@@ -38,6 +43,10 @@ def prepare(sources: list[Source], recipe: Recipe, settings: Settings) -> Prepar
     templates = [manifest.template for manifest in earlier if manifest.template]
     shared = templates[0] if templates and all(t == templates[0] for t in templates) else None
     prepared = Prepared(recipe=recipe, template=shared, earlier=earlier)
+    # New records beside a dataset with images are rendered as its own were.
+    inherits = any(old.processor for old in earlier) and any(s.may_hold_images for s in raw)
+    if wants_images(sources, recipe.options) or inherits:
+        prepared = replace(prepared, recipe=with_processor(recipe, str(settings.tokenizer)))
     if settings.tokenizer:
         prepared = _load(prepared, raw, settings)
     elif inherited := [(path, old.tokenizer) for path, old in built if old.tokenizer]:
@@ -51,7 +60,7 @@ def prepare(sources: list[Source], recipe: Recipe, settings: Settings) -> Prepar
                 f"{path} was built with {manifest.tokenizer.name}, whose ids mean other tokens "
                 f"than those of {used.name}. Build it again from its text."
             )
-    return prepared
+    return replace(prepared, recipe=with_inherited_processor(prepared.recipe, built))
 
 
 def _refuse_unused(sources: list[Source], options: Options, settings: Settings, raw: bool) -> None:
@@ -87,7 +96,8 @@ def _load(prepared: Prepared, raw: list[Source], settings: Settings) -> Prepared
     name, chat_template, engine = str(settings.tokenizer), settings.chat_template, settings.engine
     chats = [source for source in raw if source.shape and source.shape.templated]
     spec = load_spec(name, settings.eos_token, templates=bool(chats))
-    templates = {"default": read_template(chat_template)} if chat_template else spec.templates
+    templates = spec.processor_templates if prepared.recipe.processor else spec.templates
+    templates = {"default": read_template(chat_template)} if chat_template else templates
     if chats and not templates:
         raise UsageError(
             f"{chats[0].path} needs a chat template, and {name} has none. Give an "

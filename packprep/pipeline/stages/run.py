@@ -7,6 +7,7 @@ from typing import Any
 
 from packprep.pipeline.inputs.chunks import Chunks, gather, make_chunks
 from packprep.pipeline.inputs.examine import add_checksums, dataset_kind, inspect_inputs
+from packprep.pipeline.inputs.images import with_image_checksums, with_image_folders
 from packprep.pipeline.inputs.kept import choose_kept
 from packprep.pipeline.inputs.sampling import Sample
 from packprep.pipeline.inputs.source import Found, Source
@@ -24,6 +25,9 @@ from packprep.pipeline.stages.encode.task import Encode
 from packprep.pipeline.stages.pack import Packed, pack_all
 from packprep.pipeline.stages.preparation import Prepared, prepare
 from packprep.storage.paths import Location, write_whole
+
+# About 2,000 images. Fewer take less time than a worker needs to load transformers.
+_WORTH_WORKERS = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,9 @@ class Run:
         """Of the sample, or else of all the input."""
         runtime, chunk_bytes = self.runtime, self.runtime.sizes.chunk_bytes
         if sample:
-            return gather(sample.parts, chunk_bytes(sum(part.span.bytes for part in sample.parts)))
-        size = chunk_bytes(sum(source.bytes for source in self.sources))
+            work = sum(part.span.bytes * part.source.effort for part in sample.parts)
+            return gather(sample.parts, chunk_bytes(work))
+        size = chunk_bytes(_effort(self.sources))
         return make_chunks(self.sources, size, runtime.work, runtime.observer)
 
     def encode(self, chunks: Chunks, *variants: Options, sampled: bool = False) -> list[Encoded]:
@@ -71,8 +76,14 @@ def start_run(
         sources = inspect_inputs(found, options, work, observer)
         kind = dataset_kind(sources)
         kept = choose_kept(sources, options.keep_columns)
-        sources = add_checksums(sources, observer) if checksums else sources
         prepared = prepare(sources, Recipe(options=options, kept=kept), request.settings)
+        if prepared.recipe.processor:
+            sources = with_image_folders(sources, options)
+            # A small file may name many images.
+            if isinstance(executor, Pool) and _effort(sources) > _WORTH_WORKERS:
+                executor.grow(_workers(request, _effort(sources)))
+        if checksums:
+            sources = with_image_checksums(add_checksums(sources, observer), options, observer)
         for caution in cautions(sources, prepared, request.settings):
             observer.warn(caution)
         yield Run(Runtime(work, executor, request.sizes, observer), sources, kind, prepared)
@@ -81,7 +92,15 @@ def start_run(
 def _executor(request: Request, input_bytes: int) -> Pool | Cluster:
     if request.settings.scheduler is not None:
         return Cluster(request.settings.scheduler, request.observer)
+    return Pool(_workers(request, input_bytes), preload=[Encode.__module__])
+
+
+def _effort(sources: list[Source]) -> int:
+    """In bytes of text."""
+    return sum(source.bytes * source.effort for source in sources)
+
+
+def _workers(request: Request, input_bytes: int) -> int:
     chunks = -(-input_bytes // request.sizes.chunk_bytes(input_bytes))
     # One chunk is not worth a worker.
-    workers = min(request.settings.workers or default_workers(), chunks) if chunks > 1 else 0
-    return Pool(workers, preload=[Encode.__module__])
+    return min(request.settings.workers or default_workers(), chunks) if chunks > 1 else 0

@@ -47,6 +47,14 @@ class Encoder:
         before = self.reference.before
         return np.where(which & ~tokens.has(which, before), len(before), 0)
 
+    def lead(self, tokens: Tokens, leads: np.ndarray) -> Tokens:
+        """Adds only those."""
+        if not leads.any():
+            return tokens
+        before = np.tile(self.reference.before, np.count_nonzero(leads))
+        ids = np.insert(tokens.ids, np.repeat(tokens.bounds[:-1], leads), before)
+        return Tokens(ids, tokens.bounds + np.append(0, leads.cumsum()))
+
     def frame(self, tokens: Tokens, which: np.ndarray) -> Tokens:
         """Adds the post-processor's tokens and an EOS to the chosen sequences."""
         if not which.any():

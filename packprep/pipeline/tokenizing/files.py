@@ -30,9 +30,9 @@ _HUB_NAME = re.compile(
 _HINT = "Give a Hub name such as openai-community/gpt2, a model folder, or a tokenizer.json."
 
 
-def find_tokenizer_files(name: str, templates: bool) -> dict[str, Path]:
+def find_tokenizer_files(name: str, templates: bool, more: tuple[str, ...] = ()) -> dict[str, Path]:
     """The files that exist, by their usual names."""
-    optional = _CONFIGS + _TEMPLATES * templates
+    optional = _CONFIGS + _TEMPLATES * templates + more
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if path.is_dir():
         path /= TOKENIZER_JSON

@@ -36,6 +36,8 @@ class TokenizerSpec:
     # Where transformers shows a template other tokens than those. None is undefined.
     token_changes: dict[str, str | None]
     templates: dict[str, str]
+    # A processor's own, which may know images where the tokenizer's does not
+    processor_templates: dict[str, str]
 
     def tokens_for(self, templates: dict[str, str]) -> dict[str, str]:
         """Only those that they mention change, since the manifest holds a hash of these."""
@@ -63,6 +65,12 @@ def has_template(name: str) -> bool:
         files = find_tokenizer_files(name, templates=True)
         return bool(_templates(files, _read(files, "tokenizer_config.json")))
     return False
+
+
+def read_configs(name: str, more: tuple[str, ...]) -> dict[str, dict[str, Any]]:
+    """The model's and the tokenizer's config, and `more` such files, by name."""
+    files = find_tokenizer_files(name, False, more)
+    return {file: _read(files, file) for file in ("config.json", "tokenizer_config.json", *more)}
 
 
 def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> TokenizerSpec:
@@ -117,6 +125,7 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
         named_tokens={key: token for key, token in named.items() if token},
         token_changes=_token_changes(stated_config | config),
         templates=_templates(files, config),
+        processor_templates=_templates(files, {}) or _templates(files, config),
     )
 
 

@@ -174,11 +174,12 @@ def test_a_label_judges_the_last_reply(label, desirable):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": [U | {"content": [{"type": "image_url", "image_url": "x"}]}]}, "only text"),
+        ({"messages": [U | {"content": [{"type": "video", "video": "x"}]}]}, "only text"),
         ({"messages": [U | {"content": [{"type": "input_audio"}]}]}, "only text"),
-        ({"messages": [U | {"content": [{"image": "x.png"}]}]}, "only text"),
-        ({"messages": [U | {"images": ["x.png"]}]}, "only text"),
-        ({"messages": [U, A], "images": ["x.png"]}, "only text"),
+        ({"messages": [U | {"content": [{"inline_data": {"mime_type": "audio/wav"}}]}]}, "only"),
+        ({"messages": [U | {"videos": ["x.mp4"]}]}, "only text"),
+        ({"messages": [U, A], "audios": ["x.wav"]}, "only text"),
+        ({"messages": [U | {"content": [{"type": "image"}]}]}, "the record lists none"),
         ({"messages": [U, A | {"role": "narrator"}]}, "message 2: the role 'narrator'"),
         ({"messages": [U, {"role": "assistant", "txt": "a"}]}, "no content, only txt"),
         ({"messages": [U, A | {"weight": 0.5}]}, "use 0 or 1"),
