@@ -174,3 +174,25 @@ def stalled_build(source, out, point, count, *scheduler):
             yield process
         finally:
             process.kill()
+
+
+def read_sequences(out):
+    """As `read_segments`, with each shared prefix written out by following its parents."""
+    sequences = defaultdict(list)
+    for row in read_rows(out):
+        whole = []
+        for place, (a, b) in enumerate(pairwise(row["cu_seqlens"])):
+            prefix = row["prefix_lengths"][place] if "prefix_lengths" in row else 0
+            start = whole[place - row["prefix_parents"][place]][:prefix] if prefix else []
+            assert len(start) == prefix and not (prefix and row["loss_mask"][a])
+            whole.append(start + row["input_ids"][a:b])
+            mask = [False] * prefix + row["loss_mask"][a:b] if "loss_mask" in row else None
+            sequences[row["doc_ids"][place]].append((row["doc_offsets"][place], whole[-1], mask))
+    return dict(sequences)
+
+
+def faults_in(out):
+    from packprep.formats.manifest import read_manifest
+    from packprep.formats.verification import find_faults
+
+    return find_faults(out, read_manifest(out), lambda amount: None)

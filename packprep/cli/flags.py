@@ -31,7 +31,7 @@ def _how_to_parse(option: Option) -> dict[str, Any]:
     """The build checks the value, so that Python callers get the same message."""
     if option.metavar is None:
         return {"action": "store_true", "help": option.help}
-    help = option.help + "; repeatable" * (option.default == ())
+    help = option.help.replace("%", "%%") + "; repeatable" * (option.default == ())
     return {
         "action": "append" if option.default == () else "store",
         "type": int if option.metavar == "N" else str,

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from packprep.cli.figures import percent, share_of
-from packprep.cli.report import distance, shapes
+from packprep.cli.report import distance, images, shapes
 from packprep.cli.text import printable
 from packprep.formats.distributions import (
     FILL_BANDS,
@@ -45,6 +45,7 @@ def page(folder: Location, manifest: Manifest) -> str:
         manifest=manifest,
         stats=stats,
         shapes=shapes(manifest),
+        images=images,
         distance=distance(stats),
         fates=[fate for fate, n in zip(FATES, lengths.documents.sum(axis=0), strict=True) if n],
         histograms={

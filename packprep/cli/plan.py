@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from packprep.cli.flags import add_options
+from packprep.cli.plan_report import comparison
 from packprep.cli.progress import choose_observer
-from packprep.cli.report import comparison
 from packprep.errors import UsageError
 from packprep.pipeline.options import check_number, read_keywords
 

@@ -6,8 +6,8 @@ from packprep.cli.figures import counted
 from packprep.cli.flags import add_dataset
 from packprep.cli.progress import choose_observer
 from packprep.cli.text import printable
-from packprep.formats.manifest import read_manifest
-from packprep.storage.paths import as_location
+from packprep.formats.manifest import VALIDATION, Manifest, read_manifest
+from packprep.storage.paths import Location, as_location
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -15,20 +15,28 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(*, dataset: str) -> int:
-    from packprep.formats.verification import find_faults
-
     folder = as_location(dataset)
     manifest = read_manifest(folder)
+    sound = _verify(folder, manifest, "OK")
+    if manifest.stats.held_out and (folder / VALIDATION).is_dir():
+        sound &= _verify(folder / VALIDATION, read_manifest(folder / VALIDATION), "Validation OK")
+    if not sound:
+        print("FAILED. Copy the files named above again, or build again with --overwrite.")
+    return 0 if sound else 1
+
+
+def _verify(folder: Location, manifest: Manifest, verdict: str) -> bool:
+    from packprep.formats.verification import find_faults
+
     total = sum(file.bytes for file in (*manifest.shards, *manifest.files))
     with choose_observer().stage("Verifying", total, "bytes") as advance:
         faults = find_faults(folder, manifest, advance)
     for fault in faults:
         print(printable(fault))
-    if faults:
-        print("FAILED. Copy the files named above again, or build again with --overwrite.")
-        return 1
-    print(
-        f"OK: {counted(len(manifest.shards), 'shard')}, {counted(manifest.stats.rows, 'row')}, "
-        f"{manifest.stats.tokens.packed:,} tokens. Checksums, structure and ledger hold."
-    )
-    return 0
+    if not faults:
+        stats, shards = manifest.stats, counted(len(manifest.shards), "shard")
+        print(
+            f"{verdict}: {shards}, {counted(stats.rows, 'row')}, {stats.tokens.packed:,} tokens. "
+            "Checksums, structure and ledger hold."
+        )
+    return not faults

@@ -11,16 +11,32 @@ from tokenizers.decoders import DecodeStream
 from packprep.cli.figures import counted
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
-from packprep.formats.columns import DESIRABLE, DOC_IDS, DOC_OFFSETS, INPUT_IDS, LOSS_MASK, Column
-from packprep.formats.documents import read_documents
-from packprep.formats.lookup import FoundSegment, find_document, find_row
-from packprep.formats.manifest import TOKENIZER, read_manifest
+from packprep.formats.columns import (
+    DESIRABLE,
+    DOC_IDS,
+    DOC_OFFSETS,
+    IMAGE_IDS,
+    INPUT_IDS,
+    LOSS_MASK,
+    LOSS_WEIGHTS,
+    PREFIX_PARENTS,
+    Column,
+)
+from packprep.formats.documents import find_id, read_documents
+from packprep.formats.images import INSIDE_IMAGE
+from packprep.formats.lookup import FoundSegment, find_documents, find_row
+from packprep.formats.manifest import TOKENIZER, VALIDATION, read_manifest
+from packprep.formats.segments import Segments
 from packprep.storage.paths import Location
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _TRAINED, _HEADING, _RESET = "\x1b[30;42m", "\x1b[1m", "\x1b[0m"
 # Starts every line of content, so that no text can pass for a heading.
 _MARGIN = "│ "
+# Around what stands for an image's tokens
+_IMAGE_OPEN, _IMAGE_CLOSE = "⟪", "⟫"
+_ESCAPES = {ord(mark): ascii(mark)[1:-1] for mark in _OPEN + _CLOSE + _IMAGE_OPEN + _IMAGE_CLOSE}
+_SHOWN_WEIGHTS = 6
 
 
 class Viewer:
@@ -41,7 +57,24 @@ class Viewer:
         )
         for segment in segments:
             document = documents[_value(segment, DOC_IDS)]
-            yield self._segment(segment, f"doc {_value(segment, DOC_IDS)}, {_origin(document)}")
+            context = f"doc {_value(segment, DOC_IDS)}, {_origin(document)}"
+            if prefix := (segment.whole.lengths - segment.stored.lengths).item():
+                parent = segments[segment.place - _value(segment, PREFIX_PARENTS)]
+                context += f", after the first {prefix:,} of the sequence at {parent.start}"
+            yield self._segment(segment, context, segment.stored)
+
+    def records(self, own_id: str) -> Iterator[str]:
+        """Several may have the same id."""
+        if not (found := find_id(self._folder, own_id)):
+            held = self._manifest.stats.held_out
+            raise PackprepError(
+                f"{self._folder}: no record has the id {own_id!r}. Ids come from the column `id`, "
+                "or from the build's --field id=COLUMN."
+                + f" Those that were held out are in {self._folder / VALIDATION}."
+                * bool(held)
+            )
+        for doc_id in found:
+            yield from self.document(doc_id)
 
     def document(self, doc_id: int) -> Iterator[str]:
         _check("--doc", doc_id, self._manifest.stats.documents.read)
@@ -52,15 +85,24 @@ class Viewer:
         yield printable(f"Doc {doc_id}, {_origin(document)}: {document['length']:,} tokens, {fate}")
         if document["fate"] != "dropped":
             yield self._legend
-            segments = find_document(self._folder, self._manifest, doc_id)
-            for segment in sorted(segments, key=lambda segment: _value(segment, DOC_OFFSETS)):
-                yield self._segment(segment, f"row {segment.row}")
+            segments = find_documents(self._folder, self._manifest, [doc_id])
+            for segment in sorted(segments, key=self._order):
+                shared = (segment.whole.lengths - segment.stored.lengths).item()
+                context = f"row {segment.row}" + f", after {shared:,} shared" * bool(shared)
+                yield self._segment(segment, context, segment.whole)
 
-    def _segment(self, segment: FoundSegment, context: str) -> str:
-        ids = segment.stored.per_token[INPUT_IDS.name].tolist()
-        targets = segment.stored.per_token.get(LOSS_MASK.name, np.ones(len(ids), bool))
+    def _order(self, segment: FoundSegment) -> int:
+        """Pieces go by their offsets, and turns by their ends."""
+        return (
+            _value(segment, DOC_OFFSETS) + self._manifest.each_turn * segment.whole.lengths.item()
+        )
+
+    def _segment(self, segment: FoundSegment, context: str, shown: Segments) -> str:
+        ids = shown.per_token[INPUT_IDS.name].tolist()
+        targets = shown.per_token.get(LOSS_MASK.name, np.ones(len(ids), bool))
         targets[0] = False
-        facts = [f"tokens {segment.start}-{segment.start + len(ids) - 1}", context]
+        last = segment.start + segment.stored.lengths.item() - 1
+        facts = [f"tokens {segment.start}-{last}", context]
         if self._manifest.labelled:
             facts.append("desirable" if _value(segment, DESIRABLE) else "undesirable")
         if self._manifest.pairs:
@@ -69,12 +111,17 @@ class Viewer:
             facts.append(f"from its token {offset}")
         kept = (column for column in self._manifest.kept_columns if column.per == "segment")
         facts += [f"{column.name} {_value(segment, column)!s}" for column in kept]
+        if (weights := shown.per_token.get(LOSS_WEIGHTS.name)) is not None:
+            distinct = [f"{weight:g}" for weight in dict.fromkeys(weights[targets].tolist())]
+            more = " ..." * (len(distinct) > _SHOWN_WEIGHTS)
+            facts.append(f"weight {' '.join(distinct[:_SHOWN_WEIGHTS])}{more}")
         heading = printable(f"── {', '.join(facts)}, {targets.sum():,} trained")
-        runs = groupby(zip(self._pieces(ids), targets, strict=True), lambda p: p[1])
+        pieces = [piece.translate(_ESCAPES) for piece in self._pieces(ids)]
+        if (images := shown.per_token.get(IMAGE_IDS.name)) is not None:
+            _name_images(pieces, images)
         body = ""
-        for trained, run in runs:
+        for trained, run in groupby(zip(pieces, targets, strict=True), lambda pair: pair[1]):
             text = printable("".join(piece for piece, _ in run), keep="\n\t")
-            text = text.replace(_OPEN, "\\u27e6").replace(_CLOSE, "\\u27e7")
             body += self._mark(text) if trained else text
         heading = f"{_HEADING}{heading}{_RESET}" if self._colour else heading
         return f"\n{heading}\n{_MARGIN}" + body.replace("\n", "\n" + _MARGIN)
@@ -93,6 +140,14 @@ class Viewer:
             return f"{_OPEN}{text}{_CLOSE}"
         # A trained line break would otherwise be invisible.
         return _TRAINED + text.replace("\n", f"↵{_RESET}\n{_TRAINED}") + _RESET
+
+
+def _name_images(pieces: list[str], images: np.ndarray) -> None:
+    """An image is hundreds of the same token, which tell nothing."""
+    for start in np.flatnonzero(images > 0).tolist():
+        size = 1 + int(np.append(images[start + 1 :] != INSIDE_IMAGE, True).argmax())
+        name = f"{_IMAGE_OPEN}image {images[start]}, {size:,} tokens{_IMAGE_CLOSE}"
+        pieces[start : start + size] = [name] + [""] * (size - 1)
 
 
 def _value(segment: FoundSegment, column: Column) -> Any:

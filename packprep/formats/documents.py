@@ -27,6 +27,7 @@ _SCHEMA = pa.schema(
         "fate": _CODED,
         "reason": pa.large_string(),
         "detail": pa.large_string(),
+        "rows": pa.large_list(pa.int64()),
     }
 )
 _GROUP_ROWS = 1 << 17
@@ -47,10 +48,13 @@ class DocumentRows:
     fates: np.ndarray
     reasons: dict[int, str]
     details: dict[int, str]
+    # Record r lies in the rows `rows[row_bounds[r]:row_bounds[r + 1]]`.
+    rows: np.ndarray
+    row_bounds: np.ndarray
 
 
 def write_documents(path: Path, batches: Iterable[DocumentRows]) -> None:
-    counting = dict.fromkeys(("doc_id", "line"), "DELTA_BINARY_PACKED")
+    counting = dict.fromkeys(("doc_id", "line", "rows.list.element"), "DELTA_BINARY_PACKED")
     # Without the stored schema, readers see plain strings where dictionaries save time here.
     with pq.ParquetWriter(
         path,
@@ -94,6 +98,15 @@ def read_documents(folder: Location, doc_ids: Iterable[int]) -> dict[int, dict[s
     return found
 
 
+def find_id(folder: Location, wanted: str) -> list[int]:
+    """The doc ids of the records that have this id of their own."""
+    found = []
+    for group in iter_documents(folder, columns=["doc_id", "id"]):
+        entries = zip(group["doc_id"].to_pylist(), group["id"].to_pylist(), strict=True)
+        found += [doc for doc, own in entries if own == wanted]
+    return found
+
+
 @contextmanager
 def _open(folder: Location) -> Iterator[pq.ParquetFile]:
     try:
@@ -127,6 +140,7 @@ def _to_arrow(rows: DocumentRows) -> pa.RecordBatch:
         _coded(rows.fates, FATES),
         sparse(rows.reasons),
         sparse(rows.details),
+        pa.LargeListArray.from_arrays(_numbers(rows.row_bounds), _numbers(rows.rows)),
     ]
     return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
 

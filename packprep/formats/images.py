@@ -31,8 +31,9 @@ def image_id(file: bytes) -> int:
     return xxhash.xxh3_64_intdigest(file) >> 1 or 1
 
 
-def pack_of(ids: Any, packs: int) -> Any:
-    return (ids >> 32) * packs >> 31
+def pack_of(image: int, packs: int) -> int:
+    """By the id's top ten bits."""
+    return (image >> 53) * packs >> 10
 
 
 def write_pack(folder: Path, number: int, files: Iterable[tuple[int, bytes]]) -> int:

@@ -1,12 +1,14 @@
 """Finds stored segments by row or by document."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from packprep.formats.columns import DOC_IDS
+from packprep.formats.documents import read_documents
 from packprep.formats.manifest import Manifest, ShardInfo
+from packprep.formats.prefixes import take_whole
 from packprep.formats.segments import Segments, join, starts_of
 from packprep.formats.shard import Shard, read_shard
 from packprep.storage.paths import Location, on_disk
@@ -18,8 +20,9 @@ class FoundSegment:
     # Its number in the row, and its first token's.
     place: int
     start: int
-    # It alone
+    # It alone, as it is stored and with any shared prefix written out
     stored: Segments
+    whole: Segments
 
 
 def find_row(folder: Location, manifest: Manifest, row: int) -> Iterator[FoundSegment]:
@@ -29,16 +32,24 @@ def find_row(folder: Location, manifest: Manifest, row: int) -> Iterator[FoundSe
             yield from _found(shard, np.arange(*shard.segment_offsets[row - first :][:2]), first)
 
 
-def find_document(folder: Location, manifest: Manifest, doc_id: int) -> Iterator[FoundSegment]:
+def find_documents(
+    folder: Location, manifest: Manifest, doc_ids: Collection[int]
+) -> Iterator[FoundSegment]:
+    """Reads only the shards that hold them. The first release did not record which those are."""
+    entries = read_documents(folder, doc_ids).values()
+    recorded = all("rows" in entry for entry in entries)
+    rows = np.unique([row for entry in entries for row in entry.get("rows", ())])
     for first, info in _with_first_rows(manifest):
-        shard = _fetch(folder, manifest, info)
-        yield from _found(shard, _of_documents(shard, doc_id, doc_id + 1), first)
+        if not recorded or np.diff(np.searchsorted(rows, [first, first + info.rows])).item():
+            shard = _fetch(folder, manifest, info)
+            own = np.isin(shard.per_segment[DOC_IDS.name], list(doc_ids))
+            yield from _found(shard, np.flatnonzero(own), first)
 
 
 def copy_documents(folder: Location, manifest: Manifest, start: int, stop: int) -> Segments:
-    """The segments of documents `start` to `stop`, in stored order. No shard stays mapped."""
+    """The whole segments of documents `start` to `stop`, in stored order. No shard stays mapped."""
     shards = (_fetch(folder, manifest, info) for info in manifest.shards)
-    return join([shard.take(_of_documents(shard, start, stop)) for shard in shards])
+    return join([take_whole(shard, _of_documents(shard, start, stop)) for shard in shards])
 
 
 def _with_first_rows(manifest: Manifest) -> Iterator[tuple[int, ShardInfo]]:
@@ -60,4 +71,5 @@ def _found(shard: Shard, indexes: np.ndarray, first_row: int) -> Iterator[FoundS
     for index in indexes.tolist():
         row = int(np.searchsorted(shard.segment_offsets, index, "right")) - 1
         place, start = index - int(shard.segment_offsets[row]), int(shard.cu_seqlens[index + row])
-        yield FoundSegment(first_row + row, place, start, shard.take(np.array([index])))
+        one = np.array([index])
+        yield FoundSegment(first_row + row, place, start, shard.take(one), take_whole(shard, one))

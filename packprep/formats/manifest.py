@@ -72,10 +72,14 @@ class Manifest:
     labelled: bool = False
     # Whether some records are groups: a prompt's completions, adjacent in one row.
     groups: bool = False
+    # Whether some chats are a sequence for each turn, which may lie in different rows.
+    each_turn: bool = False
     kept_columns: tuple[Column, ...] = ()
     # With shared prefixes, the most tokens that a row would have if they were written out
     max_row_keys: int = 0
     options: dict[str, Any]
+    # Of the ids that --exclude listed
+    excluded_checksum: str | None = None
     tokenizer: TokenizerInfo | None
     template: dict[str, Any] | None = None
     # What makes pixels of the images
@@ -99,6 +103,11 @@ class Manifest:
     def pairs(self) -> bool:
         """Whether every document is two segments: chosen, then rejected."""
         return self.kind == "preference" and not self.labelled
+
+    @property
+    def single_sequences(self) -> bool:
+        """Whether every document is one sequence, however it was split."""
+        return not (self.pairs or self.groups or self.each_turn)
 
     @property
     def columns(self) -> tuple[Column, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from packprep.errors import PackprepError
-from packprep.formats.columns import DOC_IDS, INPUT_IDS, LOSS_MASK, Column
+from packprep.formats.columns import DOC_IDS, INPUT_IDS, LOSS_MASK, PREFIX_LENGTHS, Column
 from packprep.formats.manifest import ShardInfo
 from packprep.formats.row_counts import ROW_DTYPE
 from packprep.formats.segments import Segments, starts_of, take
@@ -46,9 +46,13 @@ class Shard:
 
     def take(self, indexes: np.ndarray) -> Segments:
         """Copies these segments, in time that does not depend on the others."""
+        return take(self, indexes, *self.locate(indexes))
+
+    def locate(self, indexes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where these segments start among the shard's tokens, and their lengths."""
         rows = np.searchsorted(self.segment_offsets, indexes, "right") - 1
         starts, stops = np.take(self.cu_seqlens, [indexes + rows, indexes + rows + 1])
-        return take(self, indexes, np.take(self.token_offsets, rows) + starts, stops - starts)
+        return np.take(self.token_offsets, rows) + starts, stops - starts
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,9 @@ def count_rows(segments: Segments, row_offsets: np.ndarray) -> np.ndarray:
     counts = np.empty(len(firsts), ROW_DTYPE)
     counts["tokens"] = np.add.reduceat(lengths, firsts)
     counts["segments"] = np.diff(row_offsets)
-    counts["squared_lengths"] = np.add.reduceat(lengths**2, firsts)
+    # Attention's cost: (p + n)**2 - p**2, where n tokens follow a prefix of p.
+    prefixes = np.asarray(segments.per_segment.get(PREFIX_LENGTHS.name, 0), np.int64)
+    counts["squared_lengths"] = np.add.reduceat(lengths * (lengths + 2 * prefixes), firsts)
     counts["targets"] = counts["tokens"]
     # Nothing predicts a segment's first token.
     unpredicted = counts["segments"]

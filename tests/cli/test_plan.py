@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import signal
 
 import pytest
@@ -41,7 +42,9 @@ def test_flags_reach_the_plan_and_steps_round_up(plan):
 
 def test_a_sample_is_marked(plan):
     table = plan("--seq-len", 64, "--strategy", "bfd", "--sample", 0.005).stdout
-    cells = next(line for line in table.splitlines() if line.startswith("bfd")).split()
+    row = next(line for line in table.splitlines() if line.startswith("bfd"))
+    cells = re.sub(r" ± [\d,]+", "", row).split()
+    assert " ± " in row
     assert "from a sample of" in table and all(cell.startswith("~") for cell in cells[2:])
 
 

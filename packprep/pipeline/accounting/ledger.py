@@ -15,7 +15,9 @@ OTHER_NAMES = "(others)"
 class _Sum:
     def update(self, other: Self) -> None:
         for name, value in vars(other).items():
-            if isinstance(value, int):
+            if name.startswith("most_"):
+                setattr(self, name, max(getattr(self, name), value))
+            elif isinstance(value, int):
                 setattr(self, name, getattr(self, name) + value)
             else:
                 getattr(self, name).update(value)
@@ -33,17 +35,21 @@ class Ledger(_Sum):
     # Records by the column or key that was not read
     unread: Counter[str] = field(default_factory=Counter)
     document_lengths: Histogram = field(default_factory=Histogram)
+    kept_lengths: Histogram = field(default_factory=Histogram)
     # The seq_len that each document needs to stay whole
     needed_lengths: Histogram = field(default_factory=Histogram)
     segment_lengths: Histogram = field(default_factory=Histogram)
-    # What the packer sees, in units of the alignment
+    # The least room that each item takes, in units of the alignment
     item_lengths: Histogram = field(default_factory=Histogram)
 
-    def token_counts(self) -> TokenCounts:
+    def token_counts(self, shared: int) -> TokenCounts:
         truncated, dropped = self.truncated_tokens, self.dropped_tokens
-        packed = self.input_tokens - truncated - dropped
         return TokenCounts(
-            input=self.input_tokens, packed=packed, truncated=truncated, dropped=dropped
+            input=self.input_tokens,
+            packed=self.input_tokens - shared - truncated - dropped,
+            shared=shared,
+            truncated=truncated,
+            dropped=dropped,
         )
 
 
@@ -53,8 +59,29 @@ class RowLedger(_Sum):
 
     rows: int = 0
     alignment_padding: int = 0
-    items_per_row: Histogram = field(default_factory=Histogram)
+    shared_tokens: int = 0
+    # Of any one row: its tokens with every prefix written out
+    most_keys: int = 0
+    documents_per_row: Histogram = field(default_factory=Histogram)
     segments_per_row: Histogram = field(default_factory=Histogram)
+
+
+@dataclass(kw_only=True)
+class FateLedger(_Sum):
+    """Of one input's records, as the table of documents lists them."""
+
+    fates: Counter[str] = field(default_factory=Counter)
+    input_tokens: int = 0
+    kept_tokens: int = 0
+    # Those of the kept tokens that lie in split documents
+    split_tokens: int = 0
+
+
+def total_of(inputs: dict[str, FateLedger]) -> FateLedger:
+    total = FateLedger()
+    for own in inputs.values():
+        total.update(own)
+    return total
 
 
 def document_counts(fates: Counter[str]) -> DocumentCounts:

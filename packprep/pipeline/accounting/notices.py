@@ -34,8 +34,29 @@ def notices(stats: Statistics, options: Options) -> Iterator[str]:
     if documents.truncated or _lost_to_length(stats.drop_reasons):
         keep = stats.seq_len_to_keep
         yield _length_advice(keep["99%"], keep["100%"], options)
+    read = documents.read + stats.held_out
     for note, count in stats.notes.items():
-        yield f"{count:,} of {documents.read:,} documents: {note}.{_advice(note, options)}"
+        yield f"{count:,} of {read:,} documents: {note}.{_advice(note, options)}"
+    if options.share_prefixes and not tokens.shared:
+        yield "--share-prefixes found nothing to share: only tokens before a first target can be."
+    if options.validation:
+        yield from _validation_surprise(options.validation, stats.held_out, documents.packed)
+
+
+def not_found(ids: list[str], listed: int) -> str:
+    shown = ", ".join(repr(name[:40]) for name in ids[:3]) + ", ..." * (len(ids) > 3)
+    advice = " Ids come from the column `id`, or from --field id=COLUMN." * (len(ids) == listed)
+    return f"--exclude: {len(ids):,} of {listed:,} ids are in no record ({shown}).{advice}"
+
+
+def _validation_surprise(asked: str | int, held: int, rest: int) -> Iterator[str]:
+    wanted = asked if isinstance(asked, int) else float(asked[:-1]) / 100 * (held + rest)
+    # Chance alone moves a share's count by about its square root.
+    if abs(held - wanted) > (0 if isinstance(asked, int) else 4 * wanted**0.5 + wanted / 10):
+        yield (
+            f"--validation {asked} held out {held:,} of {held + rest:,} documents, since those "
+            "with the same prompt stay together. Another --seed chooses others."
+        )
 
 
 def why_no_rows(ledger: Ledger, options: Options) -> str:

@@ -8,14 +8,24 @@ import numpy as np
 
 from packprep.formats.manifest import ShardInfo
 from packprep.formats.statistics import (
-    DocumentCounts,
+    Concatenated,
+    ImageCounts,
+    InputTotals,
     Padded,
     Spread,
     Statistics,
     StoredTokenCounts,
 )
 from packprep.pipeline.accounting.histogram import Histogram
-from packprep.pipeline.accounting.ledger import MOST_NAMES, OTHER_NAMES, Ledger, RowLedger
+from packprep.pipeline.accounting.ledger import (
+    MOST_NAMES,
+    OTHER_NAMES,
+    FateLedger,
+    Ledger,
+    RowLedger,
+    document_counts,
+    total_of,
+)
 
 _PADDED_BATCH = 8
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -24,14 +34,17 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 def summarise(
     ledger: Ledger,
     rows: RowLedger,
-    documents: DocumentCounts,
+    inputs: dict[str, FateLedger],
     shards: list[ShardInfo],
     *,
     seq_len: int,
     lower_bound: int,
     first_rows: list[list[int]],
+    images: ImageCounts | None,
+    text: bool,
 ) -> Statistics:
-    tokens, slots, lengths = ledger.token_counts(), rows.rows * seq_len, ledger.document_lengths
+    tokens, total = ledger.token_counts(rows.shared_tokens), total_of(inputs)
+    slots, lengths = rows.rows * seq_len, ledger.document_lengths
     # The two sides are counted by different stages, from different files.
     if tokens.packed != (stored := sum(shard.tokens for shard in shards)):
         raise AssertionError(f"the token ledger does not balance: {tokens}, {stored} stored")
@@ -41,16 +54,17 @@ def summarise(
         fill=tokens.packed / slots,
         lower_bound_rows=lower_bound,
         segments=sum(shard.segments for shard in shards),
-        documents=documents,
+        documents=document_counts(total.fates),
         tokens=StoredTokenCounts(
             **asdict(tokens),
             targets=sum(shard.targets for shard in shards),
             alignment_padding=rows.alignment_padding,
+            in_split_documents=total.split_tokens,
         ),
         drop_reasons=dict(sorted(ledger.drop_reasons.items())),
         notes=dict(sorted(ledger.notes.items())),
         unread=_commonest(ledger.unread),
-        documents_per_row=_spread(rows.items_per_row),
+        documents_per_row=_spread(rows.documents_per_row),
         segments_per_row=_spread(rows.segments_per_row),
         document_lengths={"mean": lengths.mean()}
         | {name: lengths.percentile(percent) for name, percent in _PERCENTILES.items()},
@@ -60,6 +74,28 @@ def summarise(
             for name, padded in padded_slots(ledger.segment_lengths, seq_len).items()
         },
         first_rows=first_rows,
+        inputs=[
+            InputTotals(
+                name=name,
+                documents=document_counts(own.fates),
+                tokens=own.input_tokens,
+                lost_tokens=own.input_tokens - own.kept_tokens,
+            )
+            for name, own in inputs.items()
+        ],
+        concat=_concatenated(ledger.kept_lengths, seq_len) if text else None,
+        images=images,
+    )
+
+
+def _concatenated(documents: Histogram, seq_len: int) -> Concatenated:
+    """A document of n tokens has n - 1 places where a row may end, out of every seq_len."""
+    sizes, counts = documents.arrays()
+    split = counts * np.minimum((sizes - 1) / seq_len, 1)
+    return Concatenated(
+        rows=-(-int(sizes @ counts) // seq_len),
+        split_documents=round(math.fsum(split)),
+        tokens_in_split_documents=round(math.fsum(split * sizes)),
     )
 
 

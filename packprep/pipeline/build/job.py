@@ -3,22 +3,30 @@
 from dataclasses import replace
 from typing import Any
 
-from packprep.errors import PackprepError
-from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, INPUT_IDS, Column
-from packprep.formats.manifest import TOKENIZER, Manifest
-from packprep.pipeline.accounting.ledger import document_counts
-from packprep.pipeline.accounting.notices import notices, why_no_rows
+from packprep.errors import PackprepError, UsageError
+from packprep.formats.columns import (
+    DOC_IDS,
+    DOC_OFFSETS,
+    INPUT_IDS,
+    PREFIX_LENGTHS,
+    PREFIX_PARENTS,
+    Column,
+)
+from packprep.formats.manifest import TOKENIZER, VALIDATION, Manifest, digest
+from packprep.pipeline.accounting.notices import not_found, notices, why_no_rows
 from packprep.pipeline.accounting.statistics import summarise
 from packprep.pipeline.build.claim import claim_output
-from packprep.pipeline.build.output import Output
+from packprep.pipeline.build.output import Finished, Output
 from packprep.pipeline.inputs.find import changed_input, find_inputs
 from packprep.pipeline.inputs.source import Found
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.runtime.tasks import WorkerDied
-from packprep.pipeline.runtime.work import INPUT, clear, fingerprint
+from packprep.pipeline.runtime.work import INPUT, SHARED, clear, fingerprint
 from packprep.pipeline.stages.encode import Encoded
-from packprep.pipeline.stages.pack import fewest_rows, row_ledger
+from packprep.pipeline.stages.pack import fewest_rows, pack_all, row_ledger
 from packprep.pipeline.stages.run import Request, Run, start_run
+from packprep.pipeline.stages.sift import require_both_sides, sift
+from packprep.pipeline.stages.sift.excluded import read_excluded
 from packprep.pipeline.stages.write import write_all
 from packprep.storage.checksum import FileInfo, checksum_of
 from packprep.storage.faults import StorageError
@@ -45,27 +53,33 @@ def run_build(request: Request, folder: Location) -> Manifest:
 
 
 def _build(request: Request, found: list[Found], output: Output) -> Manifest:
-    old = output.existing(request.settings.overwrite)
+    overwrite, excluded = request.settings.overwrite, read_excluded(request.settings.exclude)
+    old = output.existing(overwrite, bool(request.options.validation))
     with start_run(request, found, output.work, checksums=True) as run:
-        if old and not request.settings.overwrite:
-            _require_same(old, _asked_for(run), output.folder)
+        asked = _asked_for(run, excluded)
+        if "" in old and not overwrite:
+            _require_same(old[""], asked, output.folder)
             output.require_whole(old)
             request.observer.note(f"{output.folder} is already up to date. Nothing to do.")
-            return old
+            return old[""]
         try:
-            manifest, places = _run_stages(run, found, output)
+            finished = _run_stages(run, found, output, excluded)
         except PackprepError as error:
             large = sum(source.bytes for source in run.sources) >= _WORTH_RESUMING
             output.resumable = large or isinstance(error, WorkerDied | StorageError)
             raise
-    output.publish(manifest, places, old)
-    return manifest
+    output.publish(finished, old)
+    return finished[""].manifest
 
 
-def _run_stages(run: Run, found: list[Found], output: Output) -> tuple[Manifest, dict[str, str]]:
-    """The manifest, and where the files that it lists lie among the working files."""
+def _run_stages(
+    run: Run, found: list[Found], output: Output, excluded: list[str]
+) -> dict[str, Finished]:
+    """The datasets, by their folder within the output."""
     runtime, prepared, options = run.runtime, run.prepared, run.prepared.recipe.options
-    build = fingerprint([run.sources, prepared.recipe, runtime.sizes])
+    if options.share_prefixes and prepared.recipe.processor:
+        raise UsageError("--share-prefixes cannot be used on records with images. Leave it out.")
+    build = fingerprint([run.sources, prepared.recipe, runtime.sizes, excluded])
     output.discard_work_used_up_by_others(build)
     if prepared.remark:
         runtime.observer.note(prepared.remark)
@@ -77,44 +91,73 @@ def _run_stages(run: Run, found: list[Found], output: Output) -> tuple[Manifest,
     for manifest in prepared.earlier:
         encoded.ledger.notes.update(manifest.stats.notes)
         encoded.ledger.unread.update(manifest.stats.unread)
-    if not (segments := sum(chunk.segments for chunk in encoded.chunks)):
-        raise PackprepError(why_no_rows(encoded.ledger, options))
+    sifted = sift(runtime, encoded, excluded)
+    if sifted.not_found:
+        runtime.observer.warn(not_found(sifted.not_found, len(excluded)))
+    require_both_sides(sifted)
+    if not any(chunk.segments for chunk in sifted.training.chunks):
+        raise PackprepError(why_no_rows(sifted.training.ledger, options))
     columns = _stored_columns(encoded, prepared.recipe)
     output.mark_work_as_being_used_up(build)
     clear(runtime.work, INPUT)
 
-    with runtime.observer.stage("Packing", segments, "segments") as advance:
-        packed = run.pack(encoded, options, advance)
-    written = write_all(runtime, encoded, packed, columns)
-    if data := prepared.tokenizer_json:
-        write_whole(runtime.work / TOKENIZER, data)
-        written.files.append(FileInfo(name=TOKENIZER, bytes=len(data), checksum=checksum_of(data)))
-        written.places[TOKENIZER] = TOKENIZER
+    finished, held = {}, sifted.validation
+    if held:
+        finished[VALIDATION] = _finish(run, held, columns, excluded, last=False)
+    manifest, places = _finish(run, sifted.training, columns, excluded, last=True)
+    stats = replace(
+        manifest.stats, held_out=held.docs if held else 0, ids_not_found=len(sifted.not_found)
+    )
+    return finished | {"": Finished(replace(manifest, stats=stats), places)}
 
-    asked = _asked_for(run)
+
+def _finish(
+    run: Run, encoded: Encoded, columns: list[Column], excluded: list[str], last: bool
+) -> Finished:
+    """Packs and writes one dataset."""
+    runtime, prepared, options = run.runtime, run.prepared, encoded.options
+    segments = sum(chunk.segments for chunk in encoded.chunks)
+    with runtime.observer.stage("Packing", segments, "segments") as advance:
+        packed = pack_all(runtime, encoded.chunks, options, encoded.columns, advance)
+    rows = row_ledger(packed)
+    if rows.shared_tokens:
+        columns = [*columns, PREFIX_LENGTHS, PREFIX_PARENTS]
+    written = write_all(runtime, encoded, packed, columns, last)
+    if data := prepared.tokenizer_json:
+        place = written.places[TOKENIZER] = f"{SHARED}/{'last' if last else 'first'}-{TOKENIZER}"
+        write_whole(runtime.work / place, data)
+        written.files.append(FileInfo(name=TOKENIZER, bytes=len(data), checksum=checksum_of(data)))
+
+    asked = _asked_for(run, excluded)
     asked["inputs"] = [
         replace(e, records=encoded.records[n]) for n, e in enumerate(asked["inputs"])
     ]
     stats = summarise(
         encoded.ledger,
-        row_ledger(packed),
-        document_counts(written.fates),
+        rows,
+        written.inputs,
         written.shards,
         seq_len=options.seq_len,
         lower_bound=fewest_rows(packed, encoded.ledger, options),
         first_rows=packed[0][1].first_rows,
+        images=written.images,
+        text=run.kind == "text",
     )
     kept = {column.name for column in prepared.recipe.kept}
+    grouped = any(getattr(source.shape, "grouped", False) for source in run.sources)
     manifest = Manifest(
         **asked,
         required_features=tuple(sorted({c.feature for c in columns if c.feature})),
+        groups=grouped or any(old.groups for old in prepared.earlier),
+        each_turn=options.train_on == "each" or any(old.each_turn for old in prepared.earlier),
         kept_columns=tuple(column for column in columns if column.name in kept),
+        max_row_keys=rows.most_keys if rows.shared_tokens else 0,
         repacked_checksums=tuple(own for old in prepared.earlier for own in old.file_checksums),
         shards=written.shards,
         files=written.files,
         stats=stats,
     )
-    return manifest, written.places
+    return Finished(manifest, written.places)
 
 
 def _stored_columns(encoded: Encoded, recipe: Recipe) -> list[Column]:
@@ -131,13 +174,15 @@ def _stored_columns(encoded: Encoded, recipe: Recipe) -> list[Column]:
     return [replace(c, dtype=dtypes[c.name]) for c in recipe.columns if c.name in dtypes]
 
 
-def _asked_for(run: Run) -> dict[str, Any]:
+def _asked_for(run: Run, excluded: list[str]) -> dict[str, Any]:
     """The manifest's entries that are known before any work is done."""
     return {
         "packprep_version": __version__,
         "kind": run.kind,
         "labelled": any(source.shape and source.shape.labelled for source in run.sources),
         "options": run.prepared.recipe.options.to_json(),
+        "excluded_checksum": digest(excluded) if excluded else None,
+        "processor": run.prepared.recipe.processor,
         "tokenizer": run.prepared.recipe.tokenizer,
         "template": run.prepared.template,
         "inputs": [source.info() for source in run.sources],

@@ -1,7 +1,8 @@
 """The output folder: what in it may be replaced, and publishing into it.
 
 Only what packprep made is ever deleted: working files, which it knows by name, and the old
-dataset's files, which it knows from their manifest.
+dataset's files, which it knows from their manifest. Datasets go by their folder within the output:
+"" and perhaps "validation".
 """
 
 import json
@@ -9,8 +10,10 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from packprep.errors import PackprepError
 from packprep.formats.manifest import (
@@ -18,6 +21,7 @@ from packprep.formats.manifest import (
     MANIFEST,
     ROW_COUNTS,
     TOKENIZER,
+    VALIDATION,
     Manifest,
     read_manifest_file,
 )
@@ -27,6 +31,7 @@ from packprep.pipeline.runtime.work import (
     FOLDERS,
     PACK,
     READY,
+    SIFT,
     WRITE,
     clear,
     make_folder,
@@ -39,11 +44,18 @@ from packprep.storage.paths import Location, copy, move, on_disk, write_whole
 _JOURNAL = "publish.json"
 # Names the build that has begun to delete encoded chunks' tokens as it writes shards.
 _DELETER = "deleting"
-_WORKING_FILES = {*FOLDERS, _DELETER, MANIFEST, ROW_COUNTS, TOKENIZER}
+_HELD_OUT = "validation.json"
+_WORKING_FILES = {*FOLDERS, _DELETER, _HELD_OUT, MANIFEST, ROW_COUNTS, TOKENIZER}
 # What `write_whole` leaves if it is killed, and what the first release called its working files
 _LEFTOVER = re.compile(r"draft-.+|[a-z]+-[0-9a-f]{32}\b.*|spending")
-_SHARD = re.compile(r"shard-\d+\.arrow")
+_NUMBERED = re.compile(r"shard-\d+\.arrow|images-\d+\.(bin|npy)")
 _THREADS = 16
+
+
+class Finished(NamedTuple):
+    manifest: Manifest
+    # Where the manifest's shards and files lie among the working files
+    places: dict[str, str]
 
 
 @dataclass
@@ -57,80 +69,90 @@ class Output:
     # Whether the working files are worth keeping for the next run if this one fails.
     resumable: bool = True
 
-    def existing(self, overwrite: bool) -> Manifest | None:
-        """The finished dataset that is there, if any. Refuses a folder that holds anything else."""
+    def existing(self, overwrite: bool, validation: bool) -> dict[str, Manifest]:
+        """The finished datasets that are there. Refuses a folder that holds anything else."""
         # --work-dir may lie in the output.
         inside = real(self.work).removeprefix(f"{real(self.folder)}/").partition("/")[0]
         others = sorted(names_in(self.folder) - {self.own.name, inside})
-        old = None
-        if MANIFEST in others:
-            try:
-                old = read_manifest_file(self.folder / MANIFEST)
-            except PackprepError as error:
-                raise PackprepError(
-                    f"{self.folder} holds a {MANIFEST} that this packprep cannot read, so it "
-                    "will not be replaced. Choose another output folder."
-                ) from error
+        old = {"": self._read_old("")} if MANIFEST in others else {}
         if others and not (old or overwrite):
             raise PackprepError(
                 f"{self.folder} is not empty (it holds {others[0]}). Choose a new or empty "
                 "folder, or pass --overwrite to build beside those files."
             )
-        if overwrite:
-            self._require_replaceable(old)
+        # An old one must go even if none is asked for, since its documents will now be trained.
+        if validation or (old and old[""].stats.held_out):
+            if self._at(VALIDATION).is_file():
+                raise PackprepError(f"{self._at(VALIDATION)} is a file. Move it away.")
+            if self._at(VALIDATION, MANIFEST).is_file():
+                old[VALIDATION] = self._read_old(VALIDATION)
+        for name in {"", *old, *[VALIDATION] * validation} if overwrite else ():
+            self._require_replaceable(name, old.get(name))
         return old
 
-    def _require_replaceable(self, old: Manifest | None) -> None:
-        """Shards are not read for this: they are many, and one that differs is only damaged."""
-        present = names_in(self.folder)
+    def _at(self, *names: str) -> Location:
+        return self.folder / path if (path := _joined(*names)) else self.folder
+
+    def _read_old(self, name: str) -> Manifest:
+        try:
+            return read_manifest_file(self._at(name, MANIFEST))
+        except PackprepError as error:
+            raise PackprepError(
+                f"{self._at(name)} holds a {MANIFEST} that this packprep cannot read, so it "
+                "will not be replaced. Choose another output folder."
+            ) from error
+
+    def _require_replaceable(self, dataset: str, old: Manifest | None) -> None:
+        """Shards and images are not read for this: one that differs is only damaged."""
+        folder = self._at(dataset)
+        present = names_in(folder)
         for name in sorted(present - _names(old)):
-            if name in (DOCUMENTS, ROW_COUNTS, TOKENIZER) or _SHARD.fullmatch(name):
+            if name in (DOCUMENTS, ROW_COUNTS, TOKENIZER) or _NUMBERED.fullmatch(name):
                 raise PackprepError(
-                    f"{self.folder / name} is in no packprep manifest, so it will not be replaced. "
+                    f"{folder / name} is in no packprep manifest, so it will not be replaced. "
                     "Move it away, or choose another output folder."
                 )
         for file in old.files if old else ():
-            if file.name in present:
-                self._require_unchanged(file)
+            if file.name in present and not _NUMBERED.fullmatch(file.name):
+                _require_unchanged(folder, file)
 
-    def _require_unchanged(self, file: FileInfo) -> None:
-        with on_disk(self.folder, file.name) as local:
-            if describe_file(local / file.name).checksum != file.checksum:
-                raise PackprepError(
-                    f"{self.folder / file.name} has changed since it was built, so it will not be "
-                    "replaced. Move it away and pass --overwrite, or choose another output folder."
-                )
-
-    def require_whole(self, old: Manifest) -> None:
-        for file in (*old.shards, *old.files):
-            path = self.folder / file.name
-            if not path.is_file() or path.stat().st_size != file.bytes:
-                self._require_replaceable(old)  # Or this advice would fail.
-                raise PackprepError(f"{path} is missing or cut. Pass --overwrite to build again.")
+    def require_whole(self, old: dict[str, Manifest]) -> None:
+        if old[""].stats.held_out and VALIDATION not in old:
+            raise _missing(self._at(VALIDATION, MANIFEST))
+        for name, manifest in old.items():
+            for file in (*manifest.shards, *manifest.files):
+                path = self._at(name, file.name)
+                if not path.is_file() or path.stat().st_size != file.bytes:
+                    self._require_replaceable(name, manifest)  # Or the advice would fail.
+                    raise _missing(path)
 
     def discard_work_used_up_by_others(self, build: str) -> None:
         """Only the build that deleted a chunk's tokens has the shards that they went into."""
         marker = self.work / _DELETER
         if marker.is_file() and marker.read_bytes() != build.encode():
-            clear(self.work, ENCODE, PACK, WRITE)
+            clear(self.work, ENCODE, SIFT, PACK, WRITE)
             marker.unlink()
 
     def mark_work_as_being_used_up(self, build: str) -> None:
         write_whole(self.work / _DELETER, build.encode())
 
-    def publish(self, manifest: Manifest, places: dict[str, str], old: Manifest | None) -> None:
-        """`places` says where the manifest's shards and files lie among the working files."""
+    def publish(self, new: dict[str, Finished], old: dict[str, Manifest]) -> None:
+        places = {_joined(name, f): at for name in new for f, at in new[name].places.items()}
         if self.work != self.own:
             places = self._bring_over(places)
-        self._require_replaceable(old)
+        for name in new | old:
+            self._require_replaceable(name, old.get(name))
         for file in places.values() if old and isinstance(self.own, Path) else ():
             # The old dataset must outlast a power cut until the new one is on disk.
             with (self.own / file).open("rb") as opened:
                 os.fsync(opened.fileno())
+        present = {_joined(name, file) for name in old for file in _names(old[name])}
         journal = {
-            "manifest": manifest.to_json(),
+            "manifest": new[""].manifest.to_json(),
+            VALIDATION: new[VALIDATION].manifest.to_json() if VALIDATION in new else None,
             "moves": places,
-            "obsolete": sorted(_names(old).difference(places)),
+            "obsolete": [_joined(name, MANIFEST) for name in old if name]
+            + sorted(present.difference(places)),
         }
         self.require_claim()
         write_whole(self.own / _JOURNAL, json.dumps(journal).encode())
@@ -138,18 +160,22 @@ class Output:
 
     def _bring_over(self, places: dict[str, str]) -> dict[str, str]:
         """Copies, so that a build that is stopped here still finds the files of its tasks."""
-        ready = make_folder(self.own / READY)
+        make_folder(self.own / READY)
+        ready = {name: f"{READY}/{name.replace('/', '-')}" for name in places}
         with ThreadPoolExecutor(_THREADS) as threads:
-            list(threads.map(lambda name: copy(self.work / places[name], ready / name), places))
-        return {name: f"{READY}/{name}" for name in places}
+            list(threads.map(lambda n: copy(self.work / places[n], self.own / ready[n]), places))
+        return ready
 
     def finish_publishing(self, replay: bool = True) -> None:
         """Safe to repeat after a crash at any point."""
         if not (self.own / _JOURNAL).is_file():
             return
         journal = json.loads((self.own / _JOURNAL).read_bytes())
-        # Before anything is removed, since it is the only step that needs space.
+        # Before anything is removed, since these are the only steps that need space.
         write_whole(self.own / MANIFEST, journal["manifest"].encode())
+        if held_out := journal.get(VALIDATION):
+            write_whole(self.own / _HELD_OUT, held_out.encode())
+            make_folder(self._at(VALIDATION))
         for name in (MANIFEST, *journal["obsolete"]):
             (self.folder / name).unlink(missing_ok=True)
         # In a replay, a file that is gone has been moved already.
@@ -158,6 +184,10 @@ class Output:
         }
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(self._move, moves.values(), moves))
+        if held_out:
+            self._move(_HELD_OUT, _joined(VALIDATION, MANIFEST))
+        elif _joined(VALIDATION, MANIFEST) in journal["obsolete"]:
+            _remove_if_empty(self._at(VALIDATION))
         self._move(MANIFEST, MANIFEST)
         self.clear_work()
         (self.own / _JOURNAL).unlink()
@@ -177,3 +207,25 @@ class Output:
 
 def _names(manifest: Manifest | None) -> set[str]:
     return {file.name for file in (*manifest.shards, *manifest.files)} if manifest else set()
+
+
+def _joined(*names: str) -> str:
+    return "/".join(filter(None, names))
+
+
+def _require_unchanged(folder: Location, file: FileInfo) -> None:
+    with on_disk(folder, file.name) as local:
+        if describe_file(local / file.name).checksum != file.checksum:
+            raise PackprepError(
+                f"{folder / file.name} has changed since it was built, so it will not be "
+                "replaced. Move it away and pass --overwrite, or choose another output folder."
+            )
+
+
+def _missing(path: Location) -> PackprepError:
+    return PackprepError(f"{path} is missing or cut. Pass --overwrite to build again.")
+
+
+def _remove_if_empty(folder: Location) -> None:
+    with suppress(OSError):
+        folder.rmdir() if isinstance(folder, Path) else folder.remove_empty_folders()

@@ -72,6 +72,11 @@ class Documents:
         """Each sequence's document."""
         return np.repeat(np.arange(len(self.records)), self.sequence_counts)
 
+    def span(self, sequence: int, start: int = 0, stop: int | None = None) -> slice:
+        """Where those of the sequence's tokens lie among all the batch's."""
+        first, last = self.tokens.bounds[sequence : sequence + 2].tolist()
+        return slice(first + start, last if stop is None else first + stop)
+
     def sequences_of(self, doc: int) -> range:
         first = self.first_sequences[doc]
         return range(first, first + self.sequence_counts[doc])

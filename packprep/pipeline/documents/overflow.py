@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from packprep.formats.segments import ranges
-from packprep.pipeline.accounting.notices import EMPTY, IDENTICAL, NO_TARGETS
+from packprep.pipeline.accounting.notices import EMPTY, IDENTICAL, NO_TARGETS, TOO_LONG
 from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.documents.sharing import Sharing
 from packprep.pipeline.documents.truncation import Cutter
 from packprep.pipeline.options import Options
 
@@ -29,9 +30,11 @@ def aligned(lengths: np.ndarray, align: int) -> np.ndarray:
     return -(-lengths // align) * align
 
 
-def fit(documents: Documents, policy: str, options: Options) -> Fitted:
+def fit(
+    documents: Documents, policy: str, options: Options, sharing: Sharing | None = None
+) -> Fitted:
     whole = documents.tokens.lengths
-    needed = documents.per_document(np.add, aligned(whole, options.align))
+    needed = _needed(documents, options, sharing)
     dropped = _useless(documents)
     usable = np.ones(len(needed), bool)
     usable[list(dropped)] = False
@@ -41,11 +44,15 @@ def fit(documents: Documents, policy: str, options: Options) -> Fitted:
 
     starts, lengths = np.zeros_like(whole), whole.copy()
     for doc in np.flatnonzero(overlong).tolist() if policy != "split" else ():
-        outcome = Cutter(documents, doc, options).cut(policy)
+        own = documents.sequences_of(doc)
+        if documents.apart and len(own) > 1:
+            outcome = _cut_each(documents, own, policy, options)
+        else:
+            outcome = Cutter(documents, own, options, sharing).cut(policy)
         if isinstance(outcome, str):
             dropped[doc] = outcome
         else:
-            for sequence, (start, stop) in zip(documents.sequences_of(doc), outcome, strict=True):
+            for sequence, (start, stop) in zip(own, outcome, strict=True):
                 starts[sequence], lengths[sequence] = start, stop - start
     lengths[np.isin(documents.owners, list(dropped))] = 0
 
@@ -67,6 +74,35 @@ def fit(documents: Documents, policy: str, options: Options) -> Fitted:
     )
 
 
+def _needed(documents: Documents, options: Options, sharing: Sharing | None) -> np.ndarray:
+    """The length of row in which each document stays whole."""
+    whole = documents.tokens.lengths
+    longest = documents.per_document(np.maximum, aligned(whole, options.align))
+    if documents.apart:
+        return longest
+    stored = whole.copy()
+    for doc in np.flatnonzero(documents.sequence_counts > 1).tolist() if sharing else ():
+        own = documents.sequences_of(doc)
+        stored[own] -= [link.prefix for link in sharing.links([*map(documents.span, own)])]
+    return np.maximum(longest, documents.per_document(np.add, aligned(stored, options.align)))
+
+
+def _cut_each(
+    documents: Documents, sequences: range, policy: str, options: Options
+) -> list[tuple[int, int]] | str:
+    """Sequences that need not share a row are cut one by one, and left out if they cannot be."""
+    if policy in ("drop", "error"):
+        return TOO_LONG
+    windows, reason = [], TOO_LONG
+    for sequence in sequences:
+        outcome: list[tuple[int, int]] | str = [(0, len(documents.tokens[sequence]))]
+        if not (cutter := Cutter(documents, [sequence], options, None)).fits(outcome):
+            outcome = cutter.cut(policy)
+        reason = outcome if isinstance(outcome, str) else reason
+        windows += [(0, 0)] if isinstance(outcome, str) else outcome
+    return windows if any(stop for _, stop in windows) else reason
+
+
 def _useless(documents: Documents) -> dict[int, str]:
     """Documents that could teach nothing at any length."""
     tokens, lengths = documents.tokens, documents.tokens.lengths
@@ -79,8 +115,8 @@ def _useless(documents: Documents) -> dict[int, str]:
         untrained = ~documents.per_document(np.logical_and, trained)
         reasons |= dict.fromkeys(np.flatnonzero(untrained).tolist(), NO_TARGETS)
     longest, shortest = (documents.per_document(end, lengths) for end in (np.maximum, np.minimum))
-    for doc in np.flatnonzero((documents.sequence_counts > 1) & (longest == shortest)).tolist():
-        first, *others = (tokens[sequence] for sequence in documents.sequences_of(doc))
-        if all(np.array_equal(first, other) for other in others):
+    alike = (documents.sequence_counts == 2) & (longest == shortest)
+    for doc in np.flatnonzero(alike).tolist() if documents.kind == "preference" else ():
+        if np.array_equal(*(tokens[sequence] for sequence in documents.sequences_of(doc))):
             reasons[doc] = IDENTICAL
     return reasons | dict.fromkeys(np.flatnonzero(longest == 0).tolist(), EMPTY)

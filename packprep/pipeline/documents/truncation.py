@@ -1,11 +1,12 @@
 """Chooses what to keep of one document that is too long."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
+from packprep.formats.columns import IMAGE_IDS
+from packprep.formats.images import INSIDE_IMAGE
 from packprep.pipeline.accounting.notices import AFTER_CUT, IDENTICAL, NO_TARGETS, TOO_LONG
 from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.documents.sharing import Sharing, common_start
 from packprep.pipeline.options import Options
 
 # The tokens to keep of each sequence: (start, stop)
@@ -13,33 +14,58 @@ Window = list[tuple[int, int]]
 
 
 class Cutter:
-    """Truncates one document. All its sequences lose the same prompt tokens."""
+    """Truncates sequences that must share a row. All of them lose the same prompt tokens."""
 
-    def __init__(self, documents: Documents, doc: int, options: Options) -> None:
-        self.documents, self.options = documents, options
-        self.sequences = documents.sequences_of(doc)
-        self.lengths = [len(documents.tokens[sequence]) for sequence in self.sequences]
+    def __init__(
+        self,
+        documents: Documents,
+        sequences: Sequence[int],
+        options: Options,
+        sharing: Sharing | None,
+    ) -> None:
+        self.documents, self.sequences = documents, sequences
+        self.options, self.sharing = options, sharing
+        self.lengths = [len(documents.tokens[sequence]) for sequence in sequences]
 
     def cut(self, policy: str) -> Window | str:
         """What to keep, or why nothing can be."""
         window = next(filter(self.fits, _WINDOWS[policy](self)), None)
         if window is None:
             return TOO_LONG
-        tokens, mask, kept = self.documents.tokens, self.documents.mask, []
-        for sequence, (start, stop) in zip(self.sequences, window, strict=True):
-            base = tokens.bounds[sequence]
-            if mask is not None and not mask[base + start + 1 : base + stop].any():
-                return NO_TARGETS + AFTER_CUT
-            kept.append(tokens[sequence][start:stop])
+        window = [
+            self._around_images(s, *own) for s, own in zip(self.sequences, window, strict=True)
+        ]
+        spans, mask = self._spans(window), self.documents.mask
+        if mask is not None and not all(mask[span][1:].any() for span in spans):
+            return NO_TARGETS + AFTER_CUT
         # One side as a prefix of the other is no preference either: only the cut tells them apart.
-        if len(kept) > 1 and _common_start(kept) == min(map(len, kept)):
-            return IDENTICAL + AFTER_CUT
+        if self.documents.kind == "preference" and len(spans) == 2:
+            chosen, rejected = (self.documents.tokens.ids[span] for span in spans)
+            if common_start(chosen, rejected) == min(len(chosen), len(rejected)):
+                return IDENTICAL + AFTER_CUT
         return window
 
     def fits(self, window: Window) -> bool:
         align, sizes = self.options.align, [stop - start for start, stop in window]
-        room = sum(-(-size // align) * align for size in sizes)
-        return max(sizes) <= self.options.segment_limit and room <= self.options.row_capacity
+        if max(sizes) > self.options.segment_limit:
+            return False
+        if self.sharing:
+            links = self.sharing.links(self._spans(window))
+            sizes = [size - link.prefix for size, link in zip(sizes, links, strict=True)]
+        return sum(-(-size // align) * align for size in sizes) <= self.options.row_capacity
+
+    def _spans(self, window: Window) -> list[slice]:
+        return [self.documents.span(s, *own) for s, own in zip(self.sequences, window, strict=True)]
+
+    def _around_images(self, sequence: int, start: int, stop: int) -> tuple[int, int]:
+        """An image that would be cut is left out whole."""
+        if (images := self.documents.columns.get(IMAGE_IDS.name)) is not None:
+            own = images[self.documents.span(sequence)]
+            while start < stop and own[start] == INSIDE_IMAGE:
+                start += 1
+            while start < stop < len(own) and own[stop] == INSIDE_IMAGE:
+                stop -= 1
+        return start, stop
 
     def longest(self, window_of: Callable[[int], Window], low: int, high: int) -> Iterator[Window]:
         """The window of the largest size from `low` to `high` that fits, if the smallest does."""
@@ -59,9 +85,8 @@ class Cutter:
         if len(self.lengths) > 1:
             prompt = min(map(self.documents.prompt_length, self.sequences))
             # One shared token stays, to predict the first token of each response from.
-            removable = (
-                _common_start([self.documents.tokens[s][:prompt] for s in self.sequences]) - 1
-            )
+            first, *others = (self.documents.tokens[s][:prompt] for s in self.sequences)
+            removable = min(common_start(first, other) for other in others) - 1
         return self.longest(
             lambda spared: [(removable - spared, n) for n in self.lengths], 0, removable
         )
@@ -70,13 +95,6 @@ class Cutter:
         ends = [self.documents.turn_ends(sequence) for sequence in self.sequences]
         for turn in reversed(range(max(map(len, ends)) if all(ends) else 0)):
             yield [(0, side[min(turn, len(side) - 1)]) for side in ends]
-
-
-def _common_start(sequences: list[np.ndarray]) -> int:
-    """How many tokens they all start with."""
-    shortest = min(map(len, sequences))
-    starts = np.stack([sequence[:shortest] for sequence in sequences])
-    return int(np.append((starts != starts[0]).any(axis=0), True).argmax())
 
 
 _WINDOWS: dict[str, Callable[[Cutter], Iterator[Window]]] = {

@@ -1,7 +1,6 @@
 """What builds at several lengths and strategies would give, from one pass over the input."""
 
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
@@ -9,18 +8,24 @@ from pathlib import Path
 
 from packprep.errors import PackprepError
 from packprep.formats.statistics import DocumentCounts, TokenCounts
-from packprep.pipeline.accounting.ledger import document_counts
+from packprep.pipeline.accounting.ledger import document_counts, total_of
+from packprep.pipeline.accounting.notices import not_found
 from packprep.pipeline.forecast.comparison import Comparison, Outcome, SampleSize
+from packprep.pipeline.forecast.margins import estimate_margins
+from packprep.pipeline.inputs.chunks import Chunks
 from packprep.pipeline.inputs.find import find_inputs
 from packprep.pipeline.inputs.sampling import draw
 from packprep.pipeline.inputs.source import Part, Source
 from packprep.pipeline.options import OPTIONS, Options
 from packprep.pipeline.readers.dataset import LENGTHS_FORMAT
 from packprep.pipeline.runtime.work import PACK, clear
-from packprep.pipeline.stages.encode import Encoded
-from packprep.pipeline.stages.pack import row_ledger
+from packprep.pipeline.stages.encode import can_count_copies
+from packprep.pipeline.stages.pack import pack_all, row_ledger
 from packprep.pipeline.stages.run import Request, Run, start_run
-from packprep.pipeline.stages.write import table_task
+from packprep.pipeline.stages.sift import Sifted, sift
+from packprep.pipeline.stages.sift.copies import count_copies
+from packprep.pipeline.stages.sift.excluded import read_excluded
+from packprep.pipeline.stages.write import count_fates
 from packprep.storage.paths import as_location
 
 
@@ -60,54 +65,81 @@ class Forecast:
 
     def _compare(self, run: Run) -> Comparison:
         options, observer = self.request.options, self.request.observer
+        excluded = read_excluded(self.request.settings.exclude)
         kinds = [_kinds(source) for source in run.sources]
         text = all(own <= {"text"} for own in kinds)
         usable = [name for name in OPTIONS["strategy"].choices if text or name != "concat"]
         candidates = self._candidates(self.strategies or usable)
-        variants = {_variant(candidate): candidate for candidate in candidates}
+        shared = [
+            replace(candidate, share_prefixes=True)
+            for candidate in self._candidates([candidates[0].strategy])
+            if not (text or options.share_prefixes or run.prepared.recipe.processor)
+        ]
+        variants = {_variant(candidate): candidate for candidate in candidates + shared}
         for source, own in zip(run.sources, kinds, strict=True):
             for kind, variant in product(own, variants.values()):
                 variant.check_kind(kind, source.path)
+
+        sample = draw(run.sources, self.sample_bytes, options.seed) if self.sample_bytes else None
+        self._remark(run, bool(sample))
+        chunks = run.chunks(sample)
+        if text and not (options.drop_duplicates or options.validation or excluded):
+            chunks = [tuple(map(_lengths_only, own)) for own in chunks]
+        results = run.encode(chunks, *variants.values(), sampled=bool(sample))
+        if not (read := results[0].docs):
+            raise PackprepError("The sample holds no record. Give a larger --sample.")
+        duplicates = None
+        if not options.drop_duplicates and can_count_copies(chunks, bool(sample)):
+            longest = max(results, key=lambda encoded: encoded.options.seq_len)
+            duplicates = count_copies(run.runtime, longest.chunks)
+
+        scale = sample.scale if sample else 1
+        sifted = {
+            variant: sift(run.runtime, encoded, excluded, scale)
+            for variant, encoded in zip(variants, results, strict=True)
+        }
+        if not sample and (missing := sifted[_variant(candidates[0])].not_found):
+            observer.warn(not_found(missing, len(excluded)))
+        plans = []
+        with observer.stage("Packing", len(candidates + shared), "plans") as advance:
+            for candidate in candidates + shared:
+                own_sifted = sifted[_variant(candidate)]
+                plans.append(
+                    self._outcome(run, own_sifted, candidate, chunks if sample else [], scale)
+                )
+                advance(1)
+        size = SampleSize(1 / scale, read) if sample else None
+        return Comparison(size, plans[: len(candidates)], duplicates, plans[len(candidates) :])
+
+    def _remark(self, run: Run, sampled: bool) -> None:
+        observer, earlier = self.request.observer, run.prepared.earlier
         if run.prepared.remark:
             observer.note(run.prepared.remark)
-        earlier = run.prepared.earlier
-        if lost := sum(old.stats.tokens.input - old.stats.tokens.packed for old in earlier):
+        if lost := sum(old.stats.tokens.truncated + old.stats.tokens.dropped for old in earlier):
             observer.warn(
                 f"An earlier build lost {lost:,} tokens, which count as lost at every length. "
                 "Plan from the original files to see what a longer row would keep."
             )
-
-        sample = draw(run.sources, self.sample_bytes, options.seed) if self.sample_bytes else None
-        # A pair's two lengths are only in the shards, and so are the masks that decide a cut.
-        cut = options.overflow not in (None, "drop", "error") or any(old.pairs for old in earlier)
-        chunks = [
-            tuple(
-                p if cut and kinds[p.source.number] != {"text"} else _lengths_only(p) for p in own
+        if sampled and self.request.options.drop_duplicates:
+            observer.warn(
+                "A sample shows only few of the duplicates. Leave --sample out to count them."
             )
-            for own in run.chunks(sample)
-        ]
-        results = run.encode(chunks, *variants.values(), sampled=bool(sample))
-        if not (read := results[0].docs):
-            raise PackprepError("The sample holds no record. Give a larger --sample.")
-        encoded = dict(zip(variants, results, strict=True))
-        scale, plans = sample.scale if sample else 1, []
-        with observer.stage("Packing", len(candidates), "plans") as advance:
-            for candidate in candidates:
-                plans.append(self._outcome(run, encoded[_variant(candidate)], candidate, scale))
-                advance(1)
-        return Comparison(SampleSize(1 / scale, read) if sample else None, plans)
 
-    def _outcome(self, run: Run, encoded: Encoded, options: Options, scale: float) -> Outcome:
-        packed, work = run.pack(encoded, options, lambda amount: None), run.runtime.work
-        fates: Counter[str] = Counter()
-        for _ in table_task(run.runtime, encoded, packed).rows(work, fates):
-            pass
+    def _outcome(
+        self, run: Run, sifted: Sifted, options: Options, sampled: Chunks, scale: float
+    ) -> Outcome:
+        encoded, work = sifted.training, run.runtime.work
+        packed = pack_all(
+            run.runtime, encoded.chunks, options, encoded.columns, lambda amount: None
+        )
+        fates = total_of(count_fates(run.runtime, encoded, packed)).fates
         clear(work, PACK)
 
         def scaled(counts: dict[str, int]) -> dict[str, int]:
             return {name: round(count * scale) for name, count in sorted(counts.items())}
 
-        rows, tokens = row_ledger(packed).rows, encoded.ledger.token_counts()
+        ledger = row_ledger(packed)
+        rows, tokens = ledger.rows, encoded.ledger.token_counts(ledger.shared_tokens)
         return Outcome(
             seq_len=options.seq_len,
             strategy=options.strategy,
@@ -117,12 +149,14 @@ class Forecast:
             tokens=TokenCounts(**scaled(asdict(tokens))),
             drop_reasons=scaled(encoded.ledger.drop_reasons),
             steps=self.batch_size and -(-round(rows * scale) // self.batch_size),
+            held_out=round(sifted.validation.docs * scale) if sifted.validation else 0,
+            margins=estimate_margins(work, sampled, encoded, rows, scale) if sampled else None,
         )
 
 
-def _variant(options: Options) -> tuple[int, bool]:
+def _variant(options: Options) -> tuple[int, bool, bool]:
     """Equal for two candidates that give the packer the same segments."""
-    return options.seq_len, options.strategy == "concat"
+    return options.seq_len, options.strategy == "concat", options.share_prefixes
 
 
 def _lengths_only(part: Part) -> Part:

@@ -48,6 +48,8 @@ def restore(values: list[tuple[StoredSpan, int]]) -> Documents:
         columns=columns,
         prompt_length=lambda sequence: int(masks[sequence].argmax()),
         turn_ends=turn_ends,
+        read_image=stored.images.read if stored.images else bytes,
+        apart=stored.apart and kind != "text",
         history=History(
             sources=[source or "" for source in texts("source")],
             lines=lines[docs - docs[0]],

@@ -9,6 +9,7 @@ import numpy as np
 
 from packprep.errors import PackprepError
 from packprep.formats.columns import DOC_IDS, DOC_OFFSETS
+from packprep.formats.images import ImageStore
 from packprep.formats.manifest import read_manifest
 from packprep.formats.segments import Segments, starts_of
 from packprep.pipeline.readers.base import Reader, Records, Span
@@ -31,6 +32,9 @@ class StoredSpan(NamedTuple):
     order: np.ndarray
     segments: Segments
     token_starts: np.ndarray
+    # Whether a document's sequences may lie in different rows
+    apart: bool = False
+    images: ImageStore | None = None
 
 
 def _split(span: Span, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
@@ -80,12 +84,16 @@ def _load(span: Span, with_tokens: bool) -> StoredSpan:
     wanted = None if with_tokens else ["kind", "length", "packed_length", "reason"]
     table = pa.concat_tables(iter_documents(folder, span.start, span.stop, wanted))
     kept = numbers_of(table["packed_length"])
+    apart, images = False, None
     if with_tokens:
         manifest = read_manifest(folder)
         segments = copy_documents(folder, manifest, span.start, span.stop)
         docs = segments.per_segment.pop(DOC_IDS.name) - span.start
-        # A pair's sides stay as they are, and a split document's pieces go by their offsets.
-        order = np.lexsort((segments.per_segment[DOC_OFFSETS.name] * (not manifest.pairs), docs))
+        apart, images = manifest.each_turn, ImageStore(folder, manifest)
+        # Pairs and groups stay as they are. Pieces go by their offsets, and turns by their ends.
+        order = np.lexsort(
+            (segments.per_segment[DOC_OFFSETS.name] + apart * segments.lengths, docs)
+        )
         found = np.bincount(docs, segments.lengths, len(kept))[: len(kept)]
         if wrong := np.flatnonzero(found != kept).tolist():
             raise PackprepError(
@@ -96,7 +104,7 @@ def _load(span: Span, with_tokens: bool) -> StoredSpan:
         docs = np.flatnonzero(kept)
         segments, order = Segments(kept[docs], {}, {}), np.arange(len(docs))
     bounds = np.searchsorted(docs[order], np.arange(len(kept) + 1))
-    return StoredSpan(table, bounds, order, segments, starts_of(segments.lengths))
+    return StoredSpan(table, bounds, order, segments, starts_of(segments.lengths), apart, images)
 
 
 def numbers_of(column: Any) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The working files. Each folder has one owner, and is cleared as a whole.
 
 input/                    copies of pipes, and pieces of large compressed files
-encode/, pack/, write/    a folder for each of that stage's tasks
+encode/, sift/, pack/, write/
+                          a folder for each of that stage's tasks
 shared/                   what many tasks read, such as the tokenizer
 ready/                    finished files that were copied over from --work-dir
 drafts/                   what is unfinished or being deleted, and never read
@@ -21,9 +22,9 @@ import xxhash
 from packprep.storage.paths import Location, Url, write_whole
 from packprep.version import __version__
 
-INPUT, ENCODE, PACK, WRITE = "input", "encode", "pack", "write"
+INPUT, ENCODE, SIFT, PACK, WRITE = "input", "encode", "sift", "pack", "write"
 SHARED, READY, DRAFTS = "shared", "ready", "drafts"
-FOLDERS = (INPUT, ENCODE, PACK, WRITE, SHARED, READY, DRAFTS)
+FOLDERS = (INPUT, ENCODE, SIFT, PACK, WRITE, SHARED, READY, DRAFTS)
 # Written last into a folder, to say that all of it is there.
 RECEIPT = "receipt.json"
 _T = TypeVar("_T")

@@ -61,7 +61,9 @@ def test_every_token_comes_back_and_rows_keep_their_limits(tmp_path, strategy, s
     assert stats["rows"] == len(rows) >= stats["lower_bound_rows"]
     assert stats["fill"] == total / (len(rows) * seq_len)
     assert stats["documents"] == dict(read=62, packed=61, split=len(split), truncated=0, dropped=1)
+    del stats["tokens"]["in_split_documents"]
     assert stats["tokens"] == {
+        "shared": 0,
         "input": total,
         "packed": total,
         "truncated": 0,

@@ -58,7 +58,7 @@ def forecast(inputs, seq_lens, sizes=None, **keywords):
 def assert_equal(plan, stats):
     for key in ("seq_len", "rows", "fill", "documents", "drop_reasons"):
         assert plan[key] == stats[key], (key, plan["strategy"])
-    names = ("input", "packed", "truncated", "dropped")
+    names = ("input", "packed", "shared", "truncated", "dropped")
     assert plan["tokens"] == {name: stats["tokens"][name] for name in names}
 
 
@@ -124,7 +124,7 @@ def test_a_text_dataset_is_planned_without_its_tokens(tmp_path):
     assert others
     for shard in others:
         shard.unlink()
-    assert forecast(tmp_path / "out", [48], overflow="keep-start") == expected
+    assert forecast(tmp_path / "out", [48], overflow="keep-start")["plans"] == expected["plans"]
 
 
 def test_a_length_that_nothing_fits_gives_no_rows(tmp_path):
@@ -182,7 +182,22 @@ def test_a_sample_is_even_over_a_sorted_corpus(tmp_path, format, files):
     assert 500 < result["sample"]["documents"] < 2000
     assert result["sample"]["documents"] / 6000 == pytest.approx(result["sample"]["share"], rel=0.1)
     assert estimate["rows"] == pytest.approx(exact["rows"], rel=0.06)
+    margin = estimate["margins"]["rows"]
+    assert abs(estimate["rows"] - exact["rows"]) <= margin < exact["rows"] / 3
     assert estimate["documents"]["split"] == pytest.approx(exact["documents"]["split"], rel=0.15)
+
+
+def test_a_samples_range_holds_the_truth_about_19_times_in_20(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", random_texts(1500))
+    keywords = {"strategies": ["bfd"], "overflow": "keep-start"}
+    (exact,) = forecast(path, [64], **keywords)["plans"]
+    errors = []
+    for seed in range(20):
+        (plan,) = forecast(path, [64], sample_bytes=15_000, seed=seed, **keywords)["plans"]
+        error = plan["tokens"]["truncated"] - exact["tokens"]["truncated"]
+        errors.append(abs(error) / plan["margins"]["lost_tokens"])
+    # Neither too narrow nor too wide
+    assert sorted(errors)[-3] < 1 and max(errors) > 0.3
 
 
 def test_only_the_sample_is_read(tmp_path, monkeypatch):

@@ -5,17 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from packprep.errors import PackprepError
-from packprep.formats.columns import wider
+from packprep.formats.columns import Column, wider
 from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.inputs.chunks import Chunks
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options
 from packprep.pipeline.readers import READERS
+from packprep.pipeline.readers.dataset import LENGTHS_FORMAT
 from packprep.pipeline.runtime.tasks import Runtime, forget_kept, is_done
 from packprep.pipeline.runtime.work import ENCODE, names_in
-from packprep.pipeline.stages.encode.files import Chunk, Origin
+from packprep.pipeline.stages.encode.files import Chunk, Origin, PartOrigin
 from packprep.pipeline.stages.encode.recorder import RecordFault
-from packprep.pipeline.stages.encode.task import Encode, EncodeReceipt
+from packprep.pipeline.stages.encode.task import Encode, EncodeReceipt, working_columns
 from packprep.pipeline.tokenizing.engine import EngineMismatch
 
 
@@ -23,7 +24,8 @@ from packprep.pipeline.tokenizing.engine import EngineMismatch
 class Encoded:
     """The whole input, as one variant of the options fits it to rows."""
 
-    chunks: list[Chunk] = field(default_factory=list)
+    options: Options
+    columns: list[Column]
     origins: list[Origin] = field(default_factory=list)
     ledger: Ledger = field(default_factory=Ledger)
     dtypes: dict[str, str] = field(default_factory=dict)
@@ -33,19 +35,31 @@ class Encoded:
     records: Counter[int] = field(default_factory=Counter)
     lines: Counter[int] = field(default_factory=Counter)
 
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [origin.chunk for origin in self.origins]
+
+    def add_chunk(self, origin: Origin, records: list[int], ledger: Ledger) -> None:
+        """`records` are those of each of its parts."""
+        self.origins.append(replace(origin, chunk=replace(origin.chunk, first_doc=self.docs)))
+        self.docs += sum(records)
+        for part, count in zip(origin.parts, records, strict=True):
+            self.records[part.source] += count
+        self.ledger.update(ledger)
+
     def add(self, task: Encode, receipt: EncodeReceipt, variant: int) -> None:
-        own = receipt.recorded[variant]
-        self.chunks.append(replace(own.chunk, folder=task.name, first_doc=self.docs))
-        self.origins.append(origin := Origin(self.chunks[-1], paths=[], lines_before=[]))
-        for part, read in zip(task.parts, receipt.parts, strict=True):
-            origin.paths.append(part.source.path)
-            origin.lines_before.append(self.lines[part.source.number])
-            self.lines[part.source.number] += read.lines
-            self.records[part.source.number] += read.records
-            self.docs += read.records
+        own, parts = receipt.recorded[variant], []
+        for source, read in zip((part.source for part in task.parts), receipt.parts, strict=True):
+            number, given = source.number, source.given
+            before = self.lines[number]
+            parts.append(
+                PartOrigin(source=number, path=source.path, given=given, lines_before=before)
+            )
+            self.lines[number] += read.lines
+        origin = Origin(replace(own.chunk, folder=task.name), parts)
+        self.add_chunk(origin, [read.records for read in receipt.parts], own.ledger)
         self.dtypes |= {name: wider(t, self.dtypes.get(name)) for name, t in own.dtypes.items()}
         self.top_id = max(self.top_id, own.top_id)
-        self.ledger.update(own.ledger)
 
 
 def encode_all(
@@ -53,9 +67,15 @@ def encode_all(
 ) -> list[Encoded]:
     """One result for a build, or one for each of a forecast's variants."""
     observer, title = runtime.observer, "Measuring" if variants else "Tokenizing"
-    tasks = [Encode(parts, recipe, index == 0, variants) for index, parts in enumerate(chunks)]
+    find_copies = recipe.options.drop_duplicates or bool(
+        variants and can_count_copies(chunks, sampled)
+    )
+    tasks = [Encode(own, recipe, n == 0, variants, find_copies) for n, own in enumerate(chunks)]
     _reuse_finished(runtime, tasks)
-    results = [Encoded() for _ in variants or [recipe.options]]
+    results = [
+        Encoded(options=options, columns=working_columns(recipe, options))
+        for options in variants or [recipe.options]
+    ]
     try:
         with observer.stage(title, sum(task.weight for task in tasks), "bytes") as advance:
             receipts = runtime.map(tasks, advance)
@@ -84,6 +104,11 @@ def encode_all(
     finally:
         forget_kept()
     return results
+
+
+def can_count_copies(chunks: Chunks, sampled: bool) -> bool:
+    """Whether a forecast sees every document's tokens."""
+    return not sampled and all(p.span.format != LENGTHS_FORMAT for own in chunks for p in own)
 
 
 def _reuse_finished(runtime: Runtime, tasks: list[Encode]) -> None:

@@ -10,16 +10,21 @@ import msgspec
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, INPUT_IDS, Column, wider
+from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, IMAGE_IDS, INPUT_IDS, Column, wider
 from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.accounting.notices import BAD_RECORD
 from packprep.pipeline.documents.document import Documents
-from packprep.pipeline.documents.overflow import Fitted, aligned, fit
+from packprep.pipeline.documents.overflow import Fitted, fit
+from packprep.pipeline.documents.sharing import Sharing
 from packprep.pipeline.inputs.first_records import SKIP_HINT
 from packprep.pipeline.options import Options
 from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.stages.encode import files
 from packprep.pipeline.stages.encode.batches import Batch
+from packprep.pipeline.stages.encode.by_hash import write_by_hash
+from packprep.pipeline.stages.encode.images import ImageCopier, distinct_bytes
+from packprep.pipeline.stages.encode.items import share_within_documents
+from packprep.pipeline.stages.encode.tally import tally_records, tally_segments
 
 
 class RecordFault(PackprepError):
@@ -36,6 +41,14 @@ class Recorded:
     top_id: int
 
 
+@dataclass(frozen=True)
+class Hashes:
+    """Of a batch's documents, where they are needed. See identity.py."""
+
+    contents: np.ndarray | None
+    prompts: np.ndarray | None
+
+
 class Recorder(ExitStack):
     """Without a per-token column among `columns`, it keeps no tokens."""
 
@@ -43,34 +56,54 @@ class Recorder(ExitStack):
         super().__init__()
         self.options, self.columns, self.folder, self.suffix = options, columns, folder, suffix
         self.ledger = Ledger()
-        self.records = self.segments = self.tokens = self.top_id = 0
+        self.records = self.segments = self.tokens = self.marks = self.top_id = 0
         self.most_sequences = 1
         self.dtypes: dict[str, str] = {}
-        self.files = {
-            name: self._open(name) for name in (files.SEGMENTS, files.RECORDS, files.TEXTS)
-        }
+        names = [
+            files.SEGMENTS,
+            files.RECORDS,
+            files.TEXTS,
+            *[files.MARKS] * options.share_prefixes,
+        ]
+        self.files = {name: self._open(name) for name in names}
+        self.images: ImageCopier | None = None
+        self.contents: list[np.ndarray] = []
         self.token_files: dict[Column, IO[Any]] = {}
 
     def _open(self, name: str) -> IO[Any]:
-        return self.enter_context((self.folder / f"{name}-{self.suffix}").open("wb"))
+        return self.enter_context(self._path(name).open("wb"))
 
-    def record(self, batch: Batch, documents: Documents) -> None:
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}-{self.suffix}"
+
+    def record(
+        self, batch: Batch, documents: Documents, hashes: Hashes, sharing: Sharing | None
+    ) -> None:
         policy = self.options.overflow_for(documents.kind)
-        fitted = fit(documents, policy, self.options)
+        sharing = sharing if self.options.share_prefixes else None
+        fitted = fit(documents, policy, self.options, sharing)
         self._raise_first_fault(batch, documents, fitted, policy)
         for column in self.columns:
             values = documents.columns.get(column.name)
             if values is not None and (column.default is None or (values != column.default).any()):
                 self.dtypes[column.name] = wider(values.dtype.name, self.dtypes.get(column.name))
-        self._store_segments(documents, fitted)
+        self._store_segments(documents, fitted, sharing)
         self._store_tokens(documents)
-        self._store_records(batch, documents, fitted)
+        self._store_records(batch, documents, fitted, hashes)
 
-    def recorded(self) -> Recorded:
+    def finish(self) -> Recorded:
+        if self.contents:
+            write_by_hash(self._path(files.CONTENTS), np.concatenate(self.contents))
+        uses = self.images.uses() if self.images else np.empty(0, files.IMAGE_USE)
+        if len(uses):
+            write_by_hash(self._path(files.USES), uses)
         chunk = files.Chunk(
             folder="",
             suffix=self.suffix,
+            records=self.records,
             segments=self.segments,
+            marks=self.marks,
+            image_bytes=distinct_bytes(uses),
             most_sequences=self.most_sequences,
             token_columns={column.name: column.dtype for column in self.token_files},
         )
@@ -94,12 +127,16 @@ class Recorder(ExitStack):
             first = min(faults)
             raise RecordFault(batch.parts[first], batch.lines[first], faults[first])
 
-    def _store_segments(self, documents: Documents, fitted: Fitted) -> None:
+    def _store_segments(
+        self, documents: Documents, fitted: Fitted, sharing: Sharing | None
+    ) -> None:
         sequences, docs = fitted.sequences, documents.owners[fitted.sequences]
         segments = np.zeros(len(docs), files.segment_dtype(self.columns))
-        segments["start"] = self.tokens + documents.tokens.bounds[sequences] + fitted.offsets
+        segments["start"] = documents.tokens.bounds[sequences] + fitted.offsets
         segments["length"] = fitted.lengths
-        segments["sequence"] = sequences - documents.first_sequences[docs]
+        segments["first"] = np.diff(docs, prepend=-1) > 0
+        if not documents.apart:
+            segments["sequence"] = sequences - documents.first_sequences[docs]
         own = segments["columns"]
         for column in self.columns:
             if column.per == "segment":
@@ -107,15 +144,22 @@ class Recorder(ExitStack):
                 own[column.name] = (column.default or 0) if values is None else values[sequences]
         own[DOC_IDS.name] = self.records + documents.records[docs]
         own[DOC_OFFSETS.name] += fitted.offsets  # Beyond what an earlier build cut from the start
+        if sharing:
+            marks = share_within_documents(
+                segments, sharing, documents.apart, self.options, self.marks
+            )
+            self.files[files.MARKS].write(np.array(marks, files.MARK))
+            self.marks += len(marks)
+        elif self.options.share_prefixes:
+            segments["least"], segments["first_mark"] = fitted.lengths, self.marks
+        if IMAGE_IDS.name in documents.columns and IMAGE_IDS in self.columns:
+            self.images = self.images or ImageCopier(self._open(files.IMAGES))
+            self.images.copy(documents, segments)
+        segments["start"] += self.tokens
         self.files[files.SEGMENTS].write(segments.view(np.uint8))
         self.segments += len(segments)
-        self.most_sequences = int(documents.sequence_counts.max(initial=self.most_sequences))
-
-        units = aligned(fitted.lengths, self.options.align) // self.options.align
-        self.ledger.segment_lengths.add(fitted.lengths)
-        self.ledger.item_lengths.add(
-            np.add.reduceat(units, np.flatnonzero(segments["sequence"] == 0))
-        )
+        self.most_sequences = max(self.most_sequences, int(segments["sequence"].max(initial=0)) + 1)
+        tally_segments(self.ledger, segments, self.options.align)
 
     def _store_tokens(self, documents: Documents) -> None:
         ids = documents.tokens.ids
@@ -132,21 +176,29 @@ class Recorder(ExitStack):
             self.top_id = max(self.top_id, int(ids.max(initial=0)))
         self.tokens += len(ids)
 
-    def _store_records(self, batch: Batch, documents: Documents, fitted: Fitted) -> None:
+    def _store_records(
+        self, batch: Batch, documents: Documents, fitted: Fitted, hashes: Hashes
+    ) -> None:
         own, shape = documents.records, batch.source.shape
         records = np.zeros(len(batch.values), files.RECORD)
         records["part"], records["line"] = batch.parts, batch.lines
         records["length"][own] = documents.per_document(np.add, documents.tokens.lengths)
         records["kept"][own] = fitted.kept
-        pieces = np.bincount(documents.owners[fitted.sequences], minlength=len(own))
-        records["split"][own] = pieces > documents.sequence_counts
+        records["needed"][own] = fitted.needed_seq_len * fitted.usable
+        records["sequences"][own] = documents.sequence_counts
+        if hashes.prompts is not None:
+            records["prompt"][own] = hashes.prompts
+        if hashes.contents is not None:
+            contents = np.empty(len(own), files.CONTENT)
+            contents["hash"], contents["more"] = hashes.contents.T
+            contents["record"] = self.records + own
+            self.contents.append(contents[fitted.kept > 0])
         reasons = {int(own[doc]): why for doc, why in fitted.dropped.items()}
         reasons |= dict.fromkeys(documents.unusable, BAD_RECORD)
         texts = files.RecordTexts(len(records), documents.kind, None, reasons, documents.unusable)
         if history := documents.history:
-            texts.sources, codes = _coded(history.sources)
-            records["part"], records["line"] = codes, history.lines
-            records["length"] = history.lengths
+            texts.sources, texts.source_codes = _coded(history.sources)
+            records["line"], records["length"] = history.lines, history.lengths
             texts.ids, texts.details = history.ids, history.details
             reasons |= history.reasons
         elif shape and "id" in shape.columns:
@@ -155,16 +207,9 @@ class Recorder(ExitStack):
         self.files[files.RECORDS].write(records)
         self.files[files.TEXTS].write(msgspec.json.encode(texts) + b"\n")
         self.records += len(records)
-
-        ledger, lengths, kept = self.ledger, records["length"], records["kept"]
-        ledger.input_tokens += int(lengths.sum())
-        ledger.truncated_tokens += int((lengths - kept)[kept > 0].sum())
-        ledger.dropped_tokens += int(lengths[kept == 0].sum())
-        ledger.drop_reasons.update(reasons.values())
-        ledger.notes.update(documents.notes)
-        ledger.unread.update(documents.unread)
-        ledger.document_lengths.add(lengths[lengths > 0])
-        ledger.needed_lengths.add(fitted.needed_seq_len[fitted.usable])
+        tally_records(self.ledger, records, texts)
+        self.ledger.notes.update(documents.notes)
+        self.ledger.unread.update(documents.unread)
 
 
 def _coded(values: list[str]) -> tuple[list[str], list[int]]:

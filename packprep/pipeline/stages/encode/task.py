@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packprep.errors import FatalRecord
-from packprep.formats.columns import INPUT_IDS, Column
+from packprep.formats.columns import INPUT_IDS, SHARED_PREFIXES, Column
+from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.documents.identity import content_hashes, prompt_hashes
+from packprep.pipeline.documents.sharing import Sharing
 from packprep.pipeline.inputs.source import Part
 from packprep.pipeline.kinds import make_documents
 from packprep.pipeline.kinds.recipe import Recipe
@@ -14,12 +17,17 @@ from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.runtime.tasks import Task, keep
 from packprep.pipeline.runtime.work import ENCODE, SHARED
 from packprep.pipeline.stages.encode.batches import PartCounts, read_batches
-from packprep.pipeline.stages.encode.recorder import Recorded, Recorder, RecordFault
+from packprep.pipeline.stages.encode.recorder import Hashes, Recorded, Recorder, RecordFault
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.storage.paths import Location
 
 # Characters at the start of the input on which the engines must agree.
 _FIRST_CHECK = 1 << 15
+
+
+def working_columns(recipe: Recipe, options: Options) -> list[Column]:
+    """All that documents may have under these options."""
+    return [c for c in recipe.columns if c.feature != SHARED_PREFIXES or options.share_prefixes]
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class Encode(Task[EncodeReceipt]):
     first: bool
     # A forecast fits the documents to each of these in turn, and keeps no tokens.
     variants: tuple[Options, ...] = ()
+    # Whether to list the documents by their content
+    find_copies: bool = False
 
     @property
     def weight(self) -> int:
@@ -50,7 +60,7 @@ class Encode(Task[EncodeReceipt]):
         counts = [PartCounts() for _ in self.parts]
         with ExitStack() as stack:
             recorders = [
-                stack.enter_context(Recorder(options, self._columns(), out, number))
+                stack.enter_context(Recorder(options, self._columns(options), out, number))
                 for number, options in enumerate(self.variants or [self.recipe.options])
             ]
             for batch in read_batches(self.parts, counts):
@@ -60,13 +70,28 @@ class Encode(Task[EncodeReceipt]):
                     except FatalRecord as error:
                         at, cause = error.args
                         raise RecordFault(batch.parts[at], batch.lines[at], cause) from None
+                    hashes, sharing = self._hashes(documents), self._sharing(documents)
                     for recorder in recorders:
-                        recorder.record(batch, documents)
+                        recorder.record(batch, documents, hashes, sharing)
                 advance(batch.bytes)
-        return EncodeReceipt(counts, [recorder.recorded() for recorder in recorders])
+        return EncodeReceipt(counts, [recorder.finish() for recorder in recorders])
 
-    def _columns(self) -> list[Column]:
-        columns = [c for c in self.recipe.columns if c.per == "segment" or not self.variants]
+    def _hashes(self, documents: Documents) -> Hashes:
+        options = self.recipe.options
+        return Hashes(
+            content_hashes(documents, self.recipe.columns) if self.find_copies else None,
+            prompt_hashes(documents, options.seed) if options.validation else None,
+        )
+
+    def _sharing(self, documents: Documents) -> Sharing | None:
+        """Where every token is a target, none can be shared."""
+        wanted = any(options.share_prefixes for options in self.variants or [self.recipe.options])
+        kept = [column.name for column in self.recipe.kept if column.per == "token"]
+        return Sharing(documents, kept) if wanted and documents.mask is not None else None
+
+    def _columns(self, options: Options) -> list[Column]:
+        columns = working_columns(self.recipe, options)
+        columns = [column for column in columns if column.per == "segment" or not self.variants]
         # Ids that arrive as numbers may be of any size.
         small = self.recipe.tokenizer and self.recipe.tokenizer.vocab_size <= 1 << 16
         if small and all(part.source.needs_tokenizer for part in self.parts):

@@ -26,7 +26,9 @@ def pack_all(
     blocks: list[list[Pack]] = []
     seed = options.seed
     for block in _blocks([chunk for chunk in chunks if chunk.segments], options, runtime):
-        groups = -(-sum(chunk.segments for chunk in block) // runtime.sizes.group_segments)
+        # Eight marks take the memory of a segment.
+        load = max(sum(chunk.segments for chunk in block), sum(c.marks for c in block) // 8)
+        groups = -(-load // runtime.sizes.group_segments)
         blocks.append([])
         for group in range(groups):
             blocks[-1].append(Pack(block, group, groups, seed, options, columns))
@@ -65,7 +67,7 @@ def row_ledger(packed: Packed) -> RowLedger:
 
 def fewest_rows(packed: Packed, ledger: Ledger, options: Options) -> int:
     """A number of rows that no packing of these items can beat."""
-    if len(packed) == 1:
+    if len(packed) == 1 and packed[0][1].lower_bound:
         return packed[0][1].lower_bound
     # The groups' bounds do not add up to a proof: packing across groups could beat their sum.
     from packprep.binpack.bounds import lower_bound

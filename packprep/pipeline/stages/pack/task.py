@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, Column
+from packprep.formats.columns import DOC_IDS, PREFIX_LENGTHS, Column
 from packprep.formats.segments import ranges, starts_of
 from packprep.pipeline.accounting.ledger import RowLedger
 from packprep.pipeline.documents.overflow import aligned
@@ -15,13 +15,22 @@ from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.runtime.tasks import Task
 from packprep.pipeline.runtime.work import PACK
-from packprep.pipeline.stages.encode.files import SEGMENTS, Chunk, read_array, segment_dtype
+from packprep.pipeline.stages.encode.files import (
+    MARK,
+    MARKS,
+    SEGMENTS,
+    Chunk,
+    read_array,
+    segment_dtype,
+    take_segments,
+)
 from packprep.storage.paths import Location, Url
 
 # The task's files. Row r is the segments `ROW_OFFSETS[r]:ROW_OFFSETS[r + 1]` of PLACED.
 PLACED, ROW_OFFSETS = "placed", "row_offsets"
-# Documents that the packer cut, sorted.
-CUT = "cut"
+# A PLACE for each segment, in order of document
+PLACES = "places"
+PLACE = np.dtype([("doc", "i8"), ("row", "i8")])
 # The segments of rows that were handed on, to be packed again with those of other groups.
 LEFTOVER = "leftover"
 # For `Scatter`: each chunk's segments in the order of their rows.
@@ -38,9 +47,8 @@ class PackReceipt:
     ledger: RowLedger
     lower_bound: int
     first_rows: list[list[int]]
-    # Entries of LEFTOVER and of CUT, and each chunk's range in BY_CHUNK
+    # Entries of LEFTOVER, and each chunk's range in PLACES and BY_CHUNK
     handed_on: int
-    cut: int
     by_chunk: list[int]
 
 
@@ -65,59 +73,45 @@ class Pack(Task[PackReceipt]):
         return 0 if self.leftovers else high - low
 
     def run(self, work: Location, out: Path, advance: Advance) -> PackReceipt:
-        placed, offsets, cut, lower_bound = self._pack(self._read_share(work))
-        placed, sizes, leftover = self._hand_on(placed, np.diff(offsets))
+        # Numba is slow to import, and most workers never pack.
+        from packprep.pipeline.stages.pack.placing import place, place_shared
+
+        segments, marks = self._read_share(work)
+        if self.options.share_prefixes and len(segments) and not self.leftovers:
+            packed = place_shared(segments, marks, self.options, self.seed)
+        else:
+            packed = place(segments, self.options, self.seed)
+        del segments
+        placed, sizes, leftover = self._hand_on(packed.segments, np.diff(packed.offsets))
         offsets = np.append(starts_of(sizes), len(placed))
-        by_chunk = self._scatter(placed, out) if isinstance(work, Url) else []
-        arrays = {LEFTOVER: leftover, CUT: cut, PLACED: placed, ROW_OFFSETS: offsets}
+        by_chunk = np.r_[0, np.cumsum(np.bincount(placed["chunk"], minlength=len(self.block)))]
+        if isinstance(work, Url):
+            self._scatter(placed, by_chunk, out)
+        places = _places(placed, sizes)
+        arrays = {LEFTOVER: leftover, PLACES: places, PLACED: placed, ROW_OFFSETS: offsets}
         for name, array in arrays.items():
             (out / name).write_bytes(array.view(np.uint8).data)
 
-        lengths, align = placed["length"], self.options.align
-        ledger = RowLedger(rows=len(sizes), alignment_padding=int((-lengths % align).sum()))
-        ledger.items_per_row.add(np.add.reduceat(placed["sequence"] == 0, offsets[:-1], dtype=int))
-        ledger.segments_per_row.add(sizes)
         shown = pairwise(offsets[: _SHOWN_ROWS + 1])
         return PackReceipt(
-            ledger=ledger,
-            lower_bound=lower_bound,
-            first_rows=[lengths[a:b][:_SHOWN_SEGMENTS].tolist() for a, b in shown],
+            ledger=self._ledger(placed, offsets),
+            lower_bound=packed.lower_bound,
+            first_rows=[placed["length"][a:b][:_SHOWN_SEGMENTS].tolist() for a, b in shown],
             handed_on=len(leftover),
-            cut=len(cut),
-            by_chunk=by_chunk,
+            by_chunk=by_chunk.tolist(),
         )
 
-    def _pack(self, segments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-        """The segments in rows, where each row starts, the documents cut, and the lower bound."""
-        # Numba is slow to import, and most workers never pack.
-        from packprep.binpack.pack import pack
-        from packprep.binpack.shuffle import permutation
-
-        options, align = self.options, self.options.align
-        firsts = np.flatnonzero(segments["sequence"] == 0)
-        lengths = np.add.reduceat(aligned(segments["length"], align), firsts) // align
-        capacity = options.seq_len // align
-        packing = pack(lengths, capacity, options.strategy, options.max_docs_per_row, self.seed)
-        counts, entries = np.diff(packing.row_offsets), np.arange(len(packing.order))
-        if options.strategy == "concat":  # The strategies that sort have shuffled their rows.
-            rows = permutation(packing.num_rows, self.seed)
-            counts, entries = counts[rows], ranges(packing.row_offsets[rows], counts[rows])
-        items, offsets = packing.order[entries], np.append(0, np.cumsum(counts))
-        if len(firsts) == len(segments):  # Every item is one segment.
-            placed = _take(segments, items)
-        else:
-            sizes = np.diff(firsts, append=len(segments))[items]
-            placed = _take(segments, ranges(firsts[items], sizes))
-            offsets = np.append(0, np.cumsum(sizes))[offsets]
-
-        cut = np.empty(0, OFFSET)
-        if len(items) > len(firsts):  # Only text is cut, and its items are single segments.
-            skipped, room = packing.starts[entries] * align, packing.sizes[entries] * align
-            placed["start"] += skipped
-            placed["columns"][DOC_OFFSETS.name] += skipped
-            placed["length"] = np.minimum(placed["length"] - skipped, room)
-            cut = np.unique(placed["columns"][DOC_IDS.name][skipped > 0])
-        return placed, offsets, cut, int(packing.lower_bound)
+    def _ledger(self, placed: np.ndarray, offsets: np.ndarray) -> RowLedger:
+        lengths, firsts = placed["length"], offsets[:-1]
+        padding = int((-lengths % self.options.align).sum())
+        ledger = RowLedger(rows=len(firsts), alignment_padding=padding)
+        ledger.documents_per_row.add(np.add.reduceat(placed["first"], firsts, dtype=int))
+        ledger.segments_per_row.add(np.diff(offsets))
+        if self.options.share_prefixes:
+            prefixes = placed["columns"][PREFIX_LENGTHS.name]
+            ledger.shared_tokens = int(prefixes.sum(dtype=np.int64))
+            ledger.most_keys = int(np.add.reduceat(lengths + prefixes, firsts).max(initial=0))
+        return ledger
 
     def _hand_on(self, placed: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
         """Takes out the emptiest rows, which hold nearly all that packing in groups would cost."""
@@ -130,12 +124,13 @@ class Pack(Task[PackReceipt]):
         chosen = np.zeros(len(sizes), bool)
         chosen[emptiest[: max(1, int(np.searchsorted(np.cumsum(sizes[emptiest]), quota)))]] = True
         moving = np.repeat(chosen, sizes)
-        return _take(placed, np.flatnonzero(~moving)), sizes[~chosen], placed[moving]
+        return take_segments(placed, np.flatnonzero(~moving)), sizes[~chosen], placed[moving]
 
-    def _read_share(self, work: Location) -> np.ndarray:
-        dtype = segment_dtype(self.columns)
+    def _read_share(self, work: Location) -> tuple[np.ndarray, np.ndarray]:
+        """The segments, and their marks."""
+        dtype, no_marks = segment_dtype(self.columns), np.empty(0, MARK)
 
-        def read(place: tuple[int, int, int]) -> np.ndarray:
+        def read(place: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
             index, start, stop = place
             chunk = self.block[index]
             # An item belongs to the range that holds its last segment.
@@ -145,17 +140,26 @@ class Pack(Task[PackReceipt]):
                 at - low - (int(own["sequence"][at - low]) if at < chunk.segments else 0)
                 for at in (start, stop)
             )
-            own = _take(own, np.arange(start, stop))
+            own = take_segments(own, np.arange(start, stop))
             own["columns"][DOC_IDS.name] += chunk.first_doc
             own["chunk"] = index
-            return own
+            if not (chunk.marks and len(own) and own["marks"].any()):
+                return own, no_marks
+            low, high = own["first_mark"][0], own["first_mark"][-1] + own["marks"][-1]
+            marks = read_array(work / chunk.file(MARKS), MARK, low, high)
+            return own, marks[ranges(own["first_mark"] - low, own["marks"])]
 
         if self.leftovers:
-            pieces = [read_array(work / name / LEFTOVER, dtype, 0, n) for name, n in self.leftovers]
+            files = ((work / name / LEFTOVER, count) for name, count in self.leftovers)
+            pieces = [(read_array(file, dtype, 0, count), no_marks) for file, count in files]
         else:
             with ThreadPoolExecutor(16 if isinstance(work, Url) else 1) as threads:
                 pieces = list(threads.map(read, (r for r in self._ranges() if r[1] < r[2])))
-        return np.frombuffer(b"".join(piece.view(np.uint8).data for piece in pieces), dtype)
+        joined = bytearray().join(own.view(np.uint8).data for own, _ in pieces)
+        segments = np.frombuffer(joined, dtype)
+        if self.options.share_prefixes:
+            segments["first_mark"] = starts_of(segments["marks"])
+        return segments, np.concatenate([no_marks, *(marks for _, marks in pieces)])
 
     def _ranges(self) -> list[tuple[int, int, int]]:
         """Which segments are this group's: (chunk, start, stop)."""
@@ -172,21 +176,24 @@ class Pack(Task[PackReceipt]):
             for stripe in range(_STRIPES)
         ]
 
-    def _scatter(self, placed: np.ndarray, out: Path) -> list[int]:
-        """Points `placed` at the files that scatter will write. Returns each chunk's range."""
+    def _scatter(self, placed: np.ndarray, edges: np.ndarray, out: Path) -> None:
+        """Points `placed` at the files that scatter will write."""
         order = np.argsort(placed["chunk"], kind="stable")
         runs = np.empty(len(placed), RUN)
         runs["start"], runs["length"] = placed["start"][order], placed["length"][order]
         (out / BY_CHUNK).write_bytes(runs.data)
-        counts = np.bincount(placed["chunk"], minlength=len(self.block))
-        edges, before = np.r_[0, np.cumsum(counts)], np.r_[0, np.cumsum(runs["length"])]
-        placed["start"][order] = before[:-1] - np.repeat(before[edges[:-1]], counts)
-        return list(edges.tolist())
+        before = np.r_[0, np.cumsum(runs["length"])]
+        placed["start"][order] = before[:-1] - np.repeat(before[edges[:-1]], np.diff(edges))
 
 
-def _take(segments: np.ndarray, indexes: np.ndarray) -> np.ndarray:
-    # As opaque bytes, since numpy copies records field by field.
-    return segments.view(f"V{segments.itemsize}").take(indexes).view(segments.dtype)
+def _places(placed: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    docs, places = (
+        np.ascontiguousarray(placed["columns"][DOC_IDS.name]),
+        np.empty(len(placed), PLACE),
+    )
+    order = docs.argsort()
+    places["doc"], places["row"] = docs[order], np.arange(len(sizes)).repeat(sizes)[order]
+    return places
 
 
 def share(total: int, index: int, shares: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """Write: gather each shard's tokens, and write the tables. Working files go once they are used."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -9,14 +9,17 @@ import numpy as np
 from packprep.formats.columns import Column
 from packprep.formats.manifest import DOCUMENTS, ROW_COUNTS, ShardInfo
 from packprep.formats.row_counts import ROW_DTYPE, write_row_counts
+from packprep.formats.statistics import ImageCounts
+from packprep.pipeline.accounting.ledger import FateLedger
 from packprep.pipeline.runtime.tasks import Runtime
-from packprep.pipeline.runtime.work import draft_folder, remove_files, write_shared
+from packprep.pipeline.runtime.work import SHARED, draft_folder, remove_files, write_shared
 from packprep.pipeline.stages.encode import Encoded
-from packprep.pipeline.stages.encode.files import SEGMENTS, Chunk
+from packprep.pipeline.stages.encode.files import IMAGES, SEGMENTS, Chunk
 from packprep.pipeline.stages.pack import Packed
 from packprep.pipeline.stages.pack.task import BY_CHUNK, PLACED, share
+from packprep.pipeline.stages.write.images import image_tasks
 from packprep.pipeline.stages.write.shards import COUNTS, Scatter, WriteShard
-from packprep.pipeline.stages.write.table import WriteTable
+from packprep.pipeline.stages.write.table import Listed, WriteTable
 from packprep.storage.checksum import FileInfo, describe_file
 from packprep.storage.paths import Url, move
 
@@ -27,13 +30,17 @@ class Written:
     files: list[FileInfo]
     # By its name in the dataset, where each lies among the working files.
     places: dict[str, str]
-    fates: Counter[str]
+    inputs: dict[str, FateLedger]
+    images: ImageCounts | None
 
 
-def write_all(runtime: Runtime, encoded: Encoded, packed: Packed, columns: list[Column]) -> Written:
+def write_all(
+    runtime: Runtime, encoded: Encoded, packed: Packed, columns: list[Column], last: bool = True
+) -> Written:
+    """Two datasets may be written from the same tokens. Only the `last` uses them up."""
     remove_files(runtime.work, (chunk.file(SEGMENTS) for chunk in encoded.chunks))
     remote = isinstance(runtime.work, Url)
-    blocks = _scatter(runtime, packed) if remote else [task.block for task, _ in packed]
+    blocks = _scatter(runtime, packed, last) if remote else [task.block for task, _ in packed]
     writes: list[WriteShard] = []
     # Each working file, by the last shard that reads it
     last_reader: dict[str, int] = {}
@@ -44,35 +51,74 @@ def write_all(runtime: Runtime, encoded: Encoded, packed: Packed, columns: list[
             own = share(rows, index, count)
             writes.append(WriteShard(shared, pack.name, own, len(writes), pack.columns, columns))
         read = [file for chunk in chunks for file in chunk.token_files().values()]
+        read *= last or remote
         read += [f"{pack.name}/{PLACED}", f"{pack.name}/{BY_CHUNK}"]
         last_reader |= dict.fromkeys(read if count else (), len(writes) - 1)
     used_up: dict[int, list[str]] = {}
     for name, index in last_reader.items():
         used_up.setdefault(index, []).append(name)
 
-    table, shards = table_task(runtime, encoded, packed), []
+    table, images = table_task(runtime, encoded, packed), image_tasks(runtime, encoded.chunks)
+    shards, image_tokens = [], 0
     with runtime.observer.stage("Writing", sum(task.weight for task in writes), "rows") as advance:
         # The table is one long task, so it starts first and is waited for last.
         tables = runtime.map([table], advance)
-        for index, shard in enumerate(runtime.map(writes, advance)):
+        packs = list(runtime.map(images, advance))
+        remove_files(
+            runtime.work, (c.file(IMAGES) for c in encoded.chunks if last and c.image_bytes)
+        )
+        for index, written in enumerate(runtime.map(writes, advance)):
             remove_files(runtime.work, used_up.get(index, ()))
-            shards.append(shard)
+            shards.append(written.shard)
+            image_tokens += written.image_tokens
         tabulated = next(tables)
+
+    counts = f"{SHARED}/{table.chunks}.npy"
+    files = [tabulated.file, _write_row_counts(runtime, writes, counts)]
     places = {s.name: f"{task.name}/{s.name}" for task, s in zip(writes, shards, strict=True)}
+    places |= {DOCUMENTS: f"{table.name}/{DOCUMENTS}", ROW_COUNTS: counts}
+    for task, own in zip(images, packs, strict=True):
+        files += own.files
+        places |= {file.name: f"{task.name}/{file.name}" for file in own.files}
+    totals = ImageCounts(
+        files=sum(own.images for own in packs),
+        bytes=sum(own.files[0].bytes for own in packs),
+        uses=sum(own.uses for own in packs),
+        tokens=image_tokens,
+    )
     return Written(
         shards=shards,
-        files=[tabulated.file, _write_row_counts(runtime, writes)],
-        places=places | {DOCUMENTS: f"{table.name}/{DOCUMENTS}", ROW_COUNTS: ROW_COUNTS},
-        fates=tabulated.fates,
+        files=files,
+        places=places,
+        inputs=tabulated.inputs,
+        images=totals if packs else None,
     )
 
 
+def count_fates(runtime: Runtime, encoded: Encoded, packed: Packed) -> dict[str, FateLedger]:
+    """What the table would say, by input."""
+    inputs: dict[str, FateLedger] = defaultdict(FateLedger)
+    for _ in table_task(runtime, encoded, packed).rows(runtime.work, inputs):
+        pass
+    return inputs
+
+
 def table_task(runtime: Runtime, encoded: Encoded, packed: Packed) -> WriteTable:
-    cuts = tuple((task.name, receipt.cut) for task, receipt in packed if receipt.cut)
-    return WriteTable(origins=write_shared(runtime.work, encoded.origins), cuts=cuts)
+    places, first_row = defaultdict(list), 0
+    for task, receipt in packed:
+        for chunk, start, stop in zip(
+            task.block, receipt.by_chunk, receipt.by_chunk[1:], strict=False
+        ):
+            if start < stop:
+                places[chunk.file(SEGMENTS), chunk.first_doc].append(
+                    (task.name, start, stop, first_row)
+                )
+        first_row += receipt.ledger.rows
+    listed = [Listed(o, places[o.chunk.file(SEGMENTS), o.chunk.first_doc]) for o in encoded.origins]
+    return WriteTable(chunks=write_shared(runtime.work, listed))
 
 
-def _scatter(runtime: Runtime, packed: Packed) -> list[tuple[Chunk, ...]]:
+def _scatter(runtime: Runtime, packed: Packed, last: bool) -> list[tuple[Chunk, ...]]:
     """For each pack task, its block's chunks as they were rewritten for it."""
     tasks: list[Scatter] = []
     blocks = []
@@ -86,15 +132,15 @@ def _scatter(runtime: Runtime, packed: Packed) -> list[tuple[Chunk, ...]]:
         tasks += own
     with runtime.observer.stage("Shuffling", len(tasks), "chunks") as advance:
         for task, _ in zip(tasks, runtime.map(tasks, advance), strict=True):
-            remove_files(runtime.work, task.chunk.token_files().values())
+            remove_files(runtime.work, task.chunk.token_files().values() if last else ())
     return blocks
 
 
-def _write_row_counts(runtime: Runtime, writes: list[WriteShard]) -> FileInfo:
+def _write_row_counts(runtime: Runtime, writes: list[WriteShard], place: str) -> FileInfo:
     files = (runtime.work / task.name / COUNTS for task in writes)
     parts = (np.frombuffer(file.read_bytes(), ROW_DTYPE) for file in files)
     with draft_folder(runtime.work) as draft:
         write_row_counts(draft / ROW_COUNTS, parts, sum(task.weight for task in writes))
         info = describe_file(draft / ROW_COUNTS)
-        move(draft / ROW_COUNTS, runtime.work / ROW_COUNTS)
+        move(draft / ROW_COUNTS, runtime.work / place)
     return info

@@ -4,7 +4,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from packprep.formats.columns import Column
+import numpy as np
+
+from packprep.formats.columns import IMAGE_IDS, Column
 from packprep.formats.manifest import ShardInfo, shard_name
 from packprep.formats.segments import Segments
 from packprep.pipeline.progress.observer import Advance
@@ -48,8 +50,14 @@ class Scatter(Task[None]):
 
 
 @dataclass(frozen=True)
-class WriteShard(Task[ShardInfo]):
-    stage, receipt = WRITE, ShardInfo
+class ShardReceipt:
+    shard: ShardInfo
+    image_tokens: int
+
+
+@dataclass(frozen=True)
+class WriteShard(Task[ShardReceipt]):
+    stage, receipt = WRITE, ShardReceipt
 
     # A shared list of the block's Chunks
     chunks: str
@@ -64,7 +72,7 @@ class WriteShard(Task[ShardInfo]):
     def weight(self) -> int:
         return self.rows[1] - self.rows[0]
 
-    def run(self, work: Location, out: Path, advance: Advance) -> ShardInfo:
+    def run(self, work: Location, out: Path, advance: Advance) -> ShardReceipt:
         # pyarrow would slow every worker's start.
         from packprep.formats.shard import count_rows, write_shard
 
@@ -86,4 +94,5 @@ class WriteShard(Task[ShardInfo]):
         (out / COUNTS).write_bytes(counts.data)
         totals: dict[str, Any] = {"rows": len(counts)}
         totals |= {name: int(counts[name].sum()) for name in ("segments", "tokens", "targets")}
-        return ShardInfo(**asdict(describe_file(path)), **totals)
+        image_tokens = int(np.count_nonzero(segments.per_token.get(IMAGE_IDS.name, ())))
+        return ShardReceipt(ShardInfo(**asdict(describe_file(path)), **totals), image_tokens)

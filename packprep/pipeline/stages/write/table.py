@@ -1,20 +1,20 @@
 """The task that writes documents.parquet: the table that says what became of every record."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
 import numpy as np
 
 from packprep.formats.manifest import DOCUMENTS
+from packprep.pipeline.accounting.ledger import FateLedger
 from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.runtime.tasks import Task
 from packprep.pipeline.runtime.work import WRITE, read_shared
 from packprep.pipeline.stages.encode import files
-from packprep.pipeline.stages.pack.task import CUT, OFFSET
+from packprep.pipeline.stages.pack.task import PLACE, PLACES
 from packprep.storage.checksum import FileInfo, describe_file
 from packprep.storage.paths import Location
 
@@ -23,19 +23,27 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Listed:
+    """A chunk, and where the places of its segments are."""
+
+    origin: files.Origin
+    # (pack task, start, stop, the task's first row)
+    places: list[tuple[str, int, int, int]]
+
+
+@dataclass(frozen=True)
 class TableReceipt:
     file: FileInfo
-    fates: Counter[str]
+    # By the input as it was typed
+    inputs: dict[str, FateLedger]
 
 
 @dataclass(frozen=True, kw_only=True)
 class WriteTable(Task[TableReceipt]):
     stage, receipt = WRITE, TableReceipt
 
-    # A shared list of Origins.
-    origins: str
-    # Each pack task that cut documents, and how many.
-    cuts: tuple[tuple[str, int], ...]
+    # A shared list of Listed
+    chunks: str
 
     @property
     def weight(self) -> int:
@@ -44,64 +52,99 @@ class WriteTable(Task[TableReceipt]):
     def run(self, work: Location, out: Path, advance: Advance) -> TableReceipt:
         from packprep.formats.documents import write_documents
 
-        fates: Counter[str] = Counter()
-        write_documents(out / DOCUMENTS, self.rows(work, fates))
-        return TableReceipt(describe_file(out / DOCUMENTS), fates)
+        inputs: dict[str, FateLedger] = defaultdict(FateLedger)
+        write_documents(out / DOCUMENTS, self.rows(work, inputs))
+        return TableReceipt(describe_file(out / DOCUMENTS), inputs)
 
-    def rows(self, work: Location, tally: Counter[str]) -> Iterator["DocumentRows"]:
-        from packprep.formats.documents import FATES, DocumentRows
-
-        cuts = [_SortedIds(work / name / CUT, count) for name, count in self.cuts]
-        first = 0
-        for origin, records, texts in self._batches(work):
-            split, kept = records["split"].copy(), records["kept"]
-            for cut in cuts:
-                split[cut.take_below(first + len(records)) - first] = True
-            tests = {"dropped": kept == 0, "truncated": kept < records["length"], "split": split}
-            fates = np.select(list(tests.values()), list(map(FATES.index, tests)), 0)
-            tally.update(dict(zip(FATES, np.bincount(fates, minlength=4).tolist(), strict=True)))
-            used, codes = np.unique(records["part"], return_inverse=True)
-            before = [0 if texts.sources else origin.lines_before[part] for part in used]
-            yield DocumentRows(
-                first_doc=first,
-                sources=[(texts.sources or origin.paths)[part] for part in used],
-                source_codes=codes,
-                lines=records["line"] + np.array(before, np.int64)[codes],
-                ids=texts.ids,
-                kind=texts.kind,
-                lengths=records["length"],
-                packed=kept,
-                fates=fates,
-                reasons=texts.reasons,
-                details=texts.details,
-            )
-            first += len(records)
-
-    def _batches(
-        self, work: Location
-    ) -> Iterator[tuple[files.Origin, np.ndarray, files.RecordTexts]]:
-        for origin in read_shared(work, self.origins, list[files.Origin]):
-            with (
-                (work / origin.chunk.file(files.TEXTS)).open("rb") as lines,
-                (work / origin.chunk.file(files.RECORDS)).open("rb") as file,
-            ):
-                for line in lines:
-                    texts = msgspec.json.decode(line, type=files.RecordTexts)
-                    data = file.read(texts.records * files.RECORD.itemsize)
-                    yield origin, np.frombuffer(data, files.RECORD), texts
+    def rows(self, work: Location, inputs: dict[str, FateLedger]) -> Iterator["DocumentRows"]:
+        """Counts them into `inputs`, a defaultdict."""
+        for listed in read_shared(work, self.chunks, list[Listed]):
+            origin, first = listed.origin, listed.origin.chunk.first_doc
+            segments, rows, bounds = _read_places(work, listed)
+            for records, texts in files.read_records(work, origin.chunk):
+                start, stop = (
+                    first - origin.chunk.first_doc,
+                    first - origin.chunk.first_doc + len(records),
+                )
+                fates = _fates(records, segments[start:stop])
+                _count(inputs, origin, records, fates)
+                own = bounds[start : stop + 1]
+                yield _describe(
+                    origin, records, texts, fates, first, rows[own[0] : own[-1]], own - own[0]
+                )
+                first += len(records)
 
 
-class _SortedIds:
-    """A file of ascending ids, read a little at a time."""
+def _read_places(work: Location, listed: Listed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """How many segments each record has; their rows, each once; and where each record's start."""
+    docs, rows = [np.arange(0)], [np.arange(0)]
+    for task, start, stop, first_row in listed.places:
+        places = files.read_array(work / task / PLACES, PLACE, start, stop)
+        docs.append(places["doc"] - listed.origin.chunk.first_doc)
+        rows.append(places["row"] + first_row)
+    doc, row, records = np.concatenate(docs), np.concatenate(rows), listed.origin.chunk.records
+    order = np.lexsort((row, doc)) if (np.diff(doc) < 1).any() else slice(None)
+    doc, row = doc[order], row[order]
+    new = (np.diff(doc, prepend=-1) != 0) | (np.diff(row, prepend=-1) != 0)
+    bounds = np.append(0, np.cumsum(np.bincount(doc[new], minlength=records)))
+    return np.bincount(doc, minlength=records), row[new], bounds
 
-    def __init__(self, file: Location, count: int) -> None:
-        self._file, self._count, self._read = file, count, 0
-        self._held = np.empty(0, OFFSET)
 
-    def take_below(self, limit: int) -> np.ndarray:
-        while self._read < self._count and not (len(self._held) and self._held[-1] >= limit):
-            start, self._read = self._read, min(self._read + 8192, self._count)
-            more = files.read_array(self._file, OFFSET, start, self._read)
-            self._held = np.concatenate([self._held, more])
-        taken, self._held = np.split(self._held, [np.searchsorted(self._held, limit)])
-        return taken
+def _fates(records: np.ndarray, segments: np.ndarray) -> np.ndarray:
+    from packprep.formats.documents import FATES
+
+    kept, split = records["kept"], segments > records["sequences"]
+    tests = {"dropped": kept == 0, "truncated": kept < records["length"], "split": split}
+    return np.select(list(tests.values()), list(map(FATES.index, tests)), 0)
+
+
+def _count(
+    inputs: dict[str, FateLedger], origin: files.Origin, records: np.ndarray, fates: np.ndarray
+) -> None:
+    from packprep.formats.documents import FATES
+
+    # Parts follow each other, and so do those of one input.
+    starts = np.flatnonzero(np.diff(records["part"], prepend=-1))
+    names = [origin.parts[part].given for part in records["part"][starts].tolist()]
+    changes = [n for n, name in enumerate(names) if not n or name != names[n - 1]]
+    edges = [*starts[changes].tolist(), len(records)]
+    for change, start, stop in zip(changes, edges, edges[1:], strict=False):
+        ledger, own, kept = inputs[names[change]], fates[start:stop], records["kept"][start:stop]
+        ledger.fates.update(dict(zip(FATES, np.bincount(own, minlength=4).tolist(), strict=True)))
+        ledger.input_tokens += int(records["length"][start:stop].sum())
+        ledger.kept_tokens += int(kept.sum())
+        ledger.split_tokens += int(kept[own == FATES.index("split")].sum())
+
+
+def _describe(
+    origin: files.Origin,
+    records: np.ndarray,
+    texts: files.RecordTexts,
+    fates: np.ndarray,
+    first_doc: int,
+    rows: np.ndarray,
+    row_bounds: np.ndarray,
+) -> "DocumentRows":
+    from packprep.formats.documents import DocumentRows
+
+    used, codes = np.unique(texts.source_codes or records["part"], return_inverse=True)
+    if texts.sources:
+        sources, before = [texts.sources[n] for n in used], [0] * len(used)
+    else:
+        sources = [origin.parts[n].path for n in used]
+        before = [origin.parts[n].lines_before for n in used]
+    return DocumentRows(
+        first_doc=first_doc,
+        sources=sources,
+        source_codes=codes,
+        lines=records["line"] + np.array(before, np.int64)[codes],
+        ids=texts.ids,
+        kind=texts.kind,
+        lengths=records["length"],
+        packed=records["kept"],
+        fates=fates,
+        reasons=texts.reasons,
+        details=texts.details,
+        rows=rows,
+        row_bounds=row_bounds,
+    )
