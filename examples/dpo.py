@@ -37,9 +37,11 @@ def main():
     parser.add_argument("--rate", type=float, default=1e-6, help="the learning rate")
     args = parser.parse_args()
 
-    dataset = packprep.PackedArrowDataset(args.dataset)
+    dataset = packprep.PackedArrowDataset(args.dataset, shared_prefixes=True)
     if not dataset.pairs:
         parser.error(f"{args.dataset} holds no pairs. Build it with --kind preference.")
+    if dataset[0].loss_weights is not None:
+        parser.error(f"{args.dataset} has weights, which this loss would ignore.")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     policy = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
     packprep.prepare(policy).to(device)

@@ -25,8 +25,7 @@ class Block(nn.Module):
 
     def forward(self, x, batch):
         q, k, v = self.qkv(x).unflatten(1, (3, self.heads, -1)).unbind(1)
-        attended = packprep.varlen_attention(q, k, v, batch.cu_seqlens, batch.max_seqlen)
-        x = x + self.out(attended.flatten(1))
+        x = x + self.out(batch.attention(q, k, v).flatten(1))
         return x + self.mlp(x)
 
 
@@ -44,7 +43,10 @@ class Model(nn.Module):
         for block in self.blocks:
             x = block(x, batch)
         # A segment's first label is -100, so this shift never crosses a boundary.
-        return functional.cross_entropy(self.head(x[:-1]), batch.labels[1:], reduction="sum")
+        losses = functional.cross_entropy(self.head(x[:-1]), batch.labels[1:], reduction="none")
+        return (
+            losses.sum() if batch.loss_weights is None else (losses * batch.loss_weights[1:]).sum()
+        )
 
 
 def main():
@@ -56,9 +58,11 @@ def main():
 
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    dataset = packprep.PackedArrowDataset(args.dataset)
+    dataset = packprep.PackedArrowDataset(args.dataset, shared_prefixes=True)
     if dataset.vocab_size is None:
         parser.error(f"{args.dataset} has no vocabulary. Build it with --tokenizer.")
+    if dataset[0].pixels is not None:
+        parser.error(f"{args.dataset} has images, which this model cannot see. Use images.py.")
     loader = torch.utils.data.DataLoader(
         dataset, args.rows, shuffle=True, collate_fn=packprep.collate
     )

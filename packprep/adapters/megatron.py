@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from packprep.errors import UsageError
 from packprep.parallel.layouts import padded_bounds
-from packprep.tensors import IGNORE, BatchTensors, PartTensors, shifted_labels
+from packprep.tensors import IGNORE, BatchTensors, PartTensors, refuse_features, shifted_labels
 
 
 def megatron_batch(batch: BatchTensors) -> dict[str, Any]:
@@ -29,6 +29,7 @@ def _megatron(
     ids: Tensor, labels: Tensor, positions: Tensor, batch: BatchTensors
 ) -> dict[str, Any]:
     """The offsets are the whole batch's, on every rank."""
+    refuse_features(batch, "Megatron")
     bounds = batch.cu_seqlens.unique_consecutive()
     padded = padded_bounds(bounds, batch.align).unique_consecutive()
     # Filler counts as a real sequence without targets: kernels dislike sequences of no tokens.

@@ -15,7 +15,8 @@ from packprep.adapters.transformers_llama4 import (
 )
 from packprep.adapters.transformers_mask import UnbuiltPackprepMask, own_attention, request_mask
 from packprep.adapters.transformers_part import KEYWORD
-from packprep.attention.varlen import varlen_attention
+from packprep.attention.masks import check_direction
+from packprep.attention.varlen import check_shapes, keyed_attention
 from packprep.errors import UsageError
 from packprep.parallel.attention import context_parallel_attention
 
@@ -73,12 +74,18 @@ def attend(
     local = attention_mask is not None
     cu_seqlens, longest = options.get("cu_seq_lens_q"), options.get("max_length_q")
     positions, preparation = options.get("position_ids"), getattr(module, PREPARATION, None)
+    boundaries = None if preparation is None else preparation.boundaries
+    keys, two_way = (None, None) if boundaries is None else (boundaries.keys, boundaries.two_way)
     if in_model := options.get(KEYWORD):
         in_model.note_attention(getattr(module, "config", None))
         cu_seqlens, longest = in_model.part.batch.cu_seqlens, in_model.part.batch.max_seqlen
-    elif cu_seqlens is None and preparation is not None and (local or positions is None):
+    elif (
+        cu_seqlens is None
+        and preparation is not None
+        and (local or positions is None or keys is not None)
+    ):
         positions = None  # The preparation has read them already.
-        if (boundaries := preparation.boundaries) is not None:
+        if boundaries is not None:
             cu_seqlens, longest = boundaries.cu_seqlens, boundaries.longest
 
     if cu_seqlens is not None and getattr(module, "_is_replica", False):
@@ -102,11 +109,19 @@ def attend(
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    check_direction(keys, causal)
     if has_temperature(module):
-        own = in_model.part.position_ids if in_model else places_in_segments(cu_seqlens, len(q))
+        own = (
+            in_model.part.position_ids if in_model else places_in_segments(cu_seqlens, len(q), keys)
+        )
         q = retemper(module, q, own, query.shape[2] if local else None)
     chunk = chunk_size(module)
     if chunk and longest > chunk:
+        if keys is not None:
+            raise UsageError(
+                f"This model attends in chunks of {chunk:,} tokens, which shared prefixes would "
+                f"cross. Build with --seq-len {chunk}, or without --share-prefixes."
+            )
         cu_seqlens, longest = cut_into_chunks(cu_seqlens, longest, chunk), chunk
     how: dict[str, Any] = {
         "causal": causal,
@@ -123,7 +138,12 @@ def attend(
             part = replace(part, batch=replace(part.batch, cu_seqlens=cu_seqlens))
         output = context_parallel_attention(q, k, v, part, in_model.group, **how)
     else:
-        output = varlen_attention(q, k, v, cu_seqlens, longest, **how)
+        check_shapes(q, k, v, cu_seqlens, how["sinks"])
+        output = keyed_attention(q, k, v, cu_seqlens, longest, keys, **how)
+    if two_way is not None:
+        queries, how["causal"] = two_way.queries.to(q.device), False
+        again = keyed_attention(q[queries], k, v, two_way.cu_seqlens, longest, two_way.keys, **how)
+        output = output.index_copy(0, queries, again)
     return output.unflatten(0, (query.shape[0], -1)), None
 
 

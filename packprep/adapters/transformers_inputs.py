@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packprep.adapters.transformers_guards import WEIGHTS_KEYWORD, Sealed, Weights, guarded
 from packprep.errors import UsageError
-from packprep.tensors import BatchTensors, token_segments
+from packprep.formats.columns import IMAGES, WEIGHTS
+from packprep.tensors import BatchTensors, refuse_features, token_segments
+from packprep.vision.families import FAMILIES
 
 # Their position tables reserve the rows up to the pad id.
 _POSITIONS_AFTER_PAD_ID = frozenset(
@@ -19,22 +22,35 @@ _POSITIONS_AFTER_PAD_ID = frozenset(
 def model_inputs(batch: BatchTensors, config: Any) -> dict[str, Any]:
     refuse_accelerate_context_parallelism()
     # Given a cache or an attention_mask, transformers stops looking for boundaries, silently.
-    inputs = {
+    inputs: dict[str, Any] = {
         "input_ids": batch.input_ids[None],
         "labels": batch.labels[None],
         "position_ids": model_positions(batch.position_ids[None], config),
         "seq_idx": token_segments(batch)[None],
-        "cu_seq_lens_q": batch.cu_seqlens,
-        "cu_seq_lens_k": batch.cu_seqlens,
-        "max_length_q": batch.max_seqlen,
-        "max_length_k": batch.max_seqlen,
         "use_cache": False,
     }
+    if batch._keys is None and batch._images is None:
+        inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = batch.cu_seqlens
+        inputs["max_length_q"] = inputs["max_length_k"] = batch.max_seqlen
+    else:  # Bloom and Mamba ignore positions.
+        inputs["position_ids"] = inputs["use_cache"] = Sealed(batch, inputs["position_ids"])
+    if batch._images is not None:
+        refuse_features(batch, "A model with images", but=(IMAGES, WEIGHTS))
+        inputs |= model_pixels(batch._images.processor, batch._images.pixels)
+    if batch.loss_weights is not None:
+        inputs["labels"] = guarded(inputs["labels"])
+        inputs[WEIGHTS_KEYWORD] = Weights(batch.loss_weights.roll(-1))
     # The model's own mean over no targets is NaN. Static batches must all have the same keys.
     if batch.num_targets == 0 or batch.static_shapes:
         count = max(batch.num_targets, 1)
         inputs["num_items_in_batch"] = torch.full((), count, device=batch.labels.device)
     return inputs
+
+
+def model_pixels(processor: dict[str, Any], pixels: dict[str, Tensor]) -> dict[str, Tensor]:
+    """To a model that takes images by sample, the whole batch is one."""
+    by_sample = FAMILIES[processor["family"]].per_sample
+    return {name: own[None] if by_sample else own for name, own in pixels.items()}
 
 
 def model_positions(positions: Tensor, config: Any) -> Tensor:

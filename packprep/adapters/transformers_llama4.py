@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from packprep.errors import UsageError
+from packprep.tensors import Keys
 
 
 def chunk_size(module: Any) -> int | None:
@@ -27,9 +28,11 @@ def has_temperature(module: Any) -> bool:
     return getattr(module, "attn_temperature_tuning", False) and not module.use_rope
 
 
-def places_in_segments(cu_seqlens: Tensor, tokens: int) -> Tensor:
+def places_in_segments(cu_seqlens: Tensor, tokens: int, keys: Keys | None) -> Tensor:
+    """A shared prefix counts."""
     places = torch.arange(tokens, device=cu_seqlens.device)
-    return places - cu_seqlens[torch.searchsorted(cu_seqlens, places, right=True) - 1]
+    starts = cu_seqlens if keys is None else cu_seqlens[1:] - keys.bounds.diff()
+    return places - starts[torch.searchsorted(cu_seqlens, places, right=True) - 1]
 
 
 def retemper(module: Any, q: Tensor, positions: Tensor, row_length: int | None) -> Tensor:

@@ -1,9 +1,10 @@
 """A part's way through a transformers model, from its arguments to the attention backend."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
+from packprep.adapters.transformers_guards import WEIGHTS_KEYWORD, Tripwire, Weights, guarded
 from packprep.adapters.transformers_inputs import model_positions, rescaled_beyond
 from packprep.errors import UsageError
 from packprep.tensors import BatchTensors, PartTensors
@@ -43,33 +44,25 @@ class PartInModel:
         return function(loss, in_model.count.to(loss.device), **(kwargs or {}))
 
 
-class _LossRequest:
+class _LossRequest(Tripwire):
     """Stands for `labels`, which only asks for a loss where the model takes `shift_labels`.
 
     A model with a loss of its own would shift a part's labels again, and learn the wrong tokens.
     """
 
-    def to(self, *args: Any, **kwargs: Any) -> "_LossRequest":
-        return self
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        raise _own_loss()
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise _own_loss()
-
-    @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _own_loss()
+    def error(self) -> UsageError:
+        return UsageError(
+            "This model's loss ignores shift_labels, so it would be wrong on a part. Set "
+            "labels=None, and take the cross entropy of the logits with part.shift_labels, without "
+            "shifting."
+        )
 
 
 def part_inputs(part: PartTensors, config: Any, group: Any) -> dict[str, Any]:
     if config is not None and config.get_text_config()._attn_implementation != "packprep":
         raise _unattended()
     in_model = PartInModel(part, group)
-    return {
+    inputs: dict[str, Any] = {
         "input_ids": part.input_ids[None],
         "position_ids": model_positions(part.position_ids[None], config),
         "labels": _LossRequest(),
@@ -78,6 +71,10 @@ def part_inputs(part: PartTensors, config: Any, group: Any) -> dict[str, Any]:
         KEYWORD: in_model,
         "use_cache": False,
     }
+    if (weights := part.shift_weights) is not None:
+        inputs["shift_labels"] = guarded(inputs["shift_labels"])
+        inputs[WEIGHTS_KEYWORD] = Weights(weights)
+    return inputs
 
 
 def _refuse_recurrent_layers(config: Any) -> None:
@@ -97,13 +94,6 @@ def _refuse_rescaled_positions(config: Any, batch: BatchTensors) -> None:
             f"Beyond {limit:,} tokens this model's RoPE would take another scale on each rank. "
             f"Build with --max-doc-len {limit}, or use a fixed scale, as yarn."
         )
-
-
-def _own_loss() -> UsageError:
-    return UsageError(
-        "This model's loss ignores shift_labels, so it would be wrong on a part. Set labels=None, "
-        "and take the cross entropy of the logits with part.shift_labels, without shifting."
-    )
 
 
 def _unattended() -> UsageError:

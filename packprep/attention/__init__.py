@@ -2,6 +2,6 @@
 
 With cu_seqlens [0, 3, 5], tokens 0 to 2 see only each other, and so do 3 and 4. `varlen` picks the
 first of `kernels` that can serve a call, and `fused` makes the call. Failing that, `segment_sdpa`
-loops over the segments. `opaque` hides from torch.compile what it cannot trace. `masks` gives the
-same boundaries to those who call a kernel themselves.
+loops over the segments. `opaque` hides from torch.compile what it cannot trace. `prefixes` gathers
+keys that segments share. `masks` gives the same boundaries to those who call a kernel themselves.
 """

@@ -22,17 +22,19 @@ def fused_attention(
     v: Tensor,
     sinks: Tensor | None,
     cu_seqlens: Tensor,
+    key_bounds: Tensor | None,
     longest: int,
     options: AttentionOptions,
 ) -> Tensor:
-    cu_seqlens = cu_seqlens.to(q.device, torch.int32)
-    if wastes_memory(name, q, cu_seqlens) and torch.is_grad_enabled() and _may_read(cu_seqlens):
-        cu_seqlens = _without_empty(cu_seqlens, cu_seqlens._version)
+    """`key_bounds` is as in `segment_sdpa`."""
+    bounds = [x.to(q.device, torch.int32) for x in (cu_seqlens, key_bounds) if x is not None]
+    if wastes_memory(name, q, cu_seqlens) and torch.is_grad_enabled() and _may_read(bounds[0]):
+        bounds = [_without_empty(own, own._version) for own in bounds]
     scale = q.shape[2] ** -0.5 if options.scale is None else options.scale
 
     def call(q: Tensor, k: Tensor, v: Tensor, lse: bool = False) -> tuple[Tensor, ...]:
         run = _call_torch if name == "torch" else _call_flash
-        output = run(name, q, k, v, cu_seqlens, longest, scale, options, lse)
+        output = run(name, q, k, v, bounds, longest, scale, options, lse)
         return output if isinstance(output, tuple) else (output,)
 
     if sinks is not None:
@@ -56,7 +58,7 @@ def _may_read(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-@lru_cache(1)
+@lru_cache(2)
 def _without_empty(cu_seqlens: Tensor, version: int) -> Tensor:
     """This waits for the GPU, so a batch's layers share one result. Tensors hash by identity."""
     return cu_seqlens.unique_consecutive()
@@ -79,9 +81,9 @@ def _with_sinks(call: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale
     return (output * torch.sigmoid(lse - sinks)[..., None]).to(output.dtype)
 
 
-def _window(options: AttentionOptions, unbounded: int | None) -> tuple[int | None, int | None]:
+def _window(options: AttentionOptions, unbounded: int | None, gathered: bool) -> tuple:
     left = unbounded if options.window is None else options.window - 1
-    return left, 0 if options.causal else left
+    return left, 0 if options.causal else unbounded if gathered else left
 
 
 def _call_flash(
@@ -89,7 +91,7 @@ def _call_flash(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens: Tensor,
+    bounds: list[Tensor],
     longest: int,
     scale: float,
     options: AttentionOptions,
@@ -98,15 +100,15 @@ def _call_flash(
     """By keyword: the versions order their arguments differently."""
     extra = optional_arguments(options)
     if options.window is not None:
-        extra["window_size"] = _window(options, None)
+        extra["window_size"] = _window(options, None if name == "flash4" else -1, len(bounds) == 2)
     if lse:
         extra[KERNELS[name].lse_argument] = True
     return loaded(name)[0](
         q,
         k,
         v,
-        cu_seqlens_q=cu_seqlens,
-        cu_seqlens_k=cu_seqlens,
+        cu_seqlens_q=bounds[0],
+        cu_seqlens_k=bounds[-1],
         max_seqlen_q=longest,
         max_seqlen_k=longest,
         softmax_scale=scale,
@@ -121,7 +123,7 @@ def _call_torch(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens: Tensor,
+    bounds: list[Tensor],
     longest: int,
     scale: float,
     options: AttentionOptions,
@@ -134,7 +136,7 @@ def _call_torch(
     else:
         k, v = repeat_heads(q, k, v)
     if "window_size" in parameters:
-        extra.update(window_size=_window(options, -1), scale=scale)
+        extra.update(window_size=_window(options, -1, len(bounds) == 2), scale=scale)
     else:
         extra["is_causal"] = options.causal
         q = q if scale == q.shape[2] ** -0.5 else q * (scale * q.shape[2] ** 0.5)
@@ -143,5 +145,5 @@ def _call_torch(
 
         extra["return_aux"] = AuxRequest(lse=True)
     return function(
-        q, k, v, cu_seq_q=cu_seqlens, cu_seq_k=cu_seqlens, max_q=longest, max_k=longest, **extra
+        q, k, v, cu_seq_q=bounds[0], cu_seq_k=bounds[-1], max_q=longest, max_k=longest, **extra
     )

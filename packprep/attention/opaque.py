@@ -14,41 +14,57 @@ from packprep.attention.segment_sdpa import AttentionOptions, segment_sdpa
 
 
 def attend(
-    name: str, inputs: list[Tensor], cu_seqlens: Tensor, longest: int, options: AttentionOptions
+    name: str,
+    inputs: list[Tensor],
+    cu_seqlens: Tensor,
+    key_bounds: Tensor | None,
+    longest: int,
+    options: AttentionOptions,
 ) -> Tensor:
     """`inputs` are q, k, v and perhaps the sinks."""
     if not torch.compiler.is_compiling():
-        return _attend(name, inputs, cu_seqlens, longest, options)
+        return _attend(name, inputs, cu_seqlens, key_bounds, longest, options)
     if options.dropout:  # A second forward pass would draw another mask.
         run = _attend_outside_graph if name == "sdpa" else _attend
-        return run(name, inputs, cu_seqlens, longest, options)
+        return run(name, inputs, cu_seqlens, key_bounds, longest, options)
     if name in ("sdpa", "flash4") or (
         "flash" in name and wastes_memory(name, inputs[0], cu_seqlens)
     ):
         causal, scale, window, softcap, _ = options
         return torch.ops.packprep.attention(
-            inputs, cu_seqlens, name, longest, causal, scale, window, softcap
+            inputs, cu_seqlens, key_bounds, name, longest, causal, scale, window, softcap
         )
-    return _attend(name, inputs, cu_seqlens, longest, options)
+    return _attend(name, inputs, cu_seqlens, key_bounds, longest, options)
 
 
 def _attend(
-    name: str, inputs: list[Tensor], cu_seqlens: Tensor, longest: int, options: AttentionOptions
+    name: str,
+    inputs: list[Tensor],
+    cu_seqlens: Tensor,
+    key_bounds: Tensor | None,
+    longest: int,
+    options: AttentionOptions,
 ) -> Tensor:
     q, k, v = inputs[:3]
     sinks = inputs[3] if len(inputs) == 4 else None
     if name == "sdpa":
-        return segment_sdpa(q, k, v, sinks, cu_seqlens, options)
-    return fused_attention(name, q, k, v, sinks, cu_seqlens, longest, options)
+        return segment_sdpa(q, k, v, sinks, cu_seqlens, key_bounds, options)
+    return fused_attention(name, q, k, v, sinks, cu_seqlens, key_bounds, longest, options)
 
 
 _attend_outside_graph = torch.compiler.disable(_attend)
 
 
 def _forward(
-    inputs: list[Tensor], cu_seqlens: Tensor, name: str, longest: int, *options: Any
+    inputs: list[Tensor],
+    cu_seqlens: Tensor,
+    key_bounds: Tensor | None,
+    name: str,
+    longest: int,
+    *options: Any,
 ) -> Tensor:
-    return _attend(name, inputs, cu_seqlens, longest, AttentionOptions(*options)).contiguous()
+    output = _attend(name, inputs, cu_seqlens, key_bounds, longest, AttentionOptions(*options))
+    return output.contiguous()
 
 
 def _backward(grad: Tensor, inputs: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -59,18 +75,20 @@ def _backward(grad: Tensor, inputs: list[Tensor], *rest: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[0], inputs[1])
-    ctx.rest = inputs[2:]
+    ctx.save_for_backward(*inputs[0], *inputs[1:3])
+    ctx.rest = inputs[3:]
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple:
-    *inputs, cu_seqlens = ctx.saved_tensors
-    gradients = torch.ops.packprep.attention_backward(grad, inputs, cu_seqlens, *ctx.rest)
-    return gradients, None, *[None] * len(ctx.rest)
+    *inputs, cu_seqlens, key_bounds = ctx.saved_tensors
+    gradients = torch.ops.packprep.attention_backward(
+        grad, inputs, cu_seqlens, key_bounds, *ctx.rest
+    )
+    return gradients, None, None, *[None] * len(ctx.rest)
 
 
 _ARGUMENTS = (
-    "Tensor[] inputs, Tensor cu_seqlens, str name, SymInt longest, "
+    "Tensor[] inputs, Tensor cu_seqlens, Tensor? key_bounds, str name, SymInt longest, "
     "bool causal, float? scale, SymInt? window, float? softcap"
 )
 _library = torch.library.Library("packprep", "DEF")

@@ -27,22 +27,30 @@ def segment_sdpa(
     v: Tensor,
     sinks: Tensor | None,
     cu_seqlens: Tensor,
+    key_bounds: Tensor | None,
     options: AttentionOptions,
 ) -> Tensor:
+    """`key_bounds` is for gathered keys. A window then limits only how far back a query sees."""
     bounds = cu_seqlens.tolist()
-    lengths = [stop - start for start, stop in pairwise(bounds) if stop != start]
+    lengths = _lengths(bounds)
     if bounds[0] != 0 or bounds[-1] != len(q) or min(lengths) < 0:
         raise UsageError(
             f"cu_seqlens must rise from 0 to the number of tokens, {len(q)}; it runs from "
             f"{bounds[0]} to {bounds[-1]}. Give any padding a segment of its own."
         )
     # One split, not a slice per segment: each slice's gradient would be as large as the batch.
-    parts = [x.split(lengths) for x in (q, *repeat_heads(q, k, v))]
+    sizes = lengths if key_bounds is None else _lengths(key_bounds.tolist())
+    parts = [x.split([*sizes, len(k) - sum(sizes)])[:-1] for x in repeat_heads(q, k, v)]
     outputs = []
-    for segment in zip(*parts, strict=True):
+    for segment in zip(q.split(lengths), *parts, strict=True):
         query, key, value = (x.transpose(0, 1)[None] for x in segment)
-        outputs.append(_attend_segment(query, key, value, sinks, options)[0].transpose(0, 1))
+        output = _attend_segment(query, key, value, sinks, options, key_bounds is not None)
+        outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
+
+
+def _lengths(bounds: list[int]) -> list[int]:
+    return [stop - start for start, stop in pairwise(bounds) if stop != start]
 
 
 def repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,24 +59,26 @@ def repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _attend_segment(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: AttentionOptions
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: AttentionOptions, gathered: bool
 ) -> Tensor:
-    length = q.shape[2]
+    length, prefix = k.shape[2], k.shape[2] - q.shape[2]
     reach = min(options.window or length, length)
-    if reach == length and options.softcap is None and sinks is None:
+    # With more keys than queries, `is_causal` would line up the first ones.
+    needs_mask = reach < length or (prefix and options.causal)
+    if not needs_mask and options.softcap is None and sinks is None:
         return functional.scaled_dot_product_attention(
             q, k, v, is_causal=options.causal, scale=options.scale, dropout_p=options.dropout
         )
-    ahead = 0 if options.causal else reach - 1
+    ahead = 0 if options.causal else length if gathered else reach - 1
     positions = torch.arange(length, device=q.device)
     outputs = []
-    for start in range(0, length, _QUERY_BLOCK):
+    blocks = zip(range(prefix, length, _QUERY_BLOCK), q.split(_QUERY_BLOCK, 2), strict=True)
+    for start, block in blocks:
         queries = slice(start, start + _QUERY_BLOCK)
         keys = slice(max(start - reach + 1, 0), queries.stop + ahead)
         behind = positions[queries, None] - positions[keys]
         visible = (behind < reach) & (behind >= -ahead)
-        block = q[:, :, queries], k[:, :, keys], v[:, :, keys]
-        outputs.append(_masked(*block, sinks, visible, options))
+        outputs.append(_masked(block, k[:, :, keys], v[:, :, keys], sinks, visible, options))
     return torch.cat(outputs, dim=2)
 
 

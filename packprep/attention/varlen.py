@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packprep.attention.kernels import AUTOMATIC, KERNELS, needs, obstacle, on_gpu
+from packprep.attention.kernels import AUTOMATIC, KERNELS, Dims, needs, obstacle, on_gpu
 from packprep.attention.masks import check_window
 from packprep.attention.opaque import attend
+from packprep.attention.prefixes import aligns_last_tokens, gather
 from packprep.attention.segment_sdpa import AttentionOptions
 from packprep.errors import UsageError
+from packprep.tensors import Keys
 
 
 def varlen_attention(
@@ -43,14 +45,54 @@ def varlen_attention(
         that is installed and can serve the call.
     """
     check_shapes(q, k, v, cu_seqlens, sinks)
+    options: dict[str, Any] = {
+        "causal": causal,
+        "scale": scale,
+        "window": window,
+        "softcap": softcap,
+    }
+    return keyed_attention(
+        q,
+        k,
+        v,
+        cu_seqlens,
+        max_seqlen,
+        None,
+        sinks=sinks,
+        dropout=dropout,
+        backend=backend,
+        **options,
+    )
+
+
+def keyed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    longest: int,
+    keys: Keys | None,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    backend: str = "auto",
+) -> Tensor:
+    """`varlen_attention`, in which each segment of `q` may have its own `keys` in `k` and `v`."""
     check_window(window)
     dtype = compute_dtype(q)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if keys is not None:
+        k, v = gather(k, keys.places), gather(v, keys.places)
     options = AttentionOptions(causal, scale, window, softcap or None, dropout)
     dims = (k.shape[2], v.shape[2])
-    name = _choose_aloud(backend, q.device, dtype, dims, needs(options, sinks))
+    name = _choose_aloud(backend, q.device, dtype, dims, needs(options, sinks), keys is not None)
     inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
-    return attend(name, inputs, cu_seqlens, max_seqlen, options)
+    key_bounds = None if keys is None else keys.bounds
+    return attend(name, inputs, cu_seqlens, key_bounds, longest, options)
 
 
 def attention_backend(
@@ -69,7 +111,7 @@ def attention_backend(
     """
     needed = needs(AttentionOptions(window=window, softcap=softcap, dropout=dropout), sinks)
     dims = (q.shape[-1], (q if v is None else v).shape[-1])
-    return _choose("auto", q.device, compute_dtype(q), dims, needed)
+    return _choose("auto", q.device, compute_dtype(q), dims, needed, False)
 
 
 def check_backend(backend: str) -> None:
@@ -79,13 +121,22 @@ def check_backend(backend: str) -> None:
         )
 
 
+def _obstacle(
+    name: str, device: torch.device, dtype: torch.dtype, dims: Dims, needed: tuple, gathered: bool
+) -> str | None:
+    reason = obstacle(name, device, dtype, dims, needed)
+    if reason is None and gathered and not aligns_last_tokens(name, device, dtype, dims):
+        return "its causal mask is wrong where there are more keys than queries"
+    return reason
+
+
 @torch.compiler.assume_constant_result
 def _choose(backend: str, *call: Any) -> str:
-    """`call` is the rest of `obstacle`'s arguments."""
+    """`call` is the rest of `_obstacle`'s arguments."""
     if backend == "auto":
-        return next((name for name in AUTOMATIC if not obstacle(name, *call)), "sdpa")
+        return next((name for name in AUTOMATIC if not _obstacle(name, *call)), "sdpa")
     check_backend(backend)
-    if backend != "sdpa" and (reason := obstacle(backend, *call)):
+    if backend != "sdpa" and (reason := _obstacle(backend, *call)):
         raise UsageError(f"The {backend} backend cannot run: {reason}. Use backend='auto'.")
     return backend
 
@@ -94,7 +145,7 @@ def _choose(backend: str, *call: Any) -> str:
 def _choose_aloud(backend: str, device: torch.device, *call: Any) -> str:
     name = _choose(backend, device, *call)
     if name == "sdpa" and backend == "auto" and on_gpu(device):
-        reasons = {kernel: obstacle(kernel, device, *call) for kernel in AUTOMATIC}
+        reasons = {kernel: _obstacle(kernel, device, *call) for kernel in AUTOMATIC}
         distinct = {reason: kernel for kernel, reason in reasons.items()}
         _warn_of_the_loop("; ".join(f"{kernel}: {reason}" for reason, kernel in distinct.items()))
     return name

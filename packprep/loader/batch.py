@@ -16,6 +16,7 @@ from packprep.adapters.transformers_inputs import model_inputs
 from packprep.adapters.transformers_part import part_inputs
 from packprep.adapters.ulysses import ulysses_inputs
 from packprep.attention import masks
+from packprep.attention.varlen import check_shapes, keyed_attention
 from packprep.errors import UsageError
 from packprep.formats.columns import COLUMNS, DOC_IDS
 from packprep.parallel.parts import cut_part
@@ -58,6 +59,14 @@ class PackedBatch(BatchTensors):
         """Arguments for a transformers model. `config` adapts the positions to that model."""
         return model_inputs(self, config)
 
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """`varlen_attention` over this batch, with its shared prefixes, and the same options."""
+        check_shapes(q, k, v, self.cu_seqlens, options.get("sinks"))
+        if len(q) != len(self.input_ids):
+            raise UsageError(f"q has {len(q):,} tokens, and the batch {len(self.input_ids):,}.")
+        masks.check_batch(self, options.get("causal", True), options.get("window"))
+        return keyed_attention(q, k, v, self.cu_seqlens, self.max_seqlen, self._keys, **options)
+
     def as_rows(self) -> dict[str, Tensor]:
         """`input_ids`, `labels`, `position_ids` and `segment_ids`, each int64 [rows, seq_len].
 
@@ -67,15 +76,15 @@ class PackedBatch(BatchTensors):
 
     def for_sdpa(self, *, causal: bool = True, window: int | None = None) -> Tensor:
         """bool [1, 1, T, T], true where a query may see a key: SDPA's `attn_mask`."""
-        return masks.sdpa_mask(token_segments(self), causal, window)
+        return masks.sdpa_mask(self, causal, window)
 
     def for_flex_attention(self, *, causal: bool = True, window: int | None = None) -> Any:
         """The `block_mask` of `flex_attention`."""
-        return masks.flex_block_mask(token_segments(self), causal, window)
+        return masks.flex_block_mask(self, causal, window)
 
     def for_xformers(self, *, causal: bool = True, window: int | None = None) -> Any:
         """The `attn_bias` of xformers' `memory_efficient_attention`."""
-        return masks.xformers_bias(self.cu_seqlens, causal, window)
+        return masks.xformers_bias(self, causal, window)
 
     def for_megatron(self) -> dict[str, Any]:
         """`tokens`, shifted `labels`, `loss_mask`, `position_ids` and THD `packed_seq_params`."""
@@ -101,6 +110,7 @@ class PackedPart(PartTensors):
             Not the record's number, which a pair's sides and a split document's pieces share.
         cu_seqlens, max_seqlen: Where this rank's share of each segment ends; the longest share.
         batch, rank, world_size, layout: What it was cut from, and how.
+        shift_weights: float32 [N], the batch's `loss_weights` in step with `shift_labels`, or None.
     """
 
     batch: PackedBatch

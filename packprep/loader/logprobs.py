@@ -13,6 +13,7 @@ def segment_logprobs(logits: Tensor, batch: PackedBatch) -> Tensor:
     """[S]: the summed log-probability of each segment's targets; 0 for padding.
 
     `logits` are the model's for `batch`, unshifted: [T, vocabulary] or [1, T, vocabulary].
+    Loss weights do not enter a log-probability.
     """
     tokens = len(batch.labels)
     if logits.shape[:-1] not in ((tokens,), (1, tokens)):

@@ -5,6 +5,7 @@ import operator
 import torch
 
 from packprep.errors import UsageError
+from packprep.formats.columns import WEIGHTS
 from packprep.parallel.layouts import chunk_order, misaligned, padded_bounds, segment_multiple
 from packprep.tensors import (
     IGNORE,
@@ -12,11 +13,13 @@ from packprep.tensors import (
     BatchTensors,
     PartTensors,
     pad_to_multiple,
+    refuse_features,
     shifted_labels,
 )
 
 
 def cut_part(batch: BatchTensors, rank: int, world_size: int, layout: str) -> PartTensors:
+    refuse_features(batch, "Context parallelism", but=(WEIGHTS,))
     multiple = segment_multiple(layout, world_size)
     if not 0 <= operator.index(rank) < world_size:
         raise UsageError(f"rank is {rank}, but must be from 0 to world_size - 1, {world_size - 1}.")

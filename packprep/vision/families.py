@@ -40,6 +40,8 @@ class Family:
     per_sample: bool = False
     # The width and height that give the fewest pixels
     cheapest: tuple[int, int] = (8, 8)
+    # Whether the model lets an image's tokens see each other both ways
+    two_way: bool = False
 
 
 def _patches(images: Any, own: Settings, width: int, height: int) -> str:
@@ -170,5 +172,6 @@ FAMILIES = {
         text=_whole_and_crops,
         options={"do_pan_and_scan": True, **_PAN_AND_SCAN},
         overrides={"do_pan_and_scan": False, **_PAN_AND_SCAN},
+        two_way=True,
     ),
 }

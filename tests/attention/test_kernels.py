@@ -6,15 +6,19 @@ import sys
 import types
 import warnings
 from importlib.metadata import distributions
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.testing import assert_close
 
 import packprep
-from packprep.attention import kernels, varlen
+from packprep.attention import kernels, prefixes, varlen
 from packprep.errors import UsageError
+from tests.attention.test_prefixes import assert_shares
+from tests.handmade import batch_of, random_trees
 from tests.training import dense_attention, dense_scores, random_qkv, with_gradients
 
 # Each kernel's leading parameters, in order, up to the last one that packprep passes.
@@ -43,7 +47,21 @@ BOUNDS = [0, 7, 8, 20]
 CALLS = []
 
 
-def stand_in(version):
+def with_more_keys(q, k, v, cu_q, cu_k, causal, window, scale, last=True):
+    """The last query of a segment lines up with its last key, or else the first with the first."""
+    outputs = []
+    for (a, b), (c, d) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
+        shift = (d - c) - (b - a)
+        padded = functional.pad(q[a:b], (0, 0, 0, 0, shift * last, shift * (not last)))
+        if b > a:
+            whole = dense_attention(
+                padded, k[c:d], v[c:d], [0, d - c], None, causal=causal, window=window, scale=scale
+            )
+            outputs.append(whole[shift * last :][: b - a])
+    return torch.cat(outputs)
+
+
+def stand_in(version, last=True):
     """Reads its arguments as the real kernel's documentation says they are read."""
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature(
@@ -53,9 +71,8 @@ def stand_in(version):
     def kernel(*args, **kwargs):
         CALLS.append(given := signature.bind(*args, **kwargs).arguments)
         q, k, v, cu_q, cu_k, max_q, max_k = list(given.values())[:7]
-        assert cu_q.dtype == torch.int32 and cu_q.tolist() == cu_k.tolist()
-        assert cu_q.unique().tolist() == BOUNDS and max_q == max_k == 12
-        assert version.startswith("flash") or given.get("enable_gqa") or q.shape == k.shape
+        assert cu_q.dtype == cu_k.dtype == torch.int32
+        assert version.startswith("flash") or given.get("enable_gqa") or q.shape[1] == k.shape[1]
         assert k.shape == v.shape or (version, k.shape[2], v.shape[2]) == ("flash4", 192, 128)
         unbounded = None if version == "flash4" else -1
         left, right = given.get("window_size", (unbounded, unbounded))
@@ -66,6 +83,19 @@ def stand_in(version):
             "window": None if left == unbounded else left + 1,
             "softcap": given.get("softcap"),
         }
+        if len(k) > len(q):
+            assert max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max()
+            # The gradients of keys past the last boundary are whatever the memory held.
+            if k.requires_grad:
+                k.register_hook(
+                    lambda g: g.index_fill(0, torch.arange(cu_k[-1], len(g)), torch.nan)
+                )
+            del options["softcap"]
+            return with_more_keys(
+                q.float(), k.float(), v.float(), cu_q, cu_k, **options, last=last
+            ).to(q.dtype)
+        assert cu_q.tolist() == cu_k.tolist()
+        assert cu_q.unique().tolist() == BOUNDS and max_q == max_k == 12
         output = dense_attention(*(x.float() for x in (q, k, v)), BOUNDS, **options).to(q.dtype)
         if any(given.get(name) for name in ("return_attn_probs", "return_lse", "return_aux")):
             lse = dense_scores(q.float(), k.float(), BOUNDS, **options).logsumexp(-1).detach()
@@ -85,6 +115,7 @@ def machine(monkeypatch, tmp_path):
             monkeypatch.setitem(sys.modules, kernel.module, types.ModuleType(kernel.module))
         sys.modules["torch.nn.attention.varlen"].AuxRequest = types.SimpleNamespace
         varlen._warn_of_the_loop.cache_clear()
+        prefixes.aligns_last_tokens.cache_clear()
         CALLS.clear()
         if "flash4" in versions:
             (tmp_path / "flash_attn_4-4.dist-info").mkdir()
@@ -135,6 +166,27 @@ def assert_is_attention(
     expected = dense_attention(**{n: x.float() for n, x in named.items()}, bounds=BOUNDS, **options)
     actual, expected = (with_gradients(x.float(), inputs) for x in (output, expected))
     assert_close(actual, expected, atol=0.01, rtol=0.005)
+
+
+@pytest.mark.parametrize("version", SIGNATURES)
+def test_each_kernel_gets_the_keys_of_shared_prefixes(machine, version):
+    machine([version])
+    batch = batch_of(rows := random_trees(2), static_rows=2)
+    qkv = random_qkv(128, dtype=torch.float16)
+    for window in [None] if version == "torch-2.10" else [None, 3]:
+        assert_shares(rows, batch.attention, qkv, 0.01, window=window)
+    assert len(CALLS) > 1
+
+
+def test_a_kernel_that_lines_up_the_first_tokens_gets_no_prefixes(machine):
+    machine([])
+    sys.modules["torch.nn.attention.varlen"].varlen_attn = stand_in("torch-2.13", last=False)
+    batch = batch_of(rows := random_trees(2))
+    qkv = random_qkv(len(batch.input_ids), dtype=torch.float16)
+    with pytest.raises(UsageError, match="causal mask is wrong"):
+        batch.attention(*qkv, backend="torch")
+    with pytest.warns(UserWarning, match="causal mask is wrong"):
+        assert_shares(rows, batch.attention, qkv, 0.01)
 
 
 def half(*shape):

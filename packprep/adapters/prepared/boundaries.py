@@ -7,23 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packprep.adapters.prepared.images import TwoWay, cannot_take_images, fit_images
 from packprep.adapters.transformers_attention import (
     NAME,
     boundaries_at,
     register_attention,
     under_ulysses,
 )
+from packprep.adapters.transformers_guards import Sealed
 from packprep.adapters.transformers_inputs import first_position
 from packprep.adapters.transformers_mask import UnbuiltPackprepMask
 from packprep.adapters.transformers_part import KEYWORD
 from packprep.errors import UsageError
+from packprep.tensors import Keys
 
 
 class Boundaries:
     """Where the segments of one call lie, with its rows laid end to end."""
 
-    def __init__(self, cu_seqlens: Tensor, longest: int | None) -> None:
-        self.cu_seqlens = cu_seqlens
+    def __init__(self, cu_seqlens: Tensor, longest: int | None, keys: Keys | None = None) -> None:
+        self.cu_seqlens, self.keys = cu_seqlens, keys
+        self.two_way: TwoWay | None = None
         self.longest = int(cu_seqlens.diff().max()) if longest is None else longest
         # What one layer has worked out from them, for the next.
         self.derived: dict[Any, Any] = {}
@@ -36,6 +40,8 @@ class Preparation:
         self.recurrent, self.backend = recurrent, backend
         self.boundaries: Boundaries | None = None  # None in a call that is not packed.
         self.read_by_head = False
+        # What a multimodal model has taken from its arguments, on the way to its text model
+        self.opened: tuple[Sealed, TwoWay | None] | None = None
 
     def __reduce__(self) -> tuple:
         return _restore, (self.recurrent, self.backend)
@@ -43,22 +49,50 @@ class Preparation:
     def read(self, forward: Any, args: tuple, kwargs: dict[str, Any], pools: bool = False) -> None:
         """The arguments are those of a call to `forward`. A head that `pools` heeds no mask."""
         if len(args) > 1:
-            kwargs = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
+            kwargs = _by_name(forward, args) | kwargs
         if self.recurrent and (KEYWORD in kwargs or under_ulysses()):
             raise UsageError(
                 "This model's recurrent or conv layers would not see the tokens on other ranks. "
                 "Train it on whole batches, without context parallelism."
             )
-        self.boundaries = None if KEYWORD in kwargs else _read_boundaries(args, kwargs)
+        sealed = _find_sealed(kwargs) if self.opened is None else self.opened[0]
+        if sealed is not None and under_ulysses():
+            raise UsageError("Ulysses cannot take shared prefixes or images. Train without it.")
+        if sealed is not None and sealed.keys is not None and self.recurrent:
+            raise UsageError(
+                "This model's recurrent or conv layers cannot carry on from a shared prefix. "
+                "Repack the dataset without --share-prefixes."
+            )
+        self.boundaries = None if KEYWORD in kwargs else _read_boundaries(args, kwargs, sealed)
         if self.boundaries is None and KEYWORD not in kwargs:
             _refuse_other_packing(kwargs, heeds_masks=not (self.recurrent or pools))
 
+    def enter_multimodal(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+        """Runs before the model that joins images to text. Its vision tower gets no boundaries."""
+        self.opened = None
+        if (sealed := _find_sealed(kwargs)) is None:
+            return None
+        if args:
+            kwargs = _by_name(model.forward, args) | kwargs
+        _unseal((), kwargs, sealed)
+        self.opened = sealed, fit_images(model, sealed, kwargs) if sealed.family else None
+        return (), kwargs
+
     def enter(self, text: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
         """Runs before the text model."""
-        if not self.read_by_head:
-            self.read(text.forward, args, kwargs)
+        try:
+            if not self.read_by_head:
+                self.read(text.forward, args, kwargs)
+        finally:
+            opened, self.opened = self.opened, None
         if self.boundaries is None:
             return args, kwargs
+        if opened is not None:
+            self.boundaries.two_way = opened[1]
+        elif (sealed := _find_sealed(kwargs)) is not None:
+            if sealed.family:
+                raise cannot_take_images(text, sealed)
+            _unseal(args, kwargs, sealed)
         if text.config._attn_implementation != NAME:
             raise UsageError(
                 f"This model's attention was changed to {text.config._attn_implementation} after "
@@ -93,17 +127,41 @@ def _restore(recurrent: bool, backend: str) -> Preparation:
     return Preparation(recurrent, backend)
 
 
-def _read_boundaries(args: tuple, kwargs: dict[str, Any]) -> Boundaries | None:
+def _by_name(forward: Any, args: tuple) -> dict[str, Any]:
+    return dict(zip(inspect.signature(forward).parameters, args, strict=False))
+
+
+def _find_sealed(kwargs: dict[str, Any]) -> Sealed | None:
+    for name in ("position_ids", "use_cache"):
+        if isinstance(kwargs.get(name), Sealed):
+            return kwargs[name]
+    return None
+
+
+def _unseal(args: tuple, kwargs: dict[str, Any], sealed: Sealed) -> None:
+    kwargs["use_cache"] = False
+    if (tokens := _tokens(args, kwargs)) is not None:
+        kwargs["position_ids"] = sealed.positions.to(tokens.device)
+
+
+def _tokens(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+    for given in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")):
+        if given is not None:
+            return given
+    return None
+
+
+def _read_boundaries(
+    args: tuple, kwargs: dict[str, Any], sealed: Sealed | None
+) -> Boundaries | None:
     """From cu_seq_lens, as packprep gives them, or else from positions that fall back, as TRL's."""
-    cu_seqlens = kwargs.get("cu_seq_lens_q")
+    cu_seqlens = kwargs.get("cu_seq_lens_q") if sealed is None else sealed.cu_seqlens
     positions: Any = kwargs.get("position_ids")
     if cu_seqlens is None and (positions is None or positions.shape[-1] == 1):
         return None
-    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-    inputs = [x for x in given if x is not None]
-    if not inputs:
+    if (inputs := _tokens(args, kwargs)) is None:
         return None  # The model has its own error for that.
-    rows, tokens = inputs[0].shape[:2]
+    rows, tokens = inputs.shape[:2]
     mask = _padding_mask(kwargs.get("attention_mask"))
 
     if cu_seqlens is None:
@@ -129,7 +187,12 @@ def _read_boundaries(args: tuple, kwargs: dict[str, Any]) -> Boundaries | None:
             "A packed batch came with an attention_mask that hides tokens. Leave the mask out: "
             "padding is in segments of its own."
         )
-    return Boundaries(cu_seqlens, kwargs.get("max_length_q"))
+    if sealed is None:
+        return Boundaries(cu_seqlens, kwargs.get("max_length_q"))
+    keys = sealed.keys
+    if keys is not None:
+        keys = Keys(keys.places.to(inputs.device), keys.bounds.to(inputs.device))
+    return Boundaries(cu_seqlens.to(inputs.device), sealed.longest, keys)
 
 
 def _refuse_other_packing(kwargs: dict[str, Any], heeds_masks: bool) -> None:

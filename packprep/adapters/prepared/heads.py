@@ -74,7 +74,12 @@ class Classifier(Head):
         output = super().run(args, kwargs | {"attention_mask": None, "return_dict": True})
         hidden, self.hidden = self.hidden, None
         if hidden is not None:
-            last = _last_tokens(ids.flatten(), boundaries.cu_seqlens, self.model.config)
+            ids, config = ids.flatten(), self.model.config
+            if (keys := boundaries.keys) is None:
+                last = _last_tokens(ids, boundaries.cu_seqlens, config)
+            else:
+                places = keys.places.clamp(max=len(ids) - 1)
+                last = places[_last_tokens(ids[places], keys.bounds, config)]
             output.logits = self.model.score(hidden.flatten(0, 1)[last.to(hidden.device)])
         return output.to_tuple() if as_tuple else output
 

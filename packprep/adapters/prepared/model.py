@@ -7,6 +7,7 @@ from torch import nn
 
 from packprep.adapters.prepared.boundaries import Preparation
 from packprep.adapters.prepared.heads import Classifier, Head, is_classifier
+from packprep.adapters.prepared.loss import honour_weights
 from packprep.adapters.prepared.recurrent import Isolation, find_mixers
 from packprep.adapters.prepared.rotary import separate_rotary
 from packprep.adapters.prepared.support import check_support, has_attention
@@ -22,7 +23,8 @@ def prepare(model: Model, backend: str = "auto") -> Model:
 
     It changes the model in place and returns it. The weights and the saved files stay the same.
 
-    model: a transformers language model or sequence classifier, perhaps under PEFT.
+    model: a transformers language model, vision-language model or sequence classifier, perhaps
+        under PEFT.
     backend: the attention kernel, as in `varlen_attention`.
     """
     check_backend(backend)
@@ -36,6 +38,9 @@ def prepare(model: Model, backend: str = "auto") -> Model:
             setattr(module, PREPARATION, preparation)
         text.register_forward_pre_hook(preparation.enter, with_kwargs=True)
         text.register_forward_hook(preparation.leave)
+        if (base := top.base_model) is not text and hasattr(base, "get_image_features"):
+            base.register_forward_pre_hook(preparation.enter_multimodal, with_kwargs=True)
+        honour_weights(top)
         for mixer in mixers:
             Isolation(preparation).attach(mixer)
         separate_rotary(text, preparation)

@@ -30,6 +30,11 @@ def _by_segment(
             f"Beyond {limit:,} tokens this model's dynamic RoPE would rescale the whole batch. "
             f"Build with --max-doc-len {limit}, or use a fixed scale, as yarn."
         )
+    if boundaries.keys is not None:
+        raise UsageError(
+            f"Beyond {limit:,} tokens this model's RoPE takes another scale, so sequences cannot "
+            f"share a prefix. Build with --seq-len {limit}, or without --share-prefixes."
+        )
     given = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
     x, positions = given.pop("x"), given.pop("position_ids")
     lengths = boundaries.cu_seqlens.unique_consecutive().diff().tolist()

@@ -8,7 +8,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import packprep
 from tests.adapters.prepared.comparing import gradients_of, rows_of
+from tests.adapters.prepared.test_weights import ROWS as WEIGHTED
 from tests.check.architectures import DELTA_NET, build
+from tests.handmade import batch_of
 from tests.parallel.processes import on_ranks
 
 # A batch for each rank, with different numbers of lengths.
@@ -37,10 +39,15 @@ def one_rank(folder):
         mean = model(**part.for_transformers(model.config)).loss
         results[model_type] = gradients_of(model, mean * part.num_targets / part.batch.num_targets)
         distributed.all_reduce(results[model_type])
+
+    part = batch_of(WEIGHTED).shard(rank, 2)
+    ddp = DistributedDataParallel(packprep.prepare(build("llama")))
+    mean = ddp(**part.for_transformers()).loss
+    results["weights"] = gradients_of(ddp, mean * part.num_targets * part.loss_scale)
     return results
 
 
 def launch(folder):
-    for model_type in (DELTA_NET, *SHARED):  # For the ranks to inherit the imports.
+    for model_type in ("llama", DELTA_NET, *SHARED):  # For the ranks to inherit the imports.
         build(model_type)
     return on_ranks(2, one_rank, folder)

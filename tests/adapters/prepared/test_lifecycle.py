@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import packprep
 from packprep.errors import UsageError
-from tests.adapters.prepared import ranks
+from tests.adapters.prepared import ranks, test_weights
 from tests.adapters.prepared.comparing import (
     alone,
     assert_equal,
@@ -162,6 +162,10 @@ def test_ddp_and_fsdp_give_the_unpacked_gradients(tmp_path):
         # With context parallelism, the ranks share the first batch.
         for model_type in ranks.SHARED:
             assert_equal(results[model_type], alone(build(model_type, "eager"), ranks.ROWS[0])[1])
+        assert_equal(
+            results["weights"],
+            gradients_of(llama := build("llama"), test_weights.one_by_one(llama)),
+        )
 
 
 def test_a_compiled_model_is_one_graph_for_all_static_batches(tmp_path):
