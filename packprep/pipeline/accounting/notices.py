@@ -82,6 +82,11 @@ def _length_advice(most: int, every: int, options: Options) -> str:
 
 
 def _advice(note: str, options: Options) -> str:
+    if note == f"reasoning {DROPPED}" and options.train_on != "each":
+        return (
+            " For chats, --train-on each --share-prefixes trains every turn with its reasoning. "
+            "Or pass a --chat-template that writes it."
+        )
     if note.endswith(DROPPED):
         return (
             " Pass a --chat-template that writes it, or --strict --on-bad-record skip to drop them."

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from packprep.errors import PackprepError, UsageError
+from packprep.errors import PackprepError
 from packprep.formats.columns import (
     DOC_IDS,
     DOC_OFFSETS,
@@ -77,8 +77,6 @@ def _run_stages(
 ) -> dict[str, Finished]:
     """The datasets, by their folder within the output."""
     runtime, prepared, options = run.runtime, run.prepared, run.prepared.recipe.options
-    if options.share_prefixes and prepared.recipe.processor:
-        raise UsageError("--share-prefixes cannot be used on records with images. Leave it out.")
     build = fingerprint([run.sources, prepared.recipe, runtime.sizes, excluded])
     output.discard_work_used_up_by_others(build)
     if prepared.remark:
@@ -144,11 +142,10 @@ def _finish(
         text=run.kind == "text",
     )
     kept = {column.name for column in prepared.recipe.kept}
-    grouped = any(getattr(source.shape, "grouped", False) for source in run.sources)
     manifest = Manifest(
         **asked,
         required_features=tuple(sorted({c.feature for c in columns if c.feature})),
-        groups=grouped or any(old.groups for old in prepared.earlier),
+        groups=any(source.shape and source.shape.grouped for source in run.sources),
         each_turn=options.train_on == "each" or any(old.each_turn for old in prepared.earlier),
         kept_columns=tuple(column for column in columns if column.name in kept),
         max_row_keys=rows.most_keys if rows.shared_tokens else 0,

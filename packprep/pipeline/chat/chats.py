@@ -9,7 +9,7 @@ from packprep.pipeline.chat.dialect import Dialect, ImageDialect
 from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.losses import find_losses
 from packprep.pipeline.chat.pieces import locate
-from packprep.pipeline.chat.ranges import TextRange, merge
+from packprep.pipeline.chat.ranges import TextRange
 from packprep.pipeline.chat.rendered import Rendered, choose_turns, chosen_messages
 from packprep.pipeline.chat.stencils import Stencils
 from packprep.pipeline.chat.template import Template
@@ -69,7 +69,7 @@ class Chats:
             rendered = choose_turns(text, chat, turns, verdict, train_on)
             if train_on != "all":
                 _apply_exceptions(rendered, finder.dialect, chat, trace.text, size, train_on)
-            rendered.notes, hollow = find_losses(trace.text, chat.messages, verdict)
+            rendered.notes, hollow = find_losses(trace.text, chat, verdict, train_on == "each")
             if hollow:
                 rendered.leave_out([span for number in hollow for span in turns[number]])
         rendered.literals = literals
@@ -79,14 +79,13 @@ class Chats:
 def _apply_exceptions(
     rendered: Rendered, dialect: Dialect, chat: Chat, text: str, size: int, train_on: str
 ) -> None:
-    """For the messages that are trained in part."""
+    """For the messages whose pieces differ in weight."""
     marked = [(i, chat.trainable[i]) for i in chosen_messages(chat, train_on)]
-    pieces = [(i, own.rest, p) for i, own in marked if type(own) is Partly for p in own.exceptions]
+    pieces = [(i, piece) for i, own in marked if type(own) is Partly for piece in own.exceptions]
     if not pieces:
         return
-    found = locate(dialect, chat, [(index, piece) for index, _, piece in pieces], text, size)
-    for (_, rest, _), ranges in zip(pieces, found, strict=True):
-        if rest:
-            rendered.leave_out(ranges)
+    for (_, piece), ranges in zip(pieces, locate(dialect, chat, pieces, text, size), strict=True):
+        if piece.weight:
+            rendered.weigh(ranges, piece.weight)
         else:
-            rendered.train_only(merge(sorted([*rendered.spans, *ranges])))
+            rendered.leave_out(ranges)

@@ -7,7 +7,7 @@ from itertools import chain
 from packprep.pipeline.chat.ranges import TextRange, merge, subtract
 from packprep.pipeline.chat.template import Turns
 from packprep.pipeline.chat.turn_finder import UnknownSpans, Verdict
-from packprep.pipeline.shapes.example import Chat
+from packprep.pipeline.shapes.example import Chat, Partly
 
 
 @dataclass(slots=True)
@@ -23,6 +23,8 @@ class Rendered:
     barred: tuple[TextRange, ...] = ()
     """No token that overlaps one of these is trained, even if it also overlaps a span."""
     images: tuple[TextRange, ...] = ()
+    weighted: tuple[tuple[TextRange, float], ...] = ()
+    """The trained tokens that overlap a range have its weight. A later range overrides."""
 
     @classmethod
     def of(
@@ -52,14 +54,21 @@ class Rendered:
         self.text, self.places = text, list(map(move, self.places))
         self.literals = [(move(start), move(end)) for start, end in self.literals]
         self.barred = tuple((move(start), move(end)) for start, end in self.barred)
+        self.weighted = tuple(((move(a), move(b)), weight) for (a, b), weight in self.weighted)
 
     def leave_out(self, holes: Sequence[TextRange]) -> None:
         self.train_only(subtract(self.spans, holes))
-        for start, end in holes:
-            # A space at the edge often starts the token of a trained word.
-            hole = self.text[start:end]
-            if hole.strip():
-                self.barred += ((end - len(hole.lstrip()), start + len(hole.rstrip())),)
+        self.barred += self._without_edges(holes)
+
+    def weigh(self, ranges: Sequence[TextRange], weight: float) -> None:
+        self.train_only(merge(sorted([*self.spans, *ranges])))
+        if weight != 1 or self.weighted:
+            self.weighted += tuple((own, weight) for own in self._without_edges(ranges))
+
+    def _without_edges(self, ranges: Sequence[TextRange]) -> tuple[TextRange, ...]:
+        """A space at the edge often starts the token of the next word."""
+        texts = ((start, end, self.text[start:end]) for start, end in ranges)
+        return tuple((b - len(t.lstrip()), a + len(t.rstrip())) for a, b, t in texts if t.strip())
 
 
 def chosen_messages(chat: Chat, train_on: str) -> list[int]:
@@ -74,8 +83,8 @@ def choose_turns(text: str, chat: Chat, turns: Turns, verdict: Verdict, train_on
     """With the turns that are trained whole, or but for some pieces."""
     chosen = set(chosen_messages(chat, train_on))
     replies = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    whole = [i in chosen and getattr(chat.trainable[i], "rest", True) for i in replies]
-    trained = [number for number, own in enumerate(whole) if own]
+    weights = [i in chosen and _weight_of_rest(chat.trainable[i]) for i in replies]
+    trained = [number for number, own in enumerate(weights) if own]
     if verdict.shut_out and train_on != "all" and set(verdict.shut_out) & set(trained):
         raise UnknownSpans(
             "the chat has reasoning, but the template's generation prompt switches thinking "
@@ -88,4 +97,11 @@ def choose_turns(text: str, chat: Chat, turns: Turns, verdict: Verdict, train_on
     rendered.notes = verdict.notes
     if train_on == "all":
         rendered.train_only([(0, len(text))] * bool(text))
+    else:
+        unusual = (number for number in trained if weights[number] != 1)
+        rendered.weighted = tuple((span, weights[n]) for n in unusual for span in turns[n])
     return rendered
+
+
+def _weight_of_rest(mark: float | Partly) -> float:
+    return mark.rest if isinstance(mark, Partly) else mark

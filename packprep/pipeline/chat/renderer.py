@@ -49,7 +49,7 @@ class Renderer:
 
     def render(self, example: Example) -> list[Rendered]:
         train_on = self._train_on
-        if train_on == "all" and (len(example.sides) > 1 or example.desirable is not None):
+        if train_on == "all" and (example.paired or example.desirable is not None):
             train_on = "assistant"
         results = []
         for side in example.sides:

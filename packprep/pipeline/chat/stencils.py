@@ -26,7 +26,7 @@ from packprep.pipeline.chat.blanks import (
 from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
 from packprep.pipeline.chat.turn_finder import TurnFinder
-from packprep.pipeline.shapes.example import Chat, Partly
+from packprep.pipeline.shapes.example import Chat
 
 # Making a stencil takes as long as several renders, so rare orders of roles get none.
 RENDERS_FIRST = 8
@@ -104,7 +104,7 @@ class Stencils:
         if len(roles) > MOST_BLANKS or self._control.occur_in_json(to_json(roles)):
             return None
         # Results may carry tags that have to go, and the pieces of a message must be looked for.
-        if "tool" in roles or any(isinstance(own, Partly) for own in trainable):
+        if "tool" in roles or any(own not in (0, 1) for own in trainable):
             return None
         assumed = self._sandbox.assumptions = Assumptions()
         messages = [{"role": role, "content": assumed.blank(i)} for i, role in enumerate(roles)]

@@ -112,7 +112,9 @@ def _useless(documents: Documents) -> dict[int, str]:
         starts, trained = tokens.bounds[:-1][filled], np.zeros(len(lengths), bool)
         targets[starts] = False  # Nothing predicts a segment's first token.
         trained[filled] = np.logical_or.reduceat(targets, starts)
-        untrained = ~documents.per_document(np.logical_and, trained)
+        # A pair needs both sides. A group may have an empty completion.
+        enough = np.logical_and if documents.kind == "preference" else np.logical_or
+        untrained = ~documents.per_document(enough, trained)
         reasons |= dict.fromkeys(np.flatnonzero(untrained).tolist(), NO_TARGETS)
     longest, shortest = (documents.per_document(end, lengths) for end in (np.maximum, np.minimum))
     alike = (documents.sequence_counts == 2) & (longest == shortest)

@@ -21,6 +21,7 @@ def describe_dataset(path: str) -> tuple[int, Shape]:
         kind=manifest.kind,
         columns={},
         labelled=manifest.labelled,
+        grouped=manifest.groups,
         kept=manifest.kept_columns,
     )
     return sum(shard.bytes for shard in manifest.shards), shape

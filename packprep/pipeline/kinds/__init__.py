@@ -1,6 +1,7 @@
 """Records to documents. A new kind is one function and one entry in KINDS."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,11 @@ from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.kinds.kept import narrowest, read_per_record
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.kinds.stored import restore
-from packprep.pipeline.kinds.switched_off import find_switched_off
 from packprep.pipeline.kinds.text import encode_text
 from packprep.pipeline.kinds.tokens import encode_tokens
 from packprep.pipeline.kinds.tuning import encode_tuning
 from packprep.pipeline.kinds.unread import Unread
-from packprep.pipeline.shapes.advice import ignore_flag
+from packprep.pipeline.kinds.weights import RecordWeights
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.head import without_ignored
 from packprep.pipeline.tokenizing.encoder import Encoder
@@ -43,23 +43,18 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
     shape, options = source.shape, recipe.options
     unread = Unread(without_ignored(values, options), shape, options)
     values = unread.check_columns()
-    off = find_switched_off(
-        values, [] if options.train_on == "all" else unread.present(shape.marks)
-    )
+    marks = [] if options.train_on == "all" else unread.present(shape.marks)
+    weights = RecordWeights(values, marks, shape)
     values, numbers = read_per_record(values, shape)
-    documents = KINDS[shape.kind](values, shape, encoder, recipe, unread)
+    documents = weights.apply(KINDS[shape.kind](values, shape, encoder, recipe, unread))
 
     counts, warnings = unread.counts(documents.unusable)
     documents.unread.update(counts)
     documents.notes.update(warnings)
-    for doc, index in enumerate(documents.records.tolist()) if off else ():
-        if index in off:
-            documents.switched_off.append(doc)
-            flag = ignore_flag(off[index])
-            documents.notes[
-                f"the field {off[index]!r} switches them off, unless you pass {flag}"
-            ] += 1
     for name, own in numbers.items():
-        of_documents = narrowest([own[index] for index in documents.records.tolist()])
-        documents.columns[name] = of_documents[documents.owners]
+        usable = [own[index] for index in documents.records.tolist()]
+        if shape.grouped:
+            documents.columns[name] = narrowest(list(chain(*usable)))
+        else:
+            documents.columns[name] = narrowest(usable)[documents.owners]
     return documents

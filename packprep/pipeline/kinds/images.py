@@ -131,6 +131,7 @@ class BatchImages:
             masked.mask.repeat(counts) & (column == 0),
             lambda sequence: longer(sequence)(masked.prompt_length(sequence)),
             lambda sequence: list(map(longer(sequence), masked.turn_ends(sequence))),
+            weights=None if masked.weights is None else masked.weights.repeat(counts),
         )
         return whole, column
 

@@ -1,7 +1,7 @@
 """Reads the values of kept columns. Anything but a finite number or a boolean is a bad record."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import compress
@@ -13,7 +13,7 @@ import numpy as np
 from packprep.errors import RecordError
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.fields import describe, getter
+from packprep.pipeline.shapes.fields import describe, each_of, getter
 
 _LARGEST = {bool: 1, int: 2**53, float: float(np.finfo(np.float32).max)}
 
@@ -26,10 +26,28 @@ def read_per_record(records: list[Any], shape: Shape) -> tuple[list[Any], dict[s
         for index, record in enumerate(records):
             try:
                 if not isinstance(record, Unreadable):
-                    numbers[name][index] = _number(_value(record, name, shape), name)
+                    value = _value(record, name, shape)
+                    numbers[name][index] = for_each_sequence(value, name, record, shape, _number)
             except RecordError as error:
                 records[index] = Unreadable(str(error))
     return records, numbers
+
+
+def for_each_sequence(
+    value: Any, name: str, record: Any, shape: Shape, read: Callable[[Any, str], Any]
+) -> Any:
+    """What `read` makes of the value. For a group, a list with an entry for each completion."""
+    if not shape.grouped:
+        return read(value, name)
+    count, listed = len(each_of(getter(shape.columns["completions"])(record))), each_of(value)
+    if listed == [value]:
+        return [read(value, name)] * count
+    if len(listed) != count:
+        raise RecordError(
+            f"field {name!r} has {len(listed):,} entries for {count:,} completions. "
+            "Give one for each, or a single number."
+        )
+    return [read(own, name) for own in listed]
 
 
 def read_per_token(record: Any, name: str, shape: Shape, real: np.ndarray) -> np.ndarray:
@@ -83,7 +101,7 @@ def _number(value: Any, name: str, subject: str = "") -> Any:
         fault = "is infinite" if abs(value) == math.inf else fault
         fix = "Give a finite float32, or a whole number of at most 2**53"
     elif isinstance(value, list | np.ndarray) and not subject:
-        fault, fix = "is a list", "Give one number, or tokenized records that all have a list"
+        fault, fix = "is a list", "Give one number. Only groups and tokenized records take a list"
     else:
         fault, fix = f"is {describe(value)}", "Give a number or a boolean"
     raise RecordError(f"field {name!r} {subject}{fault}. {fix}.")

@@ -25,6 +25,7 @@ class Masked:
     turn_ends: Callable[[int], list[int]]
     # Where each image starts and stops among all the tokens
     images: Sequence[tuple[int, int]] = ()
+    weights: np.ndarray | None = None
 
 
 def mask_tokens(
@@ -34,10 +35,11 @@ def mask_tokens(
 
     A processor's text is `led` by those that go before it, unless the template wrote them.
     """
-    marked = [i for i, r in enumerate(rendered) if r.barred or r.images]
+    marked = [i for i, r in enumerate(rendered) if r.barred or r.images or r.weighted]
     places = [r.places for r in rendered]
     for i in marked:
-        places[i] = [*places[i], *chain(*rendered[i].barred, *rendered[i].images)]
+        weighted = (own for own, _ in rendered[i].weighted)
+        places[i] = [*places[i], *chain(*rendered[i].barred, *weighted, *rendered[i].images)]
     found = encode_with_places(
         encoder, [r.text for r in rendered], [r.literals for r in rendered], places
     )
@@ -57,11 +59,15 @@ def mask_tokens(
         stops[ends] = tokens.bounds[1:][owner[ends]]
     mask = _mask(starts, stops, len(tokens.ids))
     images = []
+    weights = np.ones(len(mask), np.float32) if any(rendered[i].weighted for i in marked) else None
     for i in marked:
         own = range(firsts[i] + len(rendered[i].places), firsts[i + 1], 2)
         overlaps = ((base[i] + found.ended[at], base[i] + found.started[at + 1]) for at in own)
         for start, stop in islice(overlaps, len(rendered[i].barred)):
             mask[start:stop] = False
+        for (_, weight), (start, stop) in zip(rendered[i].weighted, overlaps, strict=False):
+            assert weights is not None
+            weights[start:stop] = weight
         images += overlaps
 
     prompts, counts = firsts[:-1] + 2 * spans, [len(r.places) for r in rendered]
@@ -70,7 +76,10 @@ def mask_tokens(
         ends = lead[i] + found.started[prompts[i] + 1 : firsts[i] + counts[i]]
         return [] if framed else ends.tolist()
 
-    return Masked(tokens, mask, lambda i: int(lead[i] + found.ended[prompts[i]]), turn_ends, images)
+    def prompt_length(i: int) -> int:
+        return int(lead[i] + found.ended[prompts[i]])
+
+    return Masked(tokens, mask, prompt_length, turn_ends, images, weights)
 
 
 def _mask(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from packprep.errors import RecordError
-from packprep.formats.columns import LOSS_MASK
+from packprep.formats.columns import LOSS_MASK, LOSS_WEIGHTS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.kept import narrowest, read_per_token
 from packprep.pipeline.kinds.recipe import Recipe
@@ -20,6 +20,7 @@ from packprep.pipeline.shapes.advice import ignore_flag
 from packprep.pipeline.shapes.boundaries import shows_boundaries
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import below, getter
+from packprep.pipeline.shapes.marks import MOST_WEIGHT
 from packprep.pipeline.shapes.tokens import ROLES
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
@@ -41,7 +42,7 @@ def encode_tokens(
         limit, fix = 1 << 32, "Mend the record."
     outside = ((ids < 0) | (ids >= limit)) & real
     batch.refuse(outside, "input_ids", f"holds {{}}, but ids run from 0 to {limit - 1:,}. {fix}")
-    mask = batch.trained_tokens(real)
+    weights = batch.weights(real)
     batch.require_single_documents(real)
 
     usable = ~np.isin(batch.records, list(batch.unusable))
@@ -50,8 +51,10 @@ def encode_tokens(
     if not (real.all() and usable.all()):
         kept = real & np.repeat(usable, whole)
         lengths = np.diff(np.concatenate([[0], np.cumsum(kept)])[batch.bounds])
-        ids, mask = ids[kept], None if mask is None else mask[kept]
-    columns = {} if mask is None else {LOSS_MASK.name: mask}
+        ids, weights = ids[kept], None if weights is None else weights[kept]
+    columns = {} if weights is None else {LOSS_MASK.name: weights != 0}
+    if weights is not None and ((weights != 0) & (weights != 1)).any():
+        columns[LOSS_WEIGHTS.name] = weights
     for name, own in batch.kept.items():
         arrays = [own[index] for index in batch.records[usable].tolist()]
         columns[name] = narrowest(np.concatenate([np.zeros(0, bool), *arrays]))
@@ -95,14 +98,20 @@ class _FlatRecords:
         self.records = np.array(records, np.int64)
         self.bounds = np.cumsum([0, *(len(row["input_ids"]) for row in rows)], dtype=np.int64)
         self.flat = {
-            role: np.concatenate([np.empty(0, int), *(row[role] for row in rows)], dtype=np.int64)
+            role: np.concatenate(
+                [np.empty(0, int), *(row[role] for row in rows)],
+                dtype=np.float32 if _is_mask(role) else np.int64,
+            )
             for role in self.names.keys() - {"seq_lengths", "cu_seqlens"}
         }
 
     def _arrays(self, value: Any) -> dict[str, np.ndarray]:
         if isinstance(value, Unreadable):
             raise RecordError(value.cause)
-        row = {role: _numbers(get(value), self.names[role]) for role, get in self.getters.items()}
+        row = {
+            role: _numbers(get(value), self.names[role], _is_mask(role))
+            for role, get in self.getters.items()
+        }
         for role, most in (("seq_lengths", 1), ("cu_seqlens", 2)):
             if len(row.pop(role, ())) > most:
                 raise RecordError(f"field {self.names[role]!r} {_PACKED}")
@@ -111,6 +120,13 @@ class _FlatRecords:
                 raise RecordError(
                     f"field {self.names[role]!r} has {len(numbers):,} entries for "
                     f"{len(row['input_ids']):,} tokens. Give one for each token."
+                )
+            # 1, 2 and 3 may well be the numbers of documents or turns.
+            is_switch = _is_mask(role) and "mask" in fold(self.names[role])
+            if is_switch and numbers.dtype.kind != "f" and (top := numbers.max(initial=0)) > 1:
+                raise RecordError(
+                    f"field {self.names[role]!r} holds {top}. Use only 0 and 1, or write a weight "
+                    f"as {top}.0."
                 )
         for name in self.unknown.intersection(value) if isinstance(value, dict) else ():
             if isinstance(value[name], list):
@@ -152,15 +168,17 @@ class _FlatRecords:
             self.refuse(resumed, "attention_mask", "has a 0 between 1s. Pad only at the ends.")
         return real
 
-    def trained_tokens(self, real: np.ndarray) -> np.ndarray | None:
+    def weights(self, real: np.ndarray) -> np.ndarray | None:
+        """The product of all the masks"""
         masks = []
         if (labels := self.flat.get("labels")) is not None:
             masks.append(labels != _IGNORED)
             self.refuse(masks[0] & real & (labels != self.flat["input_ids"]), "labels", self._shift)
-        for role in sorted(role for role in self.flat if role.startswith("mask")):
-            masks.append(self.flat[role] != 0)
-            self.refuse(masks[-1] & (self.flat[role] != 1), role, "holds {}. Use only 0 and 1.")
-        return np.logical_and.reduce(masks) if masks else None
+        for role in sorted(filter(_is_mask, self.flat)):
+            masks.append(own := self.flat[role])
+            fix = f"holds {{}}. Give weights from 0 to {MOST_WEIGHT:,}."
+            self.refuse(~((own >= 0) & (own <= MOST_WEIGHT)), role, fix)
+        return reduce(np.multiply, masks).astype(np.float32) if masks else None
 
     def _shift(self, record: slice) -> str:
         ids, labels = self.flat["input_ids"][record], self.flat["labels"][record]
@@ -174,11 +192,15 @@ class _FlatRecords:
             self.refuse(restarts, "position_ids", f"starts again, which {_PACKED}")
 
 
+def _is_mask(role: str) -> bool:
+    return role.startswith("mask")
+
+
 def _subject(name: str) -> str:
     return f"field {name!r}" if name else "the record"
 
 
-def _numbers(value: Any, name: str) -> np.ndarray:
+def _numbers(value: Any, name: str, fractions: bool) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     what = _subject(name)
@@ -190,6 +212,8 @@ def _numbers(value: Any, name: str) -> np.ndarray:
         # Checked first: numpy would pad every number to the width of the longest string.
         if isinstance(listed, list) and set(map(type, listed)) <= {int, bool, float}:
             numbers = np.array(listed)
+            if fractions and numbers.dtype.kind == "f":
+                return numbers
             # pandas turns whole numbers into floats.
             if (
                 numbers.dtype.kind in "ib"
@@ -198,4 +222,5 @@ def _numbers(value: Any, name: str) -> np.ndarray:
                 return numbers.astype(np.int64, copy=False)
     except (ValueError, TypeError, RecursionError):
         pass
-    raise RecordError(f"{what} is not a flat list of whole numbers. Mend the record.")
+    whole = "whole " * (not fractions)
+    raise RecordError(f"{what} is not a flat list of {whole}numbers. Mend the record.")

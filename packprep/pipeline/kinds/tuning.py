@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packprep.errors import RecordError
-from packprep.formats.columns import DESIRABLE, IMAGE_IDS, LOSS_MASK
+from packprep.formats.columns import DESIRABLE, IMAGE_IDS, LOSS_MASK, LOSS_WEIGHTS
 from packprep.formats.segments import starts_of
 from packprep.formats.statistics import tells_of_loss
 from packprep.pipeline.accounting.notices import TYPED_CONTROLS
@@ -24,6 +24,7 @@ from packprep.pipeline.runtime.confine import confined
 from packprep.pipeline.runtime.work import fingerprint
 from packprep.pipeline.shapes.content import strings_in
 from packprep.pipeline.shapes.detect import Shape
+from packprep.pipeline.shapes.each_turn import LEFT_OVER, split_turns
 from packprep.pipeline.shapes.example import Example
 from packprep.pipeline.shapes.forms import OWN_TOOLS
 from packprep.pipeline.shapes.parse import Parser
@@ -44,6 +45,7 @@ def encode_tuning(
     records, counts, desirable, unusable = [], [], [], {}
     notes: Counter[str] = Counter()
     images, pictures = _images(shape, encoder, recipe), []
+    each = recipe.options.train_on == "each" and shape.templated
     for index, value in enumerate(values):
         try:
             if isinstance(value, Unreadable):
@@ -53,6 +55,8 @@ def encode_tuning(
                 images.place(example)
             elif example.images or example.listed_images:
                 raise RecordError(f"the record has images. {recipe.why_no_images}")
+            if each:
+                split_turns(example)
             examples[index] = example
         except RecordError as error:
             unusable[index] = str(error)
@@ -69,15 +73,7 @@ def encode_tuning(
                 unread.add(index, _left_unread(example, texts, read), texts)
             if images:
                 own = list(map(partial(images.write_out, example), example.sides, sides))
-            first, last = sides[0], sides[-1]
-            if (
-                example.unanswered
-                or example.notes
-                or first.notes
-                or first.literals
-                or last.notes
-                or last.literals
-            ):
+            if example.unanswered or example.notes or any(map(_has_remarks, sides)):
                 notes.update(_notes(example, sides, recipe.options))
         except RecordError as error:
             unusable[index] = str(error)
@@ -94,6 +90,8 @@ def encode_tuning(
     if images:
         masked, columns[IMAGE_IDS.name] = images.repeat(masked, pictures)
     columns[LOSS_MASK.name] = masked.mask
+    if masked.weights is not None:
+        columns[LOSS_WEIGHTS.name] = masked.weights
     if shape.labelled:
         columns[DESIRABLE.name] = np.array(desirable, bool)
     return Documents(
@@ -106,6 +104,7 @@ def encode_tuning(
         turn_ends=masked.turn_ends,
         prompt_ids=_prompt_ids(rendered, counts, encoder),
         read_image=images.read if images else Documents.read_image,
+        apart=each,
         unusable=unusable,
         notes=notes,
     )
@@ -149,11 +148,16 @@ def _left_unread(
     return found
 
 
+def _has_remarks(side: "Rendered") -> bool:
+    return bool(side.notes or side.literals)
+
+
 def _notes(example: Example, sides: list["Rendered"], options: Options) -> list[str]:
     notes = [*example.notes, *(note for side in sides for note in side.notes)]
     notes += [TYPED_CONTROLS for side in sides if side.literals]
     if options.strict and (lost := next(filter(tells_of_loss, notes), None)):
-        raise RecordError(f"{lost}. Pass a --chat-template that writes it, or leave out --strict")
+        fix = "Remove it" if lost == LEFT_OVER else "Pass a --chat-template that writes it"
+        raise RecordError(f"{lost}. {fix}, or leave out --strict")
     for name in example.unanswered if options.train_on != "all" else ():
         if options.strict:
             raise RecordError(f"the field {name!r} is empty; give it the answer")

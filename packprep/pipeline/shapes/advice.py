@@ -49,7 +49,7 @@ class Adviser:
         fields = {"mask" if listed else "weight": name}
         if _NEGATIVE.search(name.rpartition(".")[2].lower()) or not self._honours(fields, name):
             usual = "loss_mask for each token" if self._shape.kind == "tokens" else "weight"
-            return f"Write it as a {usual} of 0 or 1, or leave it out with {ignore_flag(name)}"
+            return f"Make it a {usual} (0 is untrained), or leave it out with {ignore_flag(name)}"
         return (
             f'If 0 or false means "do not train", use it with {self._flags(fields)}, '
             f"or else leave it out with {ignore_flag(name)}"

@@ -27,7 +27,7 @@ def read_blocks(value: Any, turn: Turn, key: str, reading: Reading, path: str) -
     return results
 
 
-def read_block(keys: Keys, turn: Turn, key: str, reading: Reading, inherited: bool) -> list[Turn]:
+def read_block(keys: Keys, turn: Turn, key: str, reading: Reading, inherited: float) -> list[Turn]:
     kind = _take_kind(keys)
     block, results = BLOCKS[kind], []
     mark = take_mark(keys, reading, turn.role == "assistant")
@@ -37,8 +37,7 @@ def read_block(keys: Keys, turn: Turn, key: str, reading: Reading, inherited: bo
         turn.add(key, take_image(keys, reading), trained)
     elif block.means == "call":
         own = read_calls(value, reading, keys.path) if value else [read_call(keys, reading)]
-        turn.calls += own
-        turn.trained &= trained
+        turn.add_calls(own, turn.trained and trained)
     elif block.means == "result":
         results.append(_result(keys, value, reading))
     elif block.means == "json":
@@ -74,7 +73,7 @@ def as_json(value: Any) -> str:
 
 
 def _ends_in_text(turn: Turn) -> bool:
-    last = [piece for piece, _ in turn.pieces if piece.key == TEXT][-1:]
+    last = [piece for piece in turn.pieces if piece.key == TEXT][-1:]
     return any(not turn.texts[TEXT].startswith(f"<{OWN}image", piece.start) for piece in last)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import Column
 from packprep.pipeline.options import fold
-from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter, parts_of
+from packprep.pipeline.shapes.fields import WHOLE_RECORD, each_of, getter, parts_of
 from packprep.pipeline.shapes.known import (
     BODY_ROLES,
     KNOWN_SHAPES,
@@ -106,7 +106,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     known, columns = _choose(survey, kind, named)
     labelled = "label" in columns and ("label" in named or bool(survey.values(columns["label"])))
 
-    forms = {role: survey.form(columns[role]) for role in BODY_ROLES if role in columns}
+    forms = {role: survey.form(columns[role], role) for role in BODY_ROLES if role in columns}
     structured = "messages" in columns or bool({"messages", "json"} & set(forms.values()))
     wanted = kind if kind in ("chat", "completion") else known.kind
     # These have no place in plain text.
@@ -131,6 +131,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
         spares=spares,
         message_keys=message_keys,
         labelled=labelled,
+        grouped=known.grouped,
         templated=templated,
         instruction=known.kind == "chat",
         encoded=tuple(role for role, form in forms.items() if form == "json"),
@@ -176,7 +177,11 @@ def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
 
     matches = _matches(survey, kind, named)
     pairs = [match for match in matches if match[0].paired]
-    singles = _distinct([match for match in matches if not match[0].paired])
+    unpaired = [match for match in matches if not match[0].paired]
+    # A record's own answer, or its text, goes before a list of other answers.
+    if "completions" not in named and any(_is_whole(*match, survey) for match in unpaired):
+        unpaired = [match for match in unpaired if not match[0].grouped]
+    singles = _distinct(unpaired)
     if pairs:
         # --kind chat picks a record's own answer over its pair, but never the pair's bare prompt.
         prompt = {column for role, column in pairs[0][1].items() if role != "chosen"}
@@ -202,6 +207,13 @@ def _choose(survey: Survey, kind: str, named: dict[str, str]) -> Match:
     flags = "; ".join(f"{flag} for {k}" for k, flag in _FLAGS.items() if kind in ("auto", k))
     under = "" if kind == "auto" else f" under --kind {kind}"
     raise UnknownShape(f"{what}{under} ({survey.listing()})", flags)
+
+
+def _is_whole(known: KnownShape, columns: dict[str, str], survey: Survey) -> bool:
+    if "messages" not in known.needs:
+        return not known.grouped
+    chats = map(each_of, survey.filled(columns["messages"]))
+    return not known.grouped and any(chat and is_turn(chat[-1], "assistant") for chat in chats)
 
 
 def _single_messages(survey: Survey) -> str:
@@ -315,10 +327,15 @@ def _strings(records: list[Any], columns: list[str]) -> list[list[str]]:
     return [row for row in rows if all(isinstance(value, str) and value for value in row)]
 
 
+def answer_column(columns: dict[str, str]) -> str:
+    """That of the first answer, where there are several."""
+    return columns.get("completion") or columns.get("chosen") or columns["completions"] + ".0"
+
+
 def _glued(records: list[Any], columns: dict[str, str]) -> bool:
     if "prompt" not in columns:
         return False
-    rows = _strings(records, [columns["prompt"], columns.get("completion") or columns["chosen"]])
+    rows = _strings(records, [columns["prompt"], answer_column(columns)])
     # A prompt that ends in > or ] is already formatted.
     glued = sum(not (p[-1].isspace() or p[-1] in ">]" or a[0].isspace()) for p, a in rows)
     return 2 * glued > len(rows)

@@ -17,22 +17,23 @@ class Piece(NamedTuple):
     key: str
     start: int
     end: int
+    weight: float
 
 
 @dataclass(frozen=True)
 class Partly:
-    """A message that is trained in part."""
+    """A message whose pieces differ in weight."""
 
-    # Whether it is trained, but for the exceptions
-    rest: bool
+    # The weight of all but the exceptions
+    rest: float
     exceptions: tuple[Piece, ...]
 
 
 @dataclass(slots=True)
 class Chat:
     messages: list[Message]
-    trainable: list[bool | Partly]
-    """Per message. Only an assistant's can be trained whole."""
+    trainable: list[float | Partly]
+    """Each message's weight, mostly False or True. Only an assistant's is trained whole."""
     tools: list[dict[str, Any]] | None = None
 
 
@@ -47,7 +48,7 @@ class Completion:
 @dataclass(slots=True)
 class Example:
     sides: tuple[Chat | Completion, ...]
-    """One, or chosen and rejected."""
+    """One; chosen and rejected; a group's completions; or a chat up to each of its turns."""
     desirable: bool | None = None
     # The record's own, for the template
     variables: dict[str, Any] | None = None
@@ -60,3 +61,4 @@ class Example:
     images: Sequence[Image] = ()
     listed_images: Sequence[Image] = ()
     notes: Sequence[str] = ()
+    paired: bool = False

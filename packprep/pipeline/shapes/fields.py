@@ -47,6 +47,12 @@ def is_empty(value: Any) -> bool:
     return value is None or (type(value) is float and value != value)
 
 
+def each_of(value: Any) -> list[Any]:
+    """'[1, 2]' -> [1, 2], and 1 -> [1]"""
+    value = value.tolist() if hasattr(value, "tolist") else decoded_or_same(value)
+    return value if isinstance(value, list) else [value]
+
+
 def as_text(value: Any) -> str:
     """["Cow", "Cod"] and {"A": "Cow", "B": "Cod"} give a line for each entry."""
     if isinstance(value, list):

@@ -107,10 +107,13 @@ class Mark:
     trained: bool = True
     # Whether it can ask to train what the assistant did not write
     any_speaker: bool = False
+    # Whether it may be other than 0 and 1
+    weighs: bool = False
 
 
 _MARKS = {
-    "weight loss_weight loss loss_scale": Mark(),  # OpenAI, LLaMA-Factory, ms-swift
+    "weight loss_weight loss_scale": Mark(weighs=True),  # OpenAI, LLaMA-Factory, ms-swift
+    "loss": Mark(),  # ms-swift
     "train training loss_mask": Mark(any_speaker=True),  # Axolotl, verl
     "masked": Mark(trained=False),  # torchtune
 }

@@ -9,7 +9,7 @@ import msgspec
 from packprep.errors import RecordError
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.shapes.detect import UNUSED, Shape
-from packprep.pipeline.shapes.fields import below, parts_of, without
+from packprep.pipeline.shapes.fields import below, each_of, parts_of, without
 from packprep.pipeline.shapes.known import SWITCH_NAMES, WEIGHT_NAMES
 from packprep.pipeline.shapes.marks import as_switch, is_number
 from packprep.pipeline.shapes.parse import Parser
@@ -69,8 +69,10 @@ def _marks(survey: Survey, shape: Shape, options: Options) -> tuple[str, ...]:
 
     def is_mark(name: str) -> bool:
         values = survey.filled(name)
+        if shape.grouped:
+            values = [own for value in values for own in each_of(value)]
         # Beside text, a weight is as likely a parcel's.
-        if name in WEIGHT_NAMES and shape.kind not in ("text", "tokens"):
+        if name in WEIGHT_NAMES and (name != "weight" or shape.kind not in ("text", "tokens")):
             return all(is_number(value) or as_switch(value) is not None for value in values)
         return all(as_switch(value) is not None for value in values)
 

@@ -13,6 +13,7 @@ ROLES = (
     "prompt",
     "input",
     "completion",
+    "completions",
     "chosen",
     "rejected",
     "label",
@@ -24,7 +25,7 @@ ROLES = (
     "images",
 )
 # A record must have a value for each of these that its shape has.
-BODY_ROLES = ("messages", "prompt", "completion", "chosen", "rejected", "segments")
+BODY_ROLES = ("messages", "prompt", "completion", "completions", "chosen", "rejected", "segments")
 # Plain text has no place for these.
 TEMPLATE_ROLES = ("reasoning", "template_vars", "enable_thinking")
 
@@ -44,6 +45,10 @@ class KnownShape:
     @property
     def paired(self) -> bool:
         return "chosen" in self.needs
+
+    @property
+    def grouped(self) -> bool:
+        return "completions" in self.needs
 
 
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
@@ -69,6 +74,7 @@ _SIDES: Names = {
     "chosen": ("chosen", "chosen_messages", "chosen_response", "response_chosen"),
     "rejected": ("rejected", "rejected_messages", "rejected_response", "response_rejected"),
 }
+_GROUP: Names = {"completions": ("completions", "responses", "generations")}
 _OPENAI: Names = {
     "prompt": ("input.messages",),
     "chosen": ("preferred_output",),
@@ -107,6 +113,21 @@ KNOWN_SHAPES = (
         "chat",
         {"prompt": (*_QUESTION, "prompt"), "chosen": _REPLY, "rejected": ("rejected_response",)},
         _CONTEXT | _ALPACA,
+    ),
+    KnownShape(
+        "groups of completions",
+        "completion",
+        {"prompt": ("prompt",), **_GROUP},
+        _CONTEXT | _HISTORY,
+    ),
+    KnownShape(
+        "groups of answers",
+        "chat",
+        {"prompt": (*_QUESTION, "problem"), **_GROUP},
+        _CONTEXT | _ALPACA,
+    ),
+    KnownShape(
+        "groups of replies", "chat", {"messages": ("messages", *_SHAREGPT), **_GROUP}, _CONTEXT
     ),
     KnownShape(
         "chats",
@@ -159,6 +180,6 @@ OTHER_TEXT_NAMES = (
 """Taken as text only when nothing else fits and the record has just one of them."""
 
 ID_NAMES = ("id", "_id", "uuid", "doc_id")
-# A record's own training mark. A weight that is a fraction is refused; a `loss` of 2.3 is a score.
+# A record's own training mark. A `loss` of 2.3 is no mark, but a score.
 WEIGHT_NAMES = ("weight", "loss_weight", "sample_weight", "loss_scale")
 SWITCH_NAMES = ("train", "training", "loss", "loss_mask")

@@ -1,4 +1,4 @@
-"""Training marks: which records, messages, parts and ranges of characters are trained."""
+"""Training marks: the weight of a record, a message, a part or a range of characters."""
 
 import re
 from typing import Any
@@ -13,6 +13,10 @@ _LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "bad", "undesirable"), Fals
 _SWITCHES = dict.fromkeys(("true", "1", "1.0", "yes"), True)
 _SWITCHES |= dict.fromkeys(("false", "0", "0.0", "no"), False)
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?", re.I)
+# The one that --field weight=messages.KEY names
+_NAMED = Mark(any_speaker=True, weighs=True)
+# Far beyond any use, and well within what a float32 sum holds
+MOST_WEIGHT = 10**6
 
 
 def as_label(value: Any) -> bool | None:
@@ -32,31 +36,48 @@ def is_number(value: Any) -> bool:
 def read_switch(value: Any, what: str) -> bool:
     if (switch := as_switch(value)) is None:
         raise RecordError(
-            f"{what} is {str(value)[:40]!r}, but a token is trained or not; use 0 or 1, "
+            f"{what} is {str(value)[:40]!r}, but it is a switch; use 0 or 1, "
             f"or pass over the mark with --ignore-column {what}"
         )
     return switch
 
 
-def take_mark(keys: Keys, reading: Reading, assistant: bool) -> bool | None:
-    """Whether the object is trained, if it says. Of several marks, all must allow it."""
+def read_weight(value: Any, what: str) -> float:
+    if (switch := as_switch(value)) is not None:
+        return switch
+    if not (is_number(value) and 0 <= float(value) <= MOST_WEIGHT):
+        raise RecordError(
+            f"{what} is {str(value)[:40]!r}; give a weight from 0 to {MOST_WEIGHT:,}, "
+            f"or pass over the mark with --ignore-column {what}"
+        )
+    return float(value)
+
+
+def take_mark(keys: Keys, reading: Reading, assistant: bool) -> float | None:
+    """The object's weight, if it has a mark. Several marks are multiplied."""
     said = None
     own = plain(reading.named["weight"]) if "weight" in reading.named else None
-    for name in keys.names():
-        if mark := Mark(any_speaker=True) if name == own else MARKS.get(name):
-            what, value = keys.name_of(name), keys.take((name,))
-            if not (assistant or mark.any_speaker) and as_switch(value) in (mark.trained, None):
-                reading.unread.append((what, value))
-            elif not is_empty(value):
-                said = read_switch(value, what) == mark.trained and said is not False
+    names = [name for name in keys.names() if name == own or name in MARKS]
+    if not names:
+        return None
+    marks = {name: _NAMED if name == own else MARKS[name] for name in names}
+    may_train = assistant or any(m.any_speaker and keys.peek(name) for name, m in marks.items())
+    for name, mark in marks.items():
+        what, value = keys.name_of(name), keys.take((name,))
+        if not (may_train or mark.any_speaker) and as_switch(value) in (mark.trained, None):
+            reading.unread.append((what, value))
+        elif not is_empty(value):
+            read = read_weight if mark.weighs else read_switch
+            weight = read(value, what) if mark.trained else not read(value, what)
+            said = weight if said is None else said * weight
     return said
 
 
-def take_ranges(keys: Keys, reading: Reading, length: int) -> list[tuple[int, int]] | None:
-    """The trained ranges of a message's text, if it lists any. Their ends come inclusive."""
+def take_ranges(keys: Keys, reading: Reading, length: int) -> list[float] | None:
+    """Each character's weight, if the message lists ranges. Their ends come inclusive."""
     if not (listed := keys.take(RANGES)):
         return None
-    flags = bytearray(length + 1)
+    weights = [0.0] * length
     for entry in listed if isinstance(listed, list) else [None]:
         own = Keys(entry if isinstance(entry, dict) else {}, f"{keys.path}.train_detail")
         start, last = own.take(("beginoffset",)), own.take(("endoffset",))
@@ -68,9 +89,6 @@ def take_ranges(keys: Keys, reading: Reading, length: int) -> list[tuple[int, in
                 f"end_offset within the {length:,} characters of the text, and train true or false"
             )
         stop = min(last + 1, length)
-        flags[start:stop] = bytes([bool(trained)]) * (stop - start)
+        weights[start:stop] = [trained or 0.0] * (stop - start)
         own.leave_to(reading.unread)
-    ranges, stop = [], 0
-    while (start := flags.find(1, stop)) >= 0:
-        ranges.append((start, stop := flags.find(0, start)))
-    return ranges
+    return weights

@@ -1,7 +1,7 @@
 """Messages in any of the `forms` to the one form that templates read."""
 
 import re
-from itertools import pairwise
+from itertools import groupby
 from typing import Any
 
 from packprep.errors import RecordError
@@ -25,9 +25,10 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(plain(key) in forms.SPEAKER for key in value)
 
 
-def is_turn(value: Any) -> bool:
-    """A message whose speaker is known."""
-    return is_message(value) and plain(str(Keys(value, "").take(forms.SPEAKER))) in ROLES
+def is_turn(value: Any, role: str | None = None) -> bool:
+    """A message whose speaker is known, and has that role if one is given."""
+    found = is_message(value) and ROLES.get(plain(str(Keys(value, "").take(forms.SPEAKER))))
+    return bool(found) and role in (None, found)
 
 
 def is_chat(value: Any) -> bool:
@@ -124,9 +125,9 @@ def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
         raise RecordError(f"a {role} message has tool calls; give them to the assistant")
     if role != "assistant" and (thought := turn.texts.pop(THOUGHT, None)):
         reading.unread.append((f"{path}.reasoning", thought))
-        turn.pieces = [own for own in turn.pieces if own[0].key != THOUGHT]
-    if (ranges := take_ranges(keys, reading, len(turn.texts.get(TEXT, "")))) is not None:
-        _train_only(ranges, turn)
+        turn.pieces = [own for own in turn.pieces if own.key != THOUGHT]
+    if (weights := take_ranges(keys, reading, len(turn.texts.get(TEXT, "")))) is not None:
+        _weigh_characters(weights, turn)
 
     turn.extras |= keys.rest()
     if role == "tool":
@@ -142,7 +143,7 @@ def _read_exchange(keys: Keys, reading: Reading) -> list[Turn]:
     for role in ("system", "user", "assistant"):
         spoken = keys.take(tuple(name for name in ROLES if ROLES[name] == role and name != "model"))
         if spoken or role != "system":
-            turns.append(turn := Turn(role, role == "assistant" and mark is not False))
+            turns.append(turn := Turn(role, role == "assistant" and (mark is None or mark)))
             turn.add(TEXT, text_of(spoken, reading, keys.path), turn.trained)
     keys.leave_to(reading.unread)
     return turns
@@ -226,12 +227,10 @@ def _without_thought(content: Any, turn: Turn) -> Any:
     return content
 
 
-def _train_only(ranges: list[tuple[int, int]], turn: Turn) -> None:
-    edges = [0, *(edge for own in ranges for edge in own), len(turn.texts[TEXT])]
-    turn.pieces = [own for own in turn.pieces if own[0].key != TEXT]
-    for number, (start, end) in enumerate(pairwise(edges)):
-        if start < end:
-            turn.pieces.append((Piece(TEXT, start, end), number % 2 == 1))
+def _weigh_characters(weights: list[float], turn: Turn) -> None:
+    turn.pieces, end = [own for own in turn.pieces if own.key != TEXT], 0
+    for weight, run in groupby(weights):
+        turn.pieces.append(Piece(TEXT, end, end := end + len(list(run)), weight))
 
 
 def _is_parts(content: Any) -> bool:

@@ -58,6 +58,7 @@ class Parser:
                 "the record is nested too deeply; flatten its tools or calls"
             ) from None
         example = Example(sides, None, None, reading.unread, reading.passed_on, reading.unanswered)
+        example.paired = shape.kind == "preference"
         if reading.wants_images and not listed:
             raise RecordError(
                 "a part stands for an image, but the record lists none; "
@@ -97,7 +98,7 @@ class Parser:
                 f"add it, or name another with --field {role}=COLUMN"
             )
         if isinstance(value, str):
-            if role in ("messages", "segments") or role in self._shape.encoded:
+            if role in ("messages", "segments", "completions") or role in self._shape.encoded:
                 return decode(value, f"the field {column!r}")
             if spells_structure(value):
                 raise RecordError(

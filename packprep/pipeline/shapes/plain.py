@@ -1,4 +1,4 @@
-"""A record's values to sides that go through no template: a completion, or the two of a pair."""
+"""A record's values to sides that go through no template: a completion, a pair or a group."""
 
 import os
 import re
@@ -21,6 +21,8 @@ def make_completions(shape: Shape, values: Values, reading: Reading) -> tuple[Co
     if read_tools(values.pop("tools", None), False):
         raise RecordError("plain text has no place for tools; use --kind chat")
     replies = [values.take_text(r) for r in ("completion", "chosen", "rejected") if r in values]
+    if shape.grouped:
+        replies = [own.take_text("completion") for own in values.take_completions()]
     if "prompt" in values:
         prompt = values.take_instruction()
     else:

@@ -1,4 +1,4 @@
-"""A record's values, by role, to the sides that go through the template: a chat, or a pair."""
+"""A record's values, by role, to the sides that go through the template: a chat, pair or group."""
 
 from typing import Any
 
@@ -44,15 +44,17 @@ def make_chats(shape: Shape, values: Values, reading: Reading) -> tuple[Chat, ..
                 (values.columns.get("prompt") or values.columns["messages"], needless)
             )
         sides = _pair(prompt, chosen, rejected)
-    elif "completion" in values:
-        sides = (_after(lead.messages, _turns(values, "completion", reading, tools)),)
+    elif "completion" in values or shape.grouped:
+        holders = values.take_completions() if shape.grouped else [values]
+        replies = (_turns(own, "completion", reading, tools) for own in holders)
+        sides = tuple(_after(lead.messages, reply) for reply in replies)
     elif shape.labelled:
         # The label judges the reply to the last user message, not the turns before it.
         start = _reply_start(lead.messages)
         lead.trainable[:start] = [False] * start
 
     history, system = values.take_history(reading), values.take_system(reading)
-    if shape.labelled or len(sides) == 2:
+    if shape.labelled or shape.grouped or len(sides) == 2:
         history.trainable = [False] * len(history.messages)
     for side in sides:
         if not side.messages:

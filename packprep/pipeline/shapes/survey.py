@@ -9,7 +9,7 @@ from packprep.errors import PackprepError
 from packprep.pipeline.options import fold
 from packprep.pipeline.shapes import forms
 from packprep.pipeline.shapes.content import is_setting
-from packprep.pipeline.shapes.fields import WHOLE_RECORD, getter, is_empty, parts_of
+from packprep.pipeline.shapes.fields import WHOLE_RECORD, each_of, getter, is_empty, parts_of
 from packprep.pipeline.shapes.keys import Keys
 from packprep.pipeline.shapes.known import ID_NAMES
 from packprep.pipeline.shapes.marks import as_label, as_switch
@@ -25,12 +25,14 @@ _ACCEPTS = {
     "messages": _CHAT,
     "prompt": {"string"} | _CHAT,
     "completion": {"string", "number"} | _CHAT,
+    "completions": {"string", "number", "messages"},
     "chosen": {"string"} | _CHAT,
     "rejected": {"string"} | _CHAT,
 }
 # For roles whose usual names also have other meanings: a value that tells that this one is meant
 _TELLS: dict[str, Callable[[Any], bool]] = {
     "reasoning": lambda value: not is_setting(value),
+    "completions": lambda value: isinstance(decoded_or_same(value), list),
     "history": lambda value: isinstance(decoded_or_same(value), list),
     "segments": lambda value: (
         form_of(own := decoded_or_same(value)) == "blocks"
@@ -117,10 +119,13 @@ class Survey:
     def id_column(self) -> str | None:
         return next((self.spelling(name) for name in ID_NAMES if self.has(name)), None)
 
-    def form(self, column: str) -> str | None:
+    def form(self, column: str, role: str = "") -> str | None:
         """`string`, `number`, `messages`, `json` (messages in a string), `blocks` or `other`."""
-        found = Counter(form_of(value) for value in self.values(column) if value not in ("", []))
-        found = found or Counter("string" for value in self.values(column) if value == "")
+        values = self.values(column)
+        if role == "completions":
+            values = [own for value in values for own in each_of(value)]
+        found = Counter(form_of(value) for value in values if value not in ("", []))
+        found = found or Counter("string" for value in values if value == "")
         return found.most_common(1)[0][0] if found else None
 
     def filled(self, column: str) -> list[Any]:
@@ -132,7 +137,7 @@ class Survey:
             if any(isinstance(value, bool) for value in values):
                 return True
             return bool(values) and all(as_label(value) is not None for value in values)
-        form = self.form(column)
+        form = self.form(column, role)
         if form is None or form not in _ACCEPTS.get(role, {form}):
             return False
         if role not in _TELLS:

@@ -15,6 +15,7 @@ ROLES = {
     "mask": (
         *("loss_mask", "mask", "label_mask", "train_mask"),
         *("completion_mask", "response_mask", "assistant_masks", "assistant_mask"),
+        *("loss_weights", "token_weights", "loss_scale"),
     ),
     "attention_mask": ("attention_mask",),
 }

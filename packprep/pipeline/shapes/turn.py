@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from packprep.errors import RecordError
 from packprep.pipeline.shapes.example import Message, Partly, Piece
 
 TEXT, THOUGHT = "content", "reasoning_content"
@@ -11,10 +12,10 @@ TEXT, THOUGHT = "content", "reasoning_content"
 @dataclass(slots=True)
 class Turn:
     role: str
-    # For all that has no mark of its own: the calls, and the template's text around the content
-    trained: bool
+    # The weight of what has no mark of its own: the calls, and the template's text around all
+    trained: float
     texts: dict[str, str] = field(default_factory=dict)
-    pieces: list[tuple[Piece, bool]] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     # The record's own keys
     extras: dict[str, Any] = field(default_factory=dict)
@@ -23,11 +24,18 @@ class Turn:
     # As in `Reading`
     keeps_parts: bool = False
 
-    def add(self, key: str, text: str, trained: bool) -> None:
+    def add(self, key: str, text: str, weight: float) -> None:
         before = self.texts.get(key, "")
         self.texts[key] = before + text
         if text:
-            self.pieces.append((Piece(key, len(before), len(before) + len(text)), trained))
+            self.pieces.append(Piece(key, len(before), len(before) + len(text), weight))
+
+    def add_calls(self, calls: list[dict[str, Any]], weight: float) -> None:
+        """A template writes a turn's calls as one, so one that is untrained switches off all."""
+        if self.calls and self.trained and weight and weight != self.trained:
+            raise RecordError("the calls of one turn differ in weight; give them all the same")
+        self.trained = weight if self.trained or not self.calls else False
+        self.calls += calls
 
     def is_continued_by(self, other: "Turn") -> bool:
         """A turn is reasoning, then text, then calls."""
@@ -36,10 +44,9 @@ class Turn:
         return not (other.pieces and (self.calls or self.texts.get(TEXT)))
 
     def extend(self, other: "Turn") -> None:
-        for piece, trained in other.pieces:
-            self.add(piece.key, other.texts[piece.key][piece.start : piece.end], trained)
-        self.trained = other.trained and (self.trained or not self.calls)
-        self.calls += other.calls
+        for key, start, end, weight in other.pieces:
+            self.add(key, other.texts[key][start:end], weight)
+        self.add_calls(other.calls, other.trained)
         self.extras |= other.extras
         self.fragment = other.fragment
 
@@ -58,11 +65,11 @@ class Turn:
             message["tool_calls"] = self.calls
         return message
 
-    def trainable(self) -> bool | Partly:
-        rest = self.trained and self.role == "assistant"
-        if not (exceptions := tuple(piece for piece, own in self.pieces if own != rest)):
+    def trainable(self) -> float | Partly:
+        rest = self.role == "assistant" and self.trained
+        if not (exceptions := tuple(piece for piece in self.pieces if piece.weight != rest)):
             return rest
         # With all of its text marked off, a turn would train only its end.
-        if rest and not self.calls and len(exceptions) == len(self.pieces):
+        if rest and not self.calls and not any(piece.weight for piece in self.pieces):
             return False
         return Partly(rest, exceptions)

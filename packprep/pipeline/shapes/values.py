@@ -34,6 +34,17 @@ class Values(dict[str, Any]):
         prompt, extra = self.take_text("prompt"), as_text(self.pop("input", ""))
         return f"{prompt}\n\n{extra}" if prompt and extra else prompt or extra
 
+    def take_completions(self) -> "list[Values]":
+        """Each as if it were a record's only one."""
+        listed, taken = self.pop("completions"), []
+        if not isinstance(listed, list) or not listed:
+            found = "an empty list" if listed == [] else describe(listed)
+            raise RecordError(f"the completions are {found}; give a list of one or more")
+        for completion in listed:
+            taken.append(own := Values(completion=completion))
+            own.columns = {"completion": self.columns["completions"]}
+        return taken
+
     def take_system(self, reading: Reading) -> str:
         """A string, blocks, or a message of its own."""
         value = decoded_or_same(self.get("system"))

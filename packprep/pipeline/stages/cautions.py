@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.options import Settings
+from packprep.pipeline.shapes.detect import answer_column
 from packprep.pipeline.stages.preparation import Prepared
 from packprep.pipeline.tokenizing.spec import has_template
 
@@ -36,7 +37,7 @@ def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> I
     glued = [source for source in sources if source.shape and source.shape.glued]
     if glued and has_template(str(settings.tokenizer)):
         columns = glued[0].shape.columns if glued[0].shape else {}
-        answer = columns.get("completion") or columns["chosen"]
+        answer = answer_column(columns)
         yield (
             f"{glued[0].path}: each {columns['prompt']!r} is joined to its {answer!r} with nothing "
             "between them, and without the model's chat template. Pass --kind chat to use that, "

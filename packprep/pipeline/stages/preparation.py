@@ -40,6 +40,8 @@ def prepare(sources: list[Source], recipe: Recipe, settings: Settings) -> Prepar
         )
     _refuse_unused(sources, recipe.options, settings, bool(raw))
     earlier = [manifest for _, manifest in built]
+    if recipe.options.train_on == "each" or any(old.each_turn for old in earlier):
+        _require_single_answers(sources)
     templates = [manifest.template for manifest in earlier if manifest.template]
     shared = templates[0] if templates and all(t == templates[0] for t in templates) else None
     prepared = Prepared(recipe=recipe, template=shared, earlier=earlier)
@@ -60,7 +62,20 @@ def prepare(sources: list[Source], recipe: Recipe, settings: Settings) -> Prepar
                 f"{path} was built with {manifest.tokenizer.name}, whose ids mean other tokens "
                 f"than those of {used.name}. Build it again from its text."
             )
-    return replace(prepared, recipe=with_inherited_processor(prepared.recipe, built))
+    recipe = with_inherited_processor(prepared.recipe, built)
+    if recipe.options.share_prefixes and recipe.processor:
+        raise UsageError("--share-prefixes cannot be used on records with images. Leave it out.")
+    return replace(prepared, recipe=recipe)
+
+
+def _require_single_answers(sources: list[Source]) -> None:
+    """A chat's turns may lie in different rows, and a record's rival answers may not."""
+    for source in sources:
+        if (own := source.shape) and (own.kind == "preference" or own.labelled or own.grouped):
+            raise UsageError(
+                f"{source.path} holds {own.name}, whose answers are judged whole. They cannot be "
+                "built with --train-on each, or beside a dataset that was. Build them apart."
+            )
 
 
 def _refuse_unused(sources: list[Source], options: Options, settings: Settings, raw: bool) -> None:

@@ -13,7 +13,7 @@ from packprep.pipeline.inputs.sampling import Sample
 from packprep.pipeline.inputs.source import Found, Source
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options, Settings
-from packprep.pipeline.progress.observer import Advance, Observer
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.runtime.cluster import Cluster
 from packprep.pipeline.runtime.pool import Pool, default_workers
 from packprep.pipeline.runtime.sizes import Sizes
@@ -22,7 +22,6 @@ from packprep.pipeline.runtime.work import SHARED, make_folder
 from packprep.pipeline.stages.cautions import cautions
 from packprep.pipeline.stages.encode import Encoded, encode_all
 from packprep.pipeline.stages.encode.task import Encode
-from packprep.pipeline.stages.pack import Packed, pack_all
 from packprep.pipeline.stages.preparation import Prepared, prepare
 from packprep.storage.paths import Location, write_whole
 
@@ -60,10 +59,6 @@ class Run:
         if tokenizer := self.prepared.tokenizer_json:
             write_whole(make_folder(work / SHARED) / recipe.tokenizer_file, tokenizer)
         return encode_all(self.runtime, chunks, recipe, variants, sampled)
-
-    def pack(self, encoded: Encoded, options: Options, advance: Advance) -> Packed:
-        columns = self.prepared.recipe.columns
-        return pack_all(self.runtime, encoded.chunks, options, columns, advance)
 
 
 @contextmanager

@@ -3,10 +3,10 @@
 import shlex
 from contextvars import copy_context
 from importlib.resources import files
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 
 from packprep.cli.main import run
-from tests.building import CHATML, TINY, read_segments, tiny, write_jsonl
+from tests.building import CHATML, TINY, read_rows, read_segments, tiny, write_jsonl
 
 _numbers = count()
 
@@ -45,6 +45,23 @@ class Built:
         assert self.status == 0, self.told
         documents = sorted(read_segments(self.folder).items())
         return [marked(ids, mask) for _, own in documents for _, ids, mask in own]
+
+    @property
+    def weighted(self):
+        """Each sequence's trained text, as runs of (weight, text)."""
+        assert self.status == 0, self.told
+        found = []
+        for row in read_rows(self.folder):
+            ids = row["input_ids"]
+            weights, mask = (
+                row.get(name, [1] * len(ids)) for name in ("loss_weights", "loss_mask")
+            )
+            for doc, (a, b) in zip(row["doc_ids"], pairwise(row["cu_seqlens"]), strict=True):
+                runs = groupby(filter(mask.__getitem__, range(a, b)), weights.__getitem__)
+                found.append(
+                    (doc, [(w, marked([ids[i] for i in own], None)[1:-1]) for w, own in runs])
+                )
+        return [runs for _, runs in sorted(found, key=lambda own: own[0])]
 
     @property
     def clean(self):

@@ -49,24 +49,6 @@ def test_a_mark_switches_off_a_record_however_late(built, record, mark):
     assert f"unless you pass --ignore-column {next(iter(mark))}" in result.told[1]
 
 
-def test_fractions_are_refused_and_a_parcel_s_weight_is_not_a_mark(built):
-    chat = {"messages": turns("q", "a")}
-    for record, name in [
-        (chat | {"weight": 1e-5}, "weight"),
-        ({"messages": json.dumps([user("q"), assistant("a", weight=0.5)])}, "messages.weight"),
-        ({"messages": [user("q"), assistant("a", loss_scale=2)]}, "messages.loss_scale"),
-        ({"messages": [user("q"), assistant([part("a", weight=0.5)])]}, "messages.content.weight"),
-    ]:
-        assert (
-            f"use 0 or 1, or pass over the mark with --ignore-column {name}"
-            in built([record]).told[0]
-        )
-        assert built([record], f"--ignore-column {name}").clean == built([chat]).clean
-    assert len(built([{"text": "A parcel", "weight": 2.5}]).texts) == 1
-    assert not built([chat | {"loss": 2.31}]).told
-    assert built([chat | {"weight": 0.5}], "--keep-column weight").clean
-
-
 def test_ranges_end_inclusive_and_leave_the_rest_untrained():
     ranges = [(0, 8, False), (9, 18, True), (19, 22, False)]
     detail = [{"begin_offset": a, "end_offset": b, "train": on} for a, b, on in ranges]

@@ -182,7 +182,7 @@ def test_a_label_judges_the_last_reply(label, desirable):
         ({"messages": [U | {"content": [{"type": "image"}]}]}, "the record lists none"),
         ({"messages": [U, A | {"role": "narrator"}]}, "message 2: the role 'narrator'"),
         ({"messages": [U, {"role": "assistant", "txt": "a"}]}, "no content, only txt"),
-        ({"messages": [U, A | {"weight": 0.5}]}, "use 0 or 1"),
+        ({"messages": [U, A | {"weight": -1}]}, "give a weight from 0"),
         ({"messages": [U, calling("{oops")]}, "arguments must be valid JSON"),
         ({"messages": [U, calling('{"a": "\\ud800"}')]}, "arguments must be valid JSON"),
         ({"messages": [U, A], "label": False}, "first records of the file have none"),

@@ -1,0 +1,112 @@
+"""Records that give several sequences: groups of completions, and a chat's turns."""
+
+import csv
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.building import faults_in, read_rows, read_segments, read_sequences, turns
+from tests.pipeline.chat.reference import assistant, user
+
+ANSWERS = ["a", "the row", "a"]
+GROUP = {"prompt": turns("q"), "completions": ANSWERS, "reward": [1, -0.5, 0]}
+TEXTS = [f"<user\nq><assistant\n⟦{answer}>⟧" for answer in ANSWERS]
+THINKING = [
+    user("q"),
+    assistant("Cow.", reasoning_content="Hm."),
+    user("Sure?"),
+    assistant("Cod.", reasoning_content="No."),
+]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": turns("q"), "completions": ANSWERS},
+        {"prompt": turns("q"), "completions": [assistant(own) for own in ANSWERS]},
+        {"messages": turns("q"), "Responses": [[assistant(own)] for own in ANSWERS]},
+        {"question": "q", "generations": ANSWERS},
+    ],
+)
+def test_a_group_is_a_sequence_for_each_completion(built, record):
+    assert built([record]).clean == TEXTS
+
+
+def test_plain_completions_and_another_column(built):
+    result = built([{"prompt": "q ", "samples": ["a", "b"]}], "--field completions=samples")
+    assert [text.replace("⟦ ", " ⟦") for text in result.clean] == [
+        f"q ⟦{own}<|endoftext|>⟧" for own in "ab"
+    ]
+
+
+def test_a_record_s_own_answer_goes_before_a_list_of_others(built):
+    for record in ({"prompt": turns("q"), "completion": "a"}, {"messages": turns("q", "a")}):
+        assert built([record | {"completions": ["b", "c"]}]).texts == TEXTS[:1]
+
+
+def test_a_kept_column_has_a_number_for_each_completion(built, tmp_path):
+    records = [GROUP, GROUP | {"completions": ["b", "c"], "reward": 7}]
+    with (tmp_path / "groups.csv").open("w", newline="") as file:
+        rows = [[json.dumps(value) for value in record.values()] for record in records]
+        csv.writer(file).writerows([list(GROUP), *rows])
+    table = pa.Table.from_pylist([GROUP, records[1] | {"reward": [7, 7]}])
+    pq.write_table(table, tmp_path / "groups.parquet")
+    flags = "--keep-column reward --strategy sequential"
+    for source in (records, tmp_path / "groups.csv", tmp_path / "groups.parquet"):
+        (row,) = read_rows(built(source, flags).folder)
+        assert (row["doc_ids"], row["reward"]) == ([0, 0, 0, 1, 1], [1, -0.5, 0, 7, 7])
+    assert "2 entries for 3 completions" in built([GROUP | {"reward": [1, 2]}], flags).told[0]
+
+
+def test_each_completion_may_have_a_weight(built):
+    result = built([GROUP | {"weight": [0.5, 2, 0]}])
+    assert result.weighted == [[(0.5, "a>")], [(2, "the row>")], [(0, "a>")]]
+    assert faults_in(result.folder) == []
+
+
+def test_a_group_needs_a_completion(built):
+    assert (
+        "line 2: the completions are an empty list"
+        in (built([GROUP, GROUP | {"completions": []}]).told[0])
+    )
+
+
+def test_each_turn_is_trained_with_its_reasoning(built):
+    whole = built([{"messages": THINKING}], template="qwen3")
+    assert "Hm." not in whole.texts[0] and "--train-on each" in whole.told[0]
+    assert sorted(built([{"messages": THINKING}], "--train-on each", "qwen3").clean, key=len) == [
+        "<user\nq><assistant\n⟦<think>\nHm.\n</think>\n\nCow.>⟧",
+        "<user\nq><assistant\nCow.><user\nSure?><assistant\n⟦<think>\nNo.\n</think>\n\nCod.>⟧",
+    ]
+
+
+def test_an_untrained_turn_has_no_sequence_and_a_last_question_is_told_of(built):
+    chat = [user("q"), assistant("a", weight=0), user("r"), assistant("b"), user("s")]
+    result = built([{"messages": chat}], "--train-on each")
+    assert result.texts == ["<user\nq><assistant\na><user\nr><assistant\n⟦b>⟧"]
+    assert "what follows the last trained turn" in result.told[0]
+    assert "Nothing was lost" not in result.summary
+
+
+@pytest.mark.parametrize("record", [GROUP, {"prompt": turns("q"), "chosen": "a", "rejected": "b"}])
+def test_rival_answers_are_not_split_into_turns(built, record):
+    assert "cannot be built with --train-on each" in built([record], "--train-on each").told[0]
+
+
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [(GROUP, "--keep-column reward"), ({"messages": THINKING}, "--train-on each")],
+)
+def test_sharing_and_repacking_keep_every_sequence(built, record, flags):
+    def in_order(documents):
+        return {doc: sorted(own) for doc, own in documents.items()}
+
+    plain = built([record] * 3, flags, "qwen3")
+    shared = built([record] * 3, f"{flags} --share-prefixes", "qwen3")
+    again = built(shared.folder)
+    assert any(read_rows(shared.folder)[0]["prefix_lengths"])
+    assert in_order(read_sequences(shared.folder)) == in_order(read_segments(plain.folder))
+    assert in_order(read_segments(again.folder)) == in_order(read_segments(plain.folder))
+    assert [faults_in(own.folder) for own in (plain, shared, again)] == [[]] * 3
