@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from packprep.adapters.transformers_inputs import refuse_accelerate_context_parallelism
+from packprep.errors import UsageError
 
 
 def hf_view(dataset: Any, fingerprint: str) -> Any:
@@ -14,12 +15,16 @@ def hf_view(dataset: Any, fingerprint: str) -> Any:
         import datasets
     except ModuleNotFoundError as error:
         raise ImportError("to_hf_dataset() needs datasets. Run: pip install datasets") from error
-    # The table holds only row numbers, under the names that trainers keep. Were it the shards
-    # themselves, dropping "unused" columns would silently take the boundaries and the mask.
-    numbers = pa.array(np.arange(len(dataset)))
-    table = pa.table(dict.fromkeys(("input_ids", "labels", "seq_lengths"), numbers))
-    view = datasets.Dataset(table, fingerprint=fingerprint)
-    return view.with_transform(partial(_read, dataset))
+    from packprep.adapters.hf_view import COLUMNS, PackedView
+
+    if features := dataset._source.layout.features:
+        raise UsageError(
+            f"to_hf_dataset() has no place for this dataset's {min(features).replace('_', ' ')}. "
+            "Give the dataset itself to packprep.trl.SFTTrainer."
+        )
+    table = pa.table(dict.fromkeys(COLUMNS, pa.array(np.arange(len(dataset)))))
+    numbers = datasets.Dataset(table, fingerprint=fingerprint)
+    return PackedView(numbers.with_transform(partial(_read, dataset)))
 
 
 def _read(dataset: Any, columns: dict[str, list[int]]) -> dict[str, list[list[int]]]:
