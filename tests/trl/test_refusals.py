@@ -1,0 +1,66 @@
+"""What a packed trainer cannot honour, it refuses."""
+
+import datasets
+import pytest
+
+from packprep.errors import UsageError
+from tests.trl.comparing import models, packed, packed_trainer, records
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    return {kind: packed(folder / kind, records(kind)) for kind in ("SFT", "DPO", "KTO")}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "kind", "message"),
+    [
+        ("SFT", "DPO", "Use DPOTrainer"),
+        ("SFT", "KTO", "Use KTOTrainer"),
+        ("DPO", "SFT", "needs pairs"),
+        ("Reward", "KTO", "needs pairs"),
+        ("KTO", "SFT", "which answers are desirable"),
+    ],
+)
+def test_a_dataset_of_another_kind(data, tmp_path, trainer, kind, message):
+    with pytest.raises(UsageError, match=message):
+        packed_trainer(trainer, data[kind], tmp_path)
+
+
+def test_a_dataset_that_is_not_packed(tmp_path):
+    with pytest.raises(UsageError, match="takes a PackedArrowDataset"):
+        packed_trainer("DPO", datasets.Dataset.from_list(records("DPO")), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        ("SFT", "assistant_only_loss", True),
+        ("SFT", "neftune_noise_alpha", 5),
+        ("SFT", "label_smoothing_factor", 0.1),
+        ("SFT", "train_sampling_strategy", "group_by_length"),
+        ("DPO", "precompute_ref_log_probs", True),
+        ("DPO", "max_length", 4),
+    ],
+)
+def test_a_setting(data, tmp_path, kind, name, value):
+    with pytest.raises(UsageError, match=f"cannot honour {name}="):
+        packed_trainer(kind, data[kind], tmp_path, **{name: value})
+
+
+@pytest.mark.parametrize("name", ["data_collator", "compute_metrics", "formatting_func"])
+def test_an_argument(data, tmp_path, name):
+    with pytest.raises(UsageError, match=f"cannot take {name}"):
+        packed_trainer("SFT", data["SFT"], tmp_path, models("SFT") | {name: print})
+
+
+def test_kto_with_one_row_a_step(data, tmp_path):
+    trainer = packed_trainer("KTO", data["KTO"], tmp_path, per_device_train_batch_size=1)
+    with pytest.raises(UsageError, match="needs two records a step"):
+        trainer.train()
+
+
+def test_predictions(data, tmp_path):
+    with pytest.raises(UsageError, match="makes no predictions"):
+        packed_trainer("SFT", data["SFT"], tmp_path).predict(data["SFT"])
