@@ -1,0 +1,98 @@
+"""Lightning's Trainer and Fabric, with a PackedLoader."""
+
+import lightning
+import pytest
+import torch
+
+import packprep
+from tests.training import (
+    docs_of,
+    flat,
+    random_rows,
+    run_script,
+    stored,
+    tiny_model,
+    unpacked_loss,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ROWS = random_rows(8)
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.trained, self.validated = [], []
+
+    def training_step(self, batch, index):
+        self.trained.append(docs_of([batch]))
+        return self.weight * 1
+
+    def on_validation_start(self):
+        self.validated.append([])
+
+    def validation_step(self, batch, index):
+        self.validated[-1] += docs_of([batch])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return stored(tmp_path / "data", ROWS, 32)
+
+
+def fit(dataset, folder, checkpoint=None, **saving):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
+    quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=saver, **quiet)
+    training = packprep.PackedLoader(dataset, 2)
+    validation = packprep.PackedLoader(dataset, 2, shuffle=False, restart=True)
+    trainer.fit(module := Recorder(), training, validation, ckpt_path=checkpoint)
+    return module
+
+
+def three_epochs(dataset):
+    loader = packprep.PackedLoader(dataset, 2)
+    return [docs_of([batch]) for _ in range(3) for batch in loader]
+
+
+@pytest.mark.parametrize(
+    ("step", "saving"),
+    [
+        (4, {}),
+        (8, {"save_on_train_epoch_end": True}),
+        (4, {"every_n_train_steps": 4}),
+        (6, {"every_n_train_steps": 3}),
+    ],
+)
+def test_a_resumed_run_goes_on_in_the_same_order(dataset, tmp_path, step, saving):
+    expected = three_epochs(dataset)
+    assert expected[:4] != expected[4:8] != expected[8:]
+    assert fit(dataset, tmp_path, **saving).trained == expected
+    resumed = fit(dataset, tmp_path / "again", tmp_path / f"step={step}.ckpt", **saving)
+    assert resumed.trained == expected[step:]
+
+
+def test_the_sanity_check_takes_nothing_from_validation(dataset, tmp_path):
+    _, *validated = fit(dataset, tmp_path).validated
+    assert validated == [[piece["doc"] for piece in flat(ROWS)]] * 3
+
+
+def test_fabric_keeps_the_order(dataset):
+    loader = lightning.Fabric(accelerator="cpu").setup_dataloaders(
+        packprep.PackedLoader(dataset, 2)
+    )
+    assert [docs_of([batch]) for _ in range(3) for batch in loader] == three_epochs(dataset)
+
+
+def test_the_example_lowers_the_loss(dataset, tmp_path):
+    (model := tiny_model()).save_pretrained(tmp_path / "model")
+    before = unpacked_loss(model, flat(ROWS))
+    run_script("examples/lightning_fit.py", dataset.path, tmp_path / "model", tmp_path / "run")
+    (checkpoint,) = (tmp_path / "run").rglob("*.ckpt")
+    saved = torch.load(checkpoint)["state_dict"]
+    model.load_state_dict({name.removeprefix("model."): own for name, own in saved.items()})
+    assert unpacked_loss(model, flat(ROWS)) < before
