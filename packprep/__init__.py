@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from packprep.binpack.pack import pack as pack
     from packprep.check.model import check_model as check_model
     from packprep.errors import PackprepError as PackprepError
+    from packprep.export.arrays import read_rows as read_rows
     from packprep.loader.batch import PackedBatch as PackedBatch
     from packprep.loader.batch import PackedPart as PackedPart
     from packprep.loader.batch import collate as collate
@@ -41,6 +42,7 @@ _HOMES = {
     "attention_backend": "attention.varlen",
     "collate_for_transformers": "trainers.transformers",
     "PackedLoader": "loader.loader",
+    "read_rows": "export.arrays",
     "mix": "loader.mixture",
     "segment_logprobs": "loader.logprobs",
     "prepare": "adapters.prepared.model",

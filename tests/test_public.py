@@ -11,12 +11,15 @@ from tests.support import ROOT, write_dataset
 
 # PackedBatch and PackedPart come from datasets and loaders: their constructors are not public.
 FUNCTIONS = {
-    "PackedArrowDataset": "path, *, shuffle_window=None, cache_dir=None, cache_bytes=21474836480",
+    "PackedArrowDataset": (
+        "path, *, shared_prefixes=False, exclude=(), shuffle_window=None, cache_dir=None, "
+        "cache_bytes=21474836480"
+    ),
     "PackedLoader": (
         "dataset, rows_per_batch=4, *, seed=0, rank=None, world_size=None, num_workers=0, "
         "accumulation_steps=1, shuffle=True, drop_last=False, balance=False, "
         "static_shapes=False, pin_memory=False, prefetch_factor=2, context_parallel=None, "
-        "layout='contiguous'"
+        "layout='contiguous', restart=False, average='token', **_from_lightning"
     ),
     "attention_backend": "q, *, v=None, window=None, softcap=None, sinks=None, dropout=0.0",
     "build": (
@@ -26,15 +29,18 @@ FUNCTIONS = {
         "eos_token=None, special_tokens='text', strategy='optimal', max_docs_per_row=None, "
         "align=1, on_bad_record='error', engine='auto', seed=0, workers=None, scheduler=None, "
         "overwrite=False, keep_column=(), ignore_column=(), strict=False, "
-        "empty_thinking='train', work_dir=None"
+        "empty_thinking='train', work_dir=None, image_root=None, allow_outside_images=False, "
+        "processor_option=(), validation=None, drop_duplicates=False, share_prefixes=False, "
+        "exclude=None"
     ),
     "check_model": "model, dataset, *, tokenizer=None, max_tokens=None",
     "collate": "batches",
     "collate_for_transformers": "rows, config=None",
     "context_parallel_attention": "q, k, v, part, group=None, **options",
-    "mix": "datasets, weights, *, rows=None",
+    "mix": "datasets, weights, *, by='rows', rows=None",
     "pack": "lengths, capacity, strategy='optimal', max_items=None, seed=0",
     "prepare": "model, backend='auto'",
+    "read_rows": "path, *, cache_dir=None, cache_bytes=21474836480",
     "register_attention": "",
     "segment_logprobs": "logits, batch",
     "varlen_attention": (
@@ -54,17 +60,23 @@ MEMBERS = {
         "desirable",
         "doc_ids",
         "doc_offsets",
+        "image_ids",
         "input_ids",
         "labels",
         "loss_scale",
+        "loss_weights",
         "max_seqlen",
         "num_targets",
         "pairs",
+        "pixels",
         "position_ids",
+        "prefix_lengths",
+        "source_ids",
         "static_shapes",
         "step_segments",
         "step_targets",
         "world_size",
+        "as_rows()",
         "for_flex_attention(*, causal=True, window=None)",
         "for_megatron()",
         "for_sdpa(*, causal=True, window=None)",
@@ -88,6 +100,7 @@ MEMBERS = {
         "rank",
         "shift_columns",
         "shift_labels",
+        "shift_weights",
         "token_doc_ids",
         "world_size",
         "for_megatron()",
@@ -103,13 +116,20 @@ MEMBERS = {
         "epoch",
         "rank",
         "rows_per_batch",
+        "step",
         "step_ended",
         "world_size",
         "balance_report(steps=1000)",
-        "load_state_dict(state)",
+        "documents_at(step)",
+        "load_state_dict(state, allow_changes=False)",
+        "skip(steps)",
         "state_dict()",
+        # What frameworks ask of a DataLoader
+        *("batch_sampler", "batch_size", "multiprocessing_context", "num_workers", "sampler"),
+        *("persistent_workers", "pin_memory", "check_worker_number_rationality()"),
     },
     "pack": {"lower_bound", "num_rows", "order", "row_offsets", "sizes", "starts"},
+    "read_rows": {"seq_len"},
     "check_model": {"figures", "notes", "passed", "problems"},
 }
 
@@ -140,6 +160,7 @@ def instances(tmp_path_factory):
         "PackedBatch": dataset[0],
         "PackedPart": dataset[0].shard(0, 1),
         "PackedLoader": packprep.PackedLoader(dataset),
+        "read_rows": packprep.read_rows(dataset.path),
         "pack": packprep.pack([], 1),
         "check_model": CheckReport(problems=[], notes=[]),
     }

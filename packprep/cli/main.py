@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NoReturn
 
-from packprep.cli import build, check, plan, show, stats, verify
+from packprep.cli import build, check, export, plan, show, stats, verify
 from packprep.cli.streams import OutputFailed, guard_streams
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
@@ -24,6 +24,7 @@ COMMANDS = {
     "show": show,
     "verify": verify,
     "check": check,
+    "export": export,
 }
 
 

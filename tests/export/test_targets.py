@@ -1,0 +1,158 @@
+"""Each export, read back by the library that it is for."""
+
+import textwrap
+
+import datasets
+import pyarrow.parquet as pq
+import pytest
+import trl
+
+from packprep.export import blocks
+from tests.building import build, chatml, expected_documents, random_texts, read_sequences, turns
+from tests.cli.calling import call
+from tests.support import segment, write_dataset
+from tests.trainers.test_trainers import ONE_STEP, ROWS, assert_takes_the_unpacked_step
+from tests.trainers.words import word_tokenizer
+from tests.training import flat, labels_of, tiny_model
+
+
+@pytest.fixture(autouse=True)
+def _small_blocks(monkeypatch, tmp_path):
+    monkeypatch.setattr(blocks, "BLOCK_TOKENS", 70)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_dataset(tmp_path / "data", ROWS, 32, rows_per_shard=3, align=4)
+
+
+@pytest.fixture
+def export(capsys, tmp_path):
+    return lambda source, to: call(capsys, "export", source, "-o", tmp_path / "export", "--to", to)
+
+
+def parquet(tmp_path):
+    return pq.read_table(tmp_path / "export").to_pylist()
+
+
+def joined(row):
+    return {
+        "input_ids": flat(piece["ids"] for piece in row),
+        "labels": flat(map(labels_of, row)),
+        "position_ids": flat(range(len(piece["ids"])) for piece in row),
+    }
+
+
+def test_rows(source, export, tmp_path):
+    assert export(source, "rows").status == 0
+    lengths = [[len(piece["ids"]) for piece in row] for row in ROWS]
+    expected = [joined(row) | {"seq_lengths": own} for row, own in zip(ROWS, lengths, strict=True)]
+    assert parquet(tmp_path) == expected
+
+
+def test_documents(source, export, tmp_path):
+    assert export(source, "documents").status == 0
+    assert parquet(tmp_path) == [
+        {"input_ids": p["ids"], "labels": labels_of(p), "doc_id": p["doc"], "doc_offset": 0}
+        for p in flat(ROWS)
+    ]
+
+
+@pytest.mark.parametrize("to", ["rows", "documents"])
+def test_the_printed_settings_take_the_unpacked_step(source, export, tmp_path, monkeypatch, to):
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    lines = [line for line in export(source, to).stdout.splitlines() if line.startswith("    ")]
+    step = ONE_STEP | {"per_device_train_batch_size": 32, "output_dir": tmp_path, "bf16": False}
+    code = textwrap.dedent("\n".join(lines)).replace("SFTConfig(", "SFTConfig(**step,")
+    exec(code, names := {"datasets": datasets, "trl": trl, "step": step})
+    arguments = {name: names[name] for name in ("args", "train_dataset")}
+    trainer = trl.SFTTrainer(tiny_model(), processing_class=word_tokenizer(), **arguments)
+    assert_takes_the_unpacked_step(trainer, tiny_model())
+
+
+def test_llamafactory(source, export, tmp_path):
+    assert "cutoff_len: 32" in export(source, "llamafactory").stdout
+    for found, row in zip(datasets.load_from_disk(tmp_path / "export"), ROWS, strict=True):
+        numbers = flat([n] * len(piece["ids"]) for n, piece in enumerate(row, 1))
+        assert found == {
+            name: values + [-100 if name == "labels" else 0] * (33 - len(values))
+            for name, values in (joined(row) | {"attention_mask": numbers}).items()
+        }
+
+
+def megatron_documents(tmp_path):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    files = IndexedDataset(str(tmp_path / "export/text_document"))
+    assert files.document_indices.tolist() == list(range(len(files) + 1))
+    return [files[n].tolist() for n in range(len(files))]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_megatron_gets_split_documents_whole_and_in_order(export, tmp_path):
+    texts = [*random_texts(20, mean=30), "", "last"]
+    out, stats = build(tmp_path, texts, workers=1)
+    assert stats["segments"] > len(texts)
+    assert "--reset-attention-mask" in export(out, "megatron").stdout
+    assert megatron_documents(tmp_path) == list(expected_documents(texts).values())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_megatron_with_wide_ids(export, tmp_path):
+    write_dataset(tmp_path / "data", [[[70_000, 0], [3, 4, 0]]], 8)
+    assert export(tmp_path / "data", "megatron").status == 0
+    assert megatron_documents(tmp_path) == [[70_000, 0], [3, 4, 0]]
+
+
+def test_kept_columns_are_exported_or_named(export, tmp_path, capsys):
+    records = [{"text": text, "score": n / 2} for n, text in enumerate(random_texts(5, mean=3))]
+    out, _ = build(tmp_path, records, keep_column=["score"], workers=1)
+    export(out, "documents")
+    assert {row["doc_id"]: row["score"] for row in parquet(tmp_path)} == {
+        n: n / 2 for n in range(5)
+    }
+    result = call(capsys, "export", out, "-o", tmp_path / "other", "--to", "llamafactory")
+    assert "left out: score" in result.stderr
+
+
+def test_shared_prefixes_are_written_out_or_refused(export, tmp_path):
+    chats = [{"messages": turns("the river " * 9, "a row", "of", f"{n}")} for n in range(4)]
+    options = dict(train_on="each", share_prefixes=True, chat_template=chatml(tmp_path))
+    out, stats = build(tmp_path, chats, seq_len=256, workers=1, **options)
+    assert stats["tokens"]["shared"] > 0
+    assert "no place for this dataset's shared prefixes" in export(out, "rows").stderr
+    export(out, "documents")
+    expected = [segment(ids, mask) for _, ids, mask in flat(read_sequences(out).values())]
+    found = [(row["input_ids"], row["labels"]) for row in parquet(tmp_path)]
+    assert sorted(found) == sorted((piece["ids"], labels_of(piece)) for piece in expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "to", "message"),
+    [
+        ([segment([1, 2], doc=0)] * 2, "preference", "rows", "rejected or undesirable"),
+        ([segment([1, 2], desirable=False)], "chat", "documents", "rejected or undesirable"),
+        ([segment([1, 2, 0], [0, 0, 1])], "chat", "megatron", "no loss mask"),
+        ([segment([1, 2])], "text", "megatron", "join or cut"),
+        ([segment([1, 0, 2, 0])], "text", "megatron", "join or cut"),
+    ],
+)
+def test_what_the_target_would_train_wrongly_is_refused(export, tmp_path, row, kind, to, message):
+    result = export(write_dataset(tmp_path / "data", [row], 8, kind=kind), to)
+    assert result.status == 2 and message in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_a_folder_in_use_is_left_alone(source, export, tmp_path):
+    assert export(source, "rows").status == 0
+    assert "exists already" in export(source, "documents").stderr
+    assert "seq_lengths" in parquet(tmp_path)[0]
+
+
+def test_a_damaged_shard_leaves_no_export(source, export, tmp_path):
+    shard = sorted(source.glob("shard-*"))[-1]
+    ids = b"".join(n.to_bytes(2, "little") for n in ROWS[-1][0]["ids"])
+    shard.write_bytes(shard.read_bytes().replace(ids, bytes(len(ids))))
+    assert "damaged" in export(source, "rows").stderr
+    assert not (tmp_path / "export").exists()
