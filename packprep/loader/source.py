@@ -88,12 +88,12 @@ class RowSource(ABC):
         """The processor's outputs for these rows' images. None where the dataset has no images."""
         if (processor := self.layout.processor) is None:
             return None
-        from packprep.vision.pixels import blank_image, make_pixels
+        from packprep.vision.pixels import blank_pixels, make_pixels
 
         ids = rows.per_token.get(IMAGE_IDS.name, np.zeros(0))
         files = [self.read_image(image) for image in ids[ids > 0].tolist()]
         # A rank whose vision tower did not run would leave the others waiting for its gradients.
-        return make_pixels(processor, files or [blank_image(processor)])
+        return make_pixels(processor, files) if files else blank_pixels(processor)
 
     def read_rows(self, *batches: list[int]) -> list[Segments]:
         """For each list of row ids, a copy of those rows end to end."""

@@ -38,8 +38,6 @@ class Family:
     # The arrays that the model takes, and whether they come with an axis for the sample
     outputs: tuple[str, ...] = ("pixel_values",)
     per_sample: bool = False
-    # The width and height that give the fewest pixels
-    cheapest: tuple[int, int] = (8, 8)
     # Whether the model lets an image's tokens see each other both ways
     two_way: bool = False
 
@@ -118,7 +116,6 @@ _IDEFICS = Family(
     options={"size": {"longest_edge": 1024}, "do_image_splitting": False},
     outputs=("pixel_values", "pixel_attention_mask"),
     per_sample=True,
-    cheapest=(128, 8),
 )
 
 # By the `model_type` of the model's config.json

@@ -1,12 +1,13 @@
 """Image files to the arrays that a model takes."""
 
-import io
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from packprep.vision.families import Settings
 from packprep.vision.files import decode
-from packprep.vision.processor import load_processor
+from packprep.vision.processor import Processor, load_processor
 
 
 def make_pixels(processor: Settings, files: list[bytes]) -> dict[str, np.ndarray]:
@@ -17,17 +18,27 @@ def make_pixels(processor: Settings, files: list[bytes]) -> dict[str, np.ndarray
     """
     own = load_processor(processor)
     # One at a time, so that only one is ever held at its full size.
-    made = [own.images([decode(file)], return_tensors="np") for file in files]
-    sample = 0 if own.family.per_sample else ...
-    names = [name for name in own.family.outputs if made and name in made[0]]
-    return {name: np.concatenate([one[name][sample] for one in made]) for name in names}
+    made = [_process(own, decode(file)) for file in files]
+    return {name: np.concatenate([one[name] for one in made]) for name in (made[0] if made else ())}
 
 
-def blank_image(processor: Settings) -> bytes:
-    """The file that costs this processor and its model the least."""
-    size = load_processor(processor).family.cheapest
+def blank_pixels(processor: Settings) -> dict[str, np.ndarray]:
+    """The least that the model's vision tower can run on."""
+    return {name: own.copy() for name, own in _blank(load_processor(processor)).items()}
+
+
+@cache
+def _blank(processor: Processor) -> dict[str, np.ndarray]:
     from PIL import Image
 
-    file = io.BytesIO()
-    Image.new("RGB", size, "white").save(file, "PNG")
-    return file.getvalue()
+    made = _process(processor, Image.new("RGB", (8, 8), "white"))
+    # Qwen's patches belong to a grid. The others' tiles stand alone.
+    return (
+        made if "image_grid_thw" in made else {name: own[:1].copy() for name, own in made.items()}
+    )
+
+
+def _process(processor: Processor, image: Any) -> dict[str, np.ndarray]:
+    made, family = processor.images([image], return_tensors="np"), processor.family
+    sample = 0 if family.per_sample else ...
+    return {name: made[name][sample] for name in family.outputs if name in made}

@@ -8,7 +8,7 @@ import pytest
 
 from packprep.errors import PackprepError, UsageError
 from packprep.vision.files import BadImage
-from packprep.vision.pixels import blank_image, make_pixels
+from packprep.vision.pixels import blank_pixels, make_pixels
 from packprep.vision.processor import load_processor
 from tests.vision import tiny
 
@@ -46,9 +46,7 @@ def test_text_and_pixels_are_the_processors(family, options, tmp_path):
         for name, array in pixels.items():
             own = np.asarray(expected[name])
             np.testing.assert_array_equal(array, own[0] if ours.family.per_sample else own)
-    assert len(make_pixels(described, [blank_image(described)])["pixel_values"]) <= len(
-        pixels["pixel_values"]
-    )
+    assert len(blank_pixels(described)["pixel_values"]) <= len(pixels["pixel_values"])
 
 
 @pytest.mark.parametrize(("family", "size"), [("qwen2_vl", (402, 2)), ("llava", (1, 400_000))])

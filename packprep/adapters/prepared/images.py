@@ -9,6 +9,7 @@ from torch.nn import functional
 from packprep.adapters.transformers_guards import Sealed
 from packprep.errors import UsageError
 from packprep.formats.segments import ranges
+from packprep.parallel.groups import has_process_group
 from packprep.tensors import Keys
 from packprep.vision.families import FAMILIES
 
@@ -35,8 +36,9 @@ def fit_images(model: Any, sealed: Sealed, kwargs: dict[str, Any]) -> TwoWay | N
     ids = kwargs["input_ids"]
     if sealed.blank:
         pixels = {name: kwargs.pop(name) for name in family.outputs if name in kwargs}
-        embedded = model.get_input_embeddings()(kwargs.pop("input_ids"))
-        kwargs["inputs_embeds"] = embedded + _nothing_of(model, pixels).to(embedded)
+        if has_process_group():
+            embedded = model.get_input_embeddings()(kwargs.pop("input_ids"))
+            kwargs["inputs_embeds"] = embedded + _nothing_of(model, pixels).to(embedded)
         return None
     is_image, bounds = ids == model.config.image_token_id, sealed.cu_seqlens.to(ids.device).long()
     if hasattr(model, "get_rope_index"):
