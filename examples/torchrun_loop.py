@@ -35,7 +35,7 @@ model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 packprep.prepare(model).to(device)
 parallel = torch.nn.parallel.DistributedDataParallel(model.train())
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
-dataset = packprep.PackedArrowDataset(args.dataset)
+dataset = packprep.PackedArrowDataset(args.dataset, shared_prefixes=True)
 loader = packprep.PackedLoader(dataset, rows_per_batch=1, accumulation_steps=args.accumulate)
 
 parts = {"model": model, "optimizer": optimizer, "loader": loader}

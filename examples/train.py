@@ -44,9 +44,9 @@ class Model(nn.Module):
             x = block(x, batch)
         # A segment's first label is -100, so this shift never crosses a boundary.
         losses = functional.cross_entropy(self.head(x[:-1]), batch.labels[1:], reduction="none")
-        return (
-            losses.sum() if batch.loss_weights is None else (losses * batch.loss_weights[1:]).sum()
-        )
+        if batch.loss_weights is not None:
+            losses = losses * batch.loss_weights[1:]
+        return losses.sum()
 
 
 def main():

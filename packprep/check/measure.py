@@ -4,18 +4,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from packprep.adapters.prepared.heads import is_classifier
 from packprep.adapters.transformers_attention import NAME
+from packprep.check.images import image_inputs
 from packprep.errors import PackprepError
 from packprep.loader.batch import PackedBatch
+from packprep.loader.source import RowSource
+from packprep.tensors import IGNORE
 
 # Gradients are compared for the smallest parameters, up to this many numbers. That takes in every
 # layer's norms, through which all of the backward pass flows, and costs no copy of a large model.
@@ -26,9 +30,10 @@ class OneScoreError(PackprepError):
     """A classifier pooled the whole batch."""
 
 
-def measure(model: Any, batch: PackedBatch) -> dict[str, float]:
+def measure(model: Any, batch: PackedBatch, source: RowSource) -> dict[str, float]:
     real = [number for number, doc in enumerate(batch.doc_ids.tolist()) if doc >= 0]
     spans = [slice(*span) for span in pairwise(batch.cu_seqlens.tolist())]
+    paths = _paths(batch, spans)
     # Where each segment's logits lie: a classifier has one row for it.
     rows = [slice(n, n + 1) for n in range(len(spans))] if is_classifier(model) else spans
     watched = _watched_parameters(model)
@@ -40,7 +45,8 @@ def measure(model: Any, batch: PackedBatch) -> dict[str, float]:
         expected = [torch.zeros_like(gradient) for gradient in gradients]
         with _reference_attention(model):
             for number in real:
-                own_logits, own_loss = _alone(model, batch, spans[number], len(real))
+                inputs = _inputs_alone(model, batch, paths[number], source)
+                own_logits, own_loss = _alone(model, batch, spans[number], inputs, len(real))
                 errors.append(_distance(logits[rows[number]], own_logits))
                 spreads.append(_spread(own_logits))
                 separate_loss += own_loss.item()
@@ -48,14 +54,16 @@ def measure(model: Any, batch: PackedBatch) -> dict[str, float]:
                     total += gradient
 
         # The second segment, so that leaks in both directions show.
-        ids, changed = batch.input_ids.clone(), spans[real[1]]
-        ids[changed] = (ids[changed] - 1) % max(int(ids.max()), 2)
+        changed = spans[real[1]]
+        ids = _other_words(batch, changed)
         with torch.no_grad():
             moved = _packed(model, replace(batch, input_ids=ids), real)[0]
 
     if is_classifier(model):  # A lone score has no spread of its own.
         spreads = [logits[real].float().square().mean().sqrt()] * len(real)
     errors = [error / spread for error, spread in zip(errors, spreads, strict=True)]
+    # Those that have some of it as their prefix must move.
+    apart = [not ((changed.start <= paths[n]) & (paths[n] < changed.stop)).any() for n in real]
     leaks = [
         _distance(moved[rows[n]], logits[rows[n]]) / s for n, s in zip(real, spreads, strict=True)
     ]
@@ -76,7 +84,7 @@ def measure(model: Any, batch: PackedBatch) -> dict[str, float]:
         "tolerance": tolerance,
         "gradient_error": _gradient_error(gradients, expected, coarse),
         "gradient_limit": 0.5 if coarse else 1e-3,
-        "leak": float(torch.cat([leaks[0], *leaks[2:]]).max()),
+        "leak": float(torch.cat([*compress(leaks, apart)]).max()),
         "leak_limit": min(max(10 * rounding, 1e-5), tolerance),
     }
 
@@ -93,15 +101,49 @@ def _packed(model: Any, batch: PackedBatch, real: list[int]) -> tuple[Tensor, Te
     return scores.detach(), scores[real].float().square().mean()
 
 
-def _alone(model: Any, batch: PackedBatch, span: slice, segments: int) -> tuple[Tensor, Tensor]:
+def _paths(batch: PackedBatch, spans: list[slice]) -> list[Tensor]:
+    """The places of each segment's whole sequence."""
+    if (keys := batch._keys) is not None:
+        return list(keys.places.split(keys.bounds.diff().tolist()))
+    places = torch.arange(len(batch.input_ids), device=batch.input_ids.device)
+    return [places[span] for span in spans]
+
+
+def _other_words(batch: PackedBatch, span: slice) -> Tensor:
+    """The batch's ids with others in `span`. An image's stay, since the model counts them."""
+    ids = batch.input_ids.clone()
+    ids[span] = (ids[span] - 1) % max(int(ids.max()), 2)
+    if batch.image_ids is None:
+        return ids
+    in_image = batch.image_ids != 0
+    return batch.input_ids.where(in_image | torch.isin(ids, batch.input_ids[in_image]), ids)
+
+
+def _inputs_alone(
+    model: Any, batch: PackedBatch, path: Tensor, source: RowSource
+) -> dict[str, Any]:
+    inputs = {"input_ids": batch.input_ids[None, path], "use_cache": False}
+    if batch.image_ids is None:
+        return inputs
+    return inputs | image_inputs(model, source, batch.input_ids[path], batch.image_ids[path])
+
+
+def _alone(
+    model: Any, batch: PackedBatch, span: slice, inputs: dict[str, Any], segments: int
+) -> tuple[Tensor, Tensor]:
     """One segment's logits, and its share of the batch's loss."""
-    inputs = {"input_ids": batch.input_ids[None, span], "use_cache": False}
     if is_classifier(model):
         scores = model(**inputs).logits
         return scores.detach(), scores.float().square().mean() / segments
-    output = model(**inputs, labels=batch.labels[None, span], **_without_balancing(model))
-    share = int((batch.labels[span] >= 0).sum()) / batch.num_targets
-    return output.logits[0].detach(), output.loss * share if share else torch.zeros(())
+    labels = batch.labels[span]
+    prefix = inputs["input_ids"].shape[1] - len(labels)
+    whole = functional.pad(labels, (prefix, 0), value=IGNORE)
+    output = model(**inputs, labels=whole[None], **_without_balancing(model))
+    logits, share = output.logits[0, prefix:], int((labels >= 0).sum()) / batch.num_targets
+    if batch.loss_weights is not None:
+        losses = functional.cross_entropy(logits[:-1].float(), labels[1:], reduction="none")
+        return logits.detach(), (losses * batch.loss_weights[span][1:]).sum() / batch.num_targets
+    return logits.detach(), output.loss * share if share else torch.zeros(())
 
 
 def _without_balancing(model: Any) -> dict[str, bool]:

@@ -14,11 +14,13 @@ from packprep.adapters.transformers_attention import NAME, PREPARATION
 from packprep.adapters.transformers_inputs import model_positions
 from packprep.adapters.transformers_mask import UnbuiltPackprepMask
 from packprep.check.fit import compare_positions, compare_tokenizers, largest_id
+from packprep.check.images import compare_processors
 from packprep.check.measure import OneScoreError, measure
 from packprep.check.sample import longest_segment, sample_batch
 from packprep.errors import UsageError
 from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import PackedDataset, source_of
+from packprep.tensors import features
 
 _PREPARE = "Call packprep.prepare(model) (here: --prepare)."
 _RECURRENT = ("mamba", "conv", "rwkv", "recurrent", "deltanet", "lstm", "lightning")
@@ -70,7 +72,8 @@ def check_model(
     dataset: a `PackedArrowDataset` or a mix.
     tokenizer: to compare with the dataset's; by default the one stored with the model, if any.
     max_tokens: the length of the batch; give that of yours. By default a row's, within 1,024 and
-        16,384. One segment takes at most half of it.
+        16,384. One segment takes at most half of it, but with images or shared prefixes
+        segments stay whole.
     """
     if not hasattr(model, "config") or not hasattr(model, "get_input_embeddings"):
         raise UsageError("check_model takes a transformers model, not yet wrapped in DDP.")
@@ -94,10 +97,17 @@ def check_model(
         )
         return CheckReport(problems=problems, notes=notes)
 
+    if (needs := features(batch)) and not _is_prepared(model):
+        what = " and ".join(needs).replace("_", " ")
+        problems.append(f"the dataset has {what}, which only a prepared model honours. {_PREPARE}")
+        return CheckReport(problems=problems, notes=notes)
+    image_problems, image_notes = compare_processors(model, source, batch.image_ids)
+    problems, notes = problems + image_problems, notes + image_notes
+
     batch = batch.to(embeddings.device)
     notes += _usage_notes(model, batch)
     try:
-        figures = measure(model, batch)
+        figures = measure(model, batch, source)
     except OneScoreError:
         problems.append(f"it gives one score for the whole batch, not one a segment. {_PREPARE}")
         return CheckReport(problems=problems, notes=notes)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from packprep.cli.flags import add_dataset
 from packprep.cli.text import printable
 from packprep.errors import PackprepError, UsageError
+from packprep.formats.columns import IMAGES
 from packprep.formats.manifest import read_manifest
 from packprep.pipeline.options import check_number
 from packprep.storage.paths import as_location
@@ -38,7 +39,7 @@ def run(
 ) -> int:
     if max_tokens is not None:
         check_number("max_tokens", max_tokens, 32, 2**30)
-    read_manifest(as_location(dataset))  # Before the slow imports.
+    manifest = read_manifest(as_location(dataset))  # Before the slow imports.
     if not (find_spec("torch") and find_spec("transformers")):
         raise PackprepError("check needs two more packages. Run: pip install torch transformers")
     from packprep.adapters.prepared import model as preparing
@@ -46,12 +47,14 @@ def run(
     from packprep.check.pretrained import load_model
     from packprep.loader.dataset import PackedArrowDataset
 
-    loaded = load_model(model, attention, dtype)
+    loaded = load_model(model, attention, dtype, IMAGES in manifest.required_features)
     if prepare:
         try:
             preparing.prepare(loaded)
         except UsageError as error:  # The model is at fault, not the command.
             raise PackprepError(str(error)) from error
-    report = check_model(loaded, PackedArrowDataset(dataset), max_tokens=max_tokens)
+    report = check_model(
+        loaded, PackedArrowDataset(dataset, shared_prefixes=True), max_tokens=max_tokens
+    )
     print("\n".join(map(printable, str(report).splitlines())))
     return 0 if report.passed else 1
