@@ -25,7 +25,7 @@ from tests.support import ROOT
 TINY = ROOT / "examples/data/tokenizer.json"
 EOS = 0
 # Several chunks and shards from a few kilobytes.
-SMALL = {"min_chunk_bytes": 2000, "shard_tokens": 1500}
+SMALL = {"min_chunk_bytes": 2000, "shard_tokens": 1500, "table_records": 100}
 WORDS = ["the", "row", "river", "Zug", "雨", "it's", "42", "\n", "é", "a", "of", "🙂", "  "]
 
 

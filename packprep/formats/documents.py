@@ -60,6 +60,7 @@ def write_documents(path: Path, batches: Iterable[DocumentRows]) -> None:
         path,
         _SCHEMA,
         store_schema=False,
+        write_page_index=False,  # `join_parquet` would have to move it.
         compression="zstd",
         use_dictionary=["source", "kind", "fate", "reason"],
         column_encoding=counting,
@@ -77,14 +78,24 @@ def write_documents(path: Path, batches: Iterable[DocumentRows]) -> None:
 
 
 def iter_documents(
-    folder: Location, start: int = 0, stop: int = 2**63, columns: list[str] | None = None
+    folder: Location,
+    start: int = 0,
+    stop: int = 2**63,
+    columns: list[str] | None = None,
+    footer: pq.FileMetaData | None = None,
 ) -> Iterator[pa.Table]:
     """Documents `start` to `stop`, a row group at a time. Other row groups are not read."""
-    with _open(folder) as file:
+    with _open(folder, footer) as file:
         for index, first, last in _groups(file):
             if first < stop and start < last:
                 group = file.read_row_group(index, columns, use_threads=False)
                 yield group[max(start - first, 0) : min(stop, last) - first]
+
+
+def read_footer(folder: Location) -> pq.FileMetaData:
+    """It grows with the table, so whoever reads many ranges should keep it."""
+    with _open(folder) as file:
+        return file.metadata
 
 
 def read_documents(folder: Location, doc_ids: Iterable[int]) -> dict[int, dict[str, Any]]:
@@ -108,9 +119,12 @@ def find_id(folder: Location, wanted: str) -> list[int]:
 
 
 @contextmanager
-def _open(folder: Location) -> Iterator[pq.ParquetFile]:
+def _open(folder: Location, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     try:
-        with (folder / DOCUMENTS).open("rb") as stream, pq.ParquetFile(stream) as file:
+        with (
+            (folder / DOCUMENTS).open("rb") as stream,
+            pq.ParquetFile(stream, metadata=footer) as file,
+        ):
             yield file
     except (OSError, pa.ArrowException) as error:
         raise damaged_file(folder / DOCUMENTS, error) from error

@@ -9,7 +9,7 @@ from packprep.formats.columns import DOC_IDS
 from packprep.formats.documents import read_documents
 from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.prefixes import take_whole
-from packprep.formats.segments import Segments, join, starts_of
+from packprep.formats.segments import Segments, starts_of
 from packprep.formats.shard import Shard, read_shard
 from packprep.storage.paths import Location, on_disk
 
@@ -46,12 +46,6 @@ def find_documents(
             yield from _found(shard, np.flatnonzero(own), first)
 
 
-def copy_documents(folder: Location, manifest: Manifest, start: int, stop: int) -> Segments:
-    """The whole segments of documents `start` to `stop`, in stored order. No shard stays mapped."""
-    shards = (_fetch(folder, manifest, info) for info in manifest.shards)
-    return join([take_whole(shard, _of_documents(shard, start, stop)) for shard in shards])
-
-
 def _with_first_rows(manifest: Manifest) -> Iterator[tuple[int, ShardInfo]]:
     firsts = starts_of(np.array([info.rows for info in manifest.shards]))
     return zip(firsts.tolist(), manifest.shards, strict=True)
@@ -60,11 +54,6 @@ def _with_first_rows(manifest: Manifest) -> Iterator[tuple[int, ShardInfo]]:
 def _fetch(folder: Location, manifest: Manifest, info: ShardInfo) -> Shard:
     with on_disk(folder, info.name) as local:
         return read_shard(local, info, manifest.columns)  # The mapping outlives a temporary file.
-
-
-def _of_documents(shard: Shard, start: int, stop: int) -> np.ndarray:
-    docs = shard.per_segment[DOC_IDS.name]
-    return np.flatnonzero((docs >= start) & (docs < stop))
 
 
 def _found(shard: Shard, indexes: np.ndarray, first_row: int) -> Iterator[FoundSegment]:

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from packprep.storage.paths import Location
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileInfo:
@@ -13,13 +15,15 @@ class FileInfo:
 
 
 def describe_file(path: Path) -> FileInfo:
+    return FileInfo(name=path.name, bytes=path.stat().st_size, checksum=checksum_of_file(path))
+
+
+def checksum_of_file(path: Location) -> str:
     import xxhash  # Loading local shards does without it.
 
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128)
-    return FileInfo(
-        name=path.name, bytes=path.stat().st_size, checksum=f"xxh3_128:{digest.hexdigest()}"
-    )
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+    return f"xxh3_128:{digest.hexdigest()}"
 
 
 def checksum_of(data: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -9,9 +10,13 @@ from packprep.errors import PackprepError
 from packprep.vision.families import FAMILIES, Settings
 from packprep.vision.files import BadImage
 
+# transformers' lazy imports fail if two threads of a Dask worker start them at once.
+_LOADING = threading.Lock()
+
 
 def load_processor(description: Settings) -> "Processor":
-    return _load(json.dumps(description, sort_keys=True))
+    with _LOADING:
+        return _load(json.dumps(description, sort_keys=True))
 
 
 @lru_cache(maxsize=8)

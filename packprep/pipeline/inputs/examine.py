@@ -82,7 +82,7 @@ class _Examiner:
             path=item.location, name=item.path, format=item.format, start=0, stop=END, bytes=size
         )
         if item.format == dataset.FORMAT:
-            size, shape = built.describe_dataset(item.location)
+            size, shape, checksum = built.describe_dataset(item.location)
         elif item.format not in ("megatron", "python"):
             with open_file(item.location) as file:
                 head = file.read(HEAD_BYTES)
@@ -148,10 +148,6 @@ class _Examiner:
 
 
 def _checksum(source: Source, advance: Advance) -> str:
-    if source.built:
-        checksum = built.verified_checksum(source.location)
-        advance(source.bytes)
-        return checksum
     digest = xxhash.xxh3_128()
     for path in (source.location, index_path(source.location))[: 1 + (source.format == "megatron")]:
         with open_file(path) as file:

@@ -25,6 +25,9 @@ from packprep.storage.paths import Location, Url, as_location, is_url, read_rang
 # Requests to a store that are under way at once
 _REQUESTS = 32
 
+# These are more than one file.
+_SEVERAL = ("megatron", dataset.FORMAT)
+
 
 def find_inputs(
     inputs: Sequence[Any], output: Location, options: Options, observer: Observer
@@ -190,7 +193,7 @@ def _measure(item: Found) -> Found:
         raise PackprepError(
             f"{shown}: the name is not valid UTF-8, so it cannot be stored. Rename it."
         )
-    if is_url(location) and item.format != "megatron" and not Url(location).is_seekable():
+    if is_url(location) and item.format not in _SEVERAL and not Url(location).is_seekable():
         return streamed.from_download(item)
     stamps = _stamps(location, item.format)
     size = built.describe_dataset(location)[0] if item.format == dataset.FORMAT else stamps[0][0]

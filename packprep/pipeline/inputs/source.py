@@ -98,6 +98,7 @@ class Source:
             start=start,
             stop=stop,
             bytes=self.bytes if size is None else size,
+            version=self.checksum if self.built else "",
         )
 
 

@@ -48,7 +48,7 @@ def restore(values: list[tuple[StoredSpan, int]]) -> Documents:
         columns=columns,
         prompt_length=lambda sequence: int(masks[sequence].argmax()),
         turn_ends=turn_ends,
-        read_image=stored.images.read if stored.images else bytes,
+        read_image=stored.images.read,
         apart=stored.apart and kind != "text",
         history=History(
             sources=[source or "" for source in texts("source")],

@@ -35,6 +35,16 @@ class Form:
         return self.compression is None and self.encoding == "utf-8" and self.newline != "\r"
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """Entries `start` to `stop` of an index among the working files. See regrouped.py."""
+
+    work: str
+    index: str
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Span:
     """A run of whole records of one file. `start` and `stop` are in the reader's own unit."""
@@ -53,6 +63,9 @@ class Span:
     last: bool = True
     # Columns of a table that are only counted, so that a fault in one spoils no row
     spare: tuple[str, ...] = ()
+    # Of a built dataset: its manifest's checksum, and where the span's tokens were copied to
+    version: str = ""
+    pieces: Pieces | None = None
 
     def error(self, cause: str, line: int | None = None) -> PackprepError:
         """For a fault after which no further record can be found, so skipping is no way out."""

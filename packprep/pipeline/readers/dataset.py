@@ -11,15 +11,20 @@ from packprep.errors import PackprepError
 from packprep.formats.columns import DOC_IDS, DOC_OFFSETS
 from packprep.formats.images import ImageStore
 from packprep.formats.manifest import read_manifest
-from packprep.formats.segments import Segments, starts_of
+from packprep.formats.segments import Segments, join, starts_of
 from packprep.pipeline.readers.base import Reader, Records, Span
-from packprep.storage.paths import as_location
+from packprep.pipeline.readers.regrouped import read_pieces
+from packprep.pipeline.runtime.tasks import keep
+from packprep.storage.paths import Location, as_location
 
 FORMAT = "packprep"
 # The same, where the documents' lengths are all that matters. No shard is read.
 LENGTHS_FORMAT = "packprep lengths"
 # What a document costs beside its tokens, in bytes of input.
 _OVERHEAD = 64
+# Of a span whose documents were all dropped
+_NONE = np.arange(0)
+_NO_SEGMENTS = Segments(_NONE, {}, {DOC_IDS.name: _NONE, DOC_OFFSETS.name: _NONE})
 
 
 class StoredSpan(NamedTuple):
@@ -33,8 +38,8 @@ class StoredSpan(NamedTuple):
     segments: Segments
     token_starts: np.ndarray
     # Whether a document's sequences may lie in different rows
-    apart: bool = False
-    images: ImageStore | None = None
+    apart: bool
+    images: ImageStore
 
 
 def _split(span: Span, chunk_bytes: int) -> Iterator[tuple[int, int, int]]:
@@ -78,18 +83,16 @@ def _load(span: Span, with_tokens: bool) -> StoredSpan:
     import pyarrow as pa
 
     from packprep.formats.documents import iter_documents
-    from packprep.formats.lookup import copy_documents
 
     folder = as_location(span.path)
+    apart, images, footer = keep("built", (span.path, span.version), lambda: _open(folder))
     wanted = None if with_tokens else ["kind", "length", "packed_length", "reason"]
-    table = pa.concat_tables(iter_documents(folder, span.start, span.stop, wanted))
+    table = pa.concat_tables(iter_documents(folder, span.start, span.stop, wanted, footer))
     kept = numbers_of(table["packed_length"])
-    apart, images = False, None
     if with_tokens:
-        manifest = read_manifest(folder)
-        segments = copy_documents(folder, manifest, span.start, span.stop)
+        assert span.pieces is not None
+        segments = join(read_pieces(span.pieces) or [_NO_SEGMENTS])
         docs = segments.per_segment.pop(DOC_IDS.name) - span.start
-        apart, images = manifest.each_turn, ImageStore(folder, manifest)
         # Pairs and groups stay as they are. Pieces go by their offsets, and turns by their ends.
         order = np.lexsort(
             (segments.per_segment[DOC_OFFSETS.name] + apart * segments.lengths, docs)
@@ -105,6 +108,14 @@ def _load(span: Span, with_tokens: bool) -> StoredSpan:
         segments, order = Segments(kept[docs], {}, {}), np.arange(len(docs))
     bounds = np.searchsorted(docs[order], np.arange(len(kept) + 1))
     return StoredSpan(table, bounds, order, segments, starts_of(segments.lengths), apart, images)
+
+
+def _open(folder: Location) -> tuple[bool, ImageStore, Any]:
+    """What every span needs, and what takes longer to read the larger the dataset is."""
+    from packprep.formats.documents import read_footer
+
+    manifest = read_manifest(folder)
+    return manifest.each_turn, ImageStore(folder, manifest), read_footer(folder)
 
 
 def numbers_of(column: Any) -> np.ndarray:

@@ -12,6 +12,8 @@ class Sizes:
     # Segments packed together. This bounds the planner's memory.
     group_segments: int = 2 << 20
     shard_tokens: int = 32 << 20
+    # Of documents.parquet, written by one task
+    table_records: int = 1 << 20
 
     def chunk_bytes(self, input_bytes: int) -> int:
         """Enough chunks to keep many workers level, few enough to keep the working files few."""

@@ -1,6 +1,6 @@
 """The working files. Each folder has one owner, and is cleared as a whole.
 
-input/                    copies of pipes, and pieces of large compressed files
+input/                    copies of pipes, pieces of large compressed files, regrouped shards
 encode/, sift/, pack/, write/
                           a folder for each of that stage's tasks
 shared/                   what many tasks read, such as the tokenizer

@@ -23,6 +23,7 @@ from packprep.pipeline.stages.cautions import cautions
 from packprep.pipeline.stages.encode import Encoded, encode_all
 from packprep.pipeline.stages.encode.task import Encode
 from packprep.pipeline.stages.preparation import Prepared, prepare
+from packprep.pipeline.stages.regroup import regroup
 from packprep.storage.paths import Location, write_whole
 
 # About 2,000 images. Fewer take less time than a worker needs to load transformers.
@@ -44,6 +45,8 @@ class Run:
     sources: list[Source]
     kind: str
     prepared: Prepared
+    # Whether the inputs' checksums are wanted
+    checksums: bool
 
     def chunks(self, sample: Sample | None = None) -> Chunks:
         """Of the sample, or else of all the input."""
@@ -58,6 +61,7 @@ class Run:
         recipe, work = self.prepared.recipe, self.runtime.work
         if tokenizer := self.prepared.tokenizer_json:
             write_whole(make_folder(work / SHARED) / recipe.tokenizer_file, tokenizer)
+        chunks = regroup(self.runtime, chunks, self.checksums)
         return encode_all(self.runtime, chunks, recipe, variants, sampled)
 
 
@@ -81,7 +85,9 @@ def start_run(
             sources = with_image_checksums(add_checksums(sources, observer), options, observer)
         for caution in cautions(sources, prepared, request.settings):
             observer.warn(caution)
-        yield Run(Runtime(work, executor, request.sizes, observer), sources, kind, prepared)
+        yield Run(
+            Runtime(work, executor, request.sizes, observer), sources, kind, prepared, checksums
+        )
 
 
 def _executor(request: Request, input_bytes: int) -> Pool | Cluster:

@@ -22,6 +22,7 @@ from tests.building import (
     stored_bytes,
     write_jsonl,
 )
+from tests.cli.calling import call
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +38,23 @@ def source(tmp_path):
 
 def remote_bytes(folder):
     return {str(file)[len(str(folder)) + 1 :]: file.read_bytes() for file in folder.files()}
+
+
+def test_repacking_in_a_bucket_downloads_each_shard_once(tmp_path, bucket, capsys):
+    source = write_jsonl(tmp_path / "data.jsonl", random_pairs(40))
+    first = {"chat_template": chatml(tmp_path), "seq_len": 400, "share_prefixes": True}
+    for folder in (tmp_path, bucket.url):
+        old = build_in_pieces(source, folder / "old", **first)
+        bucket.requests()
+        build_in_pieces(folder / "old", folder / "new", seq_len=1000)
+    reads = [path for method, path in bucket.requests() if method == "GET" and "old/shard" in path]
+    assert len(reads) == len(set(reads)) == len(old.shards) > 2
+    remote, local = remote_bytes(bucket.url / "new"), stored_bytes(tmp_path / "new")
+    assert remote | {"manifest.json": 0} == local | {"manifest.json": 0}
+
+    planned = call(capsys, "plan", bucket.url / "old", "--seq-len", 1000, "--json")
+    rows = json.loads(local["manifest.json"])["stats"]["rows"]
+    assert json.loads(planned.stdout)["plans"][0]["rows"] == rows
 
 
 @pytest.mark.parametrize("strategy", ["optimal", "concat"])

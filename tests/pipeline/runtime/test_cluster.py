@@ -21,8 +21,10 @@ from tests.building import (
     run_cli,
     stalled_build,
     stored_bytes,
+    turns,
     write_jsonl,
 )
+from tests.vision import tiny
 
 # Dask's status page listens on every interface unless told otherwise, even with no dashboard.
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -122,6 +124,20 @@ def test_a_client_builds_chats_to_the_same_bytes_and_no_token_reaches_it(
     build_in_pieces(source, tmp_path / "out", **keywords | {"scheduler": dask.client}, **options)
     assert stored_bytes(tmp_path / "out") == stored_bytes(tmp_path / "local")
     assert dask.client.status == "running"
+
+
+def test_repacking_sifting_and_images_give_the_same_bytes(tmp_path, dask):
+    chats = random_chats(60)
+    chats[0] = {"messages": turns("<image>", "a"), "images": ["a.png"]}
+    (tmp_path / "a.png").write_bytes(tiny.picture(30, 17))
+    model = {"tokenizer": tiny.save_folder("qwen2_vl", tmp_path / "model"), "seq_len": 512}
+    source = write_jsonl(tmp_path / "data.jsonl", chats * 2)
+    sifting = {"drop_duplicates": True, "validation": "20%", "tokenizer": None, "seq_len": 600}
+    for name, where in (("local", {}), ("dask", {"scheduler": dask.client})):
+        build_in_pieces(source, tmp_path / name / "first", **model, **where, engine="hf")
+        new = build_in_pieces(tmp_path / "local/first", tmp_path / name / "new", **sifting, **where)
+    assert new.stats.drop_reasons["duplicate"] >= 60 and new.stats.held_out
+    assert stored_bytes(tmp_path / "dask") == stored_bytes(tmp_path / "local")
 
 
 def test_the_command_takes_an_address_and_relative_paths(tmp_path, dask, source):

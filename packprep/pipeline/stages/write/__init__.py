@@ -12,14 +12,20 @@ from packprep.formats.row_counts import ROW_DTYPE, write_row_counts
 from packprep.formats.statistics import ImageCounts
 from packprep.pipeline.accounting.ledger import FateLedger
 from packprep.pipeline.runtime.tasks import Runtime
-from packprep.pipeline.runtime.work import SHARED, draft_folder, remove_files, write_shared
+from packprep.pipeline.runtime.work import (
+    SHARED,
+    draft_folder,
+    fingerprint,
+    remove_files,
+    write_shared,
+)
 from packprep.pipeline.stages.encode import Encoded
 from packprep.pipeline.stages.encode.files import IMAGES, SEGMENTS, Chunk
 from packprep.pipeline.stages.pack import Packed
 from packprep.pipeline.stages.pack.task import BY_CHUNK, PLACED, share
 from packprep.pipeline.stages.write.images import image_tasks
 from packprep.pipeline.stages.write.shards import COUNTS, Scatter, WriteShard
-from packprep.pipeline.stages.write.table import Listed, WriteTable
+from packprep.pipeline.stages.write.table import JoinTable, table_tasks
 from packprep.storage.checksum import FileInfo, describe_file
 from packprep.storage.paths import Url, move
 
@@ -58,23 +64,30 @@ def write_all(
     for name, index in last_reader.items():
         used_up.setdefault(index, []).append(name)
 
-    table, images = table_task(runtime, encoded, packed), image_tasks(runtime, encoded.chunks)
+    parts = table_tasks(encoded, packed, runtime.sizes.table_records)
+    table, images = JoinTable([part.name for part in parts]), image_tasks(runtime, encoded.chunks)
     shards, image_tokens = [], 0
+    inputs: dict[str, FateLedger] = defaultdict(FateLedger)
     with runtime.observer.stage("Writing", sum(task.weight for task in writes), "rows") as advance:
-        # The table is one long task, so it starts first and is waited for last.
-        tables = runtime.map([table], advance)
+        tabulated = runtime.map(parts, advance)
         packs = list(runtime.map(images, advance))
         remove_files(
             runtime.work, (c.file(IMAGES) for c in encoded.chunks if last and c.image_bytes)
         )
-        for index, written in enumerate(runtime.map(writes, advance)):
+        shard_receipts = runtime.map(writes, advance)
+        for counted in tabulated:
+            for name, ledger in counted.items():
+                inputs[name].update(ledger)
+        joined = runtime.map([table], advance)
+        for index, written in enumerate(shard_receipts):
             remove_files(runtime.work, used_up.get(index, ()))
             shards.append(written.shard)
             image_tokens += written.image_tokens
-        tabulated = next(tables)
+        documents = next(joined)
+    remove_files(runtime.work, (f"{part.name}/{DOCUMENTS}" for part in parts))
 
-    counts = f"{SHARED}/{table.chunks}.npy"
-    files = [tabulated.file, _write_row_counts(runtime, writes, counts)]
+    counts = f"{SHARED}/{fingerprint(table)}.npy"
+    files = [documents, _write_row_counts(runtime, writes, counts)]
     places = {s.name: f"{task.name}/{s.name}" for task, s in zip(writes, shards, strict=True)}
     places |= {DOCUMENTS: f"{table.name}/{DOCUMENTS}", ROW_COUNTS: counts}
     for task, own in zip(images, packs, strict=True):
@@ -90,7 +103,7 @@ def write_all(
         shards=shards,
         files=files,
         places=places,
-        inputs=tabulated.inputs,
+        inputs=inputs,
         images=totals if packs else None,
     )
 
@@ -98,24 +111,10 @@ def write_all(
 def count_fates(runtime: Runtime, encoded: Encoded, packed: Packed) -> dict[str, FateLedger]:
     """What the table would say, by input."""
     inputs: dict[str, FateLedger] = defaultdict(FateLedger)
-    for _ in table_task(runtime, encoded, packed).rows(runtime.work, inputs):
-        pass
+    for task in table_tasks(encoded, packed, runtime.sizes.table_records):
+        for _ in task.rows(runtime.work, inputs):
+            pass
     return inputs
-
-
-def table_task(runtime: Runtime, encoded: Encoded, packed: Packed) -> WriteTable:
-    places, first_row = defaultdict(list), 0
-    for task, receipt in packed:
-        for chunk, start, stop in zip(
-            task.block, receipt.by_chunk, receipt.by_chunk[1:], strict=False
-        ):
-            if start < stop:
-                places[chunk.file(SEGMENTS), chunk.first_doc].append(
-                    (task.name, start, stop, first_row)
-                )
-        first_row += receipt.ledger.rows
-    listed = [Listed(o, places[o.chunk.file(SEGMENTS), o.chunk.first_doc]) for o in encoded.origins]
-    return WriteTable(chunks=write_shared(runtime.work, listed))
 
 
 def _scatter(runtime: Runtime, packed: Packed, last: bool) -> list[tuple[Chunk, ...]]:

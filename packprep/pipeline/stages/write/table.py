@@ -1,8 +1,9 @@
-"""The task that writes documents.parquet: the table that says what became of every record."""
+"""The tasks that write documents.parquet: the table that says what became of every record."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,9 @@ from packprep.formats.manifest import DOCUMENTS
 from packprep.pipeline.accounting.ledger import FateLedger
 from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.runtime.tasks import Task
-from packprep.pipeline.runtime.work import WRITE, read_shared
-from packprep.pipeline.stages.encode import files
+from packprep.pipeline.runtime.work import WRITE
+from packprep.pipeline.stages.encode import Encoded, files
+from packprep.pipeline.stages.pack import Packed
 from packprep.pipeline.stages.pack.task import PLACE, PLACES
 from packprep.storage.checksum import FileInfo, describe_file
 from packprep.storage.paths import Location
@@ -31,41 +33,37 @@ class Listed:
     places: list[tuple[str, int, int, int]]
 
 
-@dataclass(frozen=True)
-class TableReceipt:
-    file: FileInfo
-    # By the input as it was typed
-    inputs: dict[str, FateLedger]
+# By the input as it was typed
+Fates = dict[str, FateLedger]
 
 
 @dataclass(frozen=True, kw_only=True)
-class WriteTable(Task[TableReceipt]):
-    stage, receipt = WRITE, TableReceipt
+class WriteTable(Task[Fates]):
+    """Writes the rows of some consecutive chunks."""
 
-    # A shared list of Listed
-    chunks: str
+    stage, receipt = WRITE, Fates
+
+    chunks: list[Listed]
 
     @property
     def weight(self) -> int:
         return 0
 
-    def run(self, work: Location, out: Path, advance: Advance) -> TableReceipt:
+    def run(self, work: Location, out: Path, advance: Advance) -> Fates:
         from packprep.formats.documents import write_documents
 
-        inputs: dict[str, FateLedger] = defaultdict(FateLedger)
+        inputs: Fates = defaultdict(FateLedger)
         write_documents(out / DOCUMENTS, self.rows(work, inputs))
-        return TableReceipt(describe_file(out / DOCUMENTS), inputs)
+        return inputs
 
-    def rows(self, work: Location, inputs: dict[str, FateLedger]) -> Iterator["DocumentRows"]:
+    def rows(self, work: Location, inputs: Fates) -> Iterator["DocumentRows"]:
         """Counts them into `inputs`, a defaultdict."""
-        for listed in read_shared(work, self.chunks, list[Listed]):
+        for listed in self.chunks:
             origin, first = listed.origin, listed.origin.chunk.first_doc
             segments, rows, bounds = _read_places(work, listed)
             for records, texts in files.read_records(work, origin.chunk):
-                start, stop = (
-                    first - origin.chunk.first_doc,
-                    first - origin.chunk.first_doc + len(records),
-                )
+                start = first - origin.chunk.first_doc
+                stop = start + len(records)
                 fates = _fates(records, segments[start:stop])
                 _count(inputs, origin, records, fates)
                 own = bounds[start : stop + 1]
@@ -73,6 +71,41 @@ class WriteTable(Task[TableReceipt]):
                     origin, records, texts, fates, first, rows[own[0] : own[-1]], own - own[0]
                 )
                 first += len(records)
+
+
+@dataclass(frozen=True)
+class JoinTable(Task[FileInfo]):
+    stage, receipt = WRITE, FileInfo
+
+    # The names of the tasks that wrote them
+    parts: list[str]
+
+    @property
+    def weight(self) -> int:
+        return 0
+
+    def run(self, work: Location, out: Path, advance: Advance) -> FileInfo:
+        from packprep.formats.join_parquet import join_parquet
+
+        join_parquet(
+            ((work / part / DOCUMENTS).read_bytes() for part in self.parts), out / DOCUMENTS
+        )
+        return describe_file(out / DOCUMENTS)
+
+
+def table_tasks(encoded: Encoded, packed: Packed, records: int) -> list[WriteTable]:
+    """Each has about that many `records`."""
+    places, first_row = defaultdict(list), 0
+    for task, receipt in packed:
+        for chunk, (start, stop) in zip(task.block, pairwise(receipt.by_chunk), strict=True):
+            if start < stop:
+                places[chunk.first_doc].append((task.name, start, stop, first_row))
+        first_row += receipt.ledger.rows
+    origins = (origin for origin in encoded.origins if origin.chunk.records)
+    return [
+        WriteTable(chunks=[Listed(origin, places[origin.chunk.first_doc]) for origin in own])
+        for _, own in groupby(origins, lambda origin: origin.chunk.first_doc // records)
+    ]
 
 
 def _read_places(work: Location, listed: Listed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -98,9 +131,7 @@ def _fates(records: np.ndarray, segments: np.ndarray) -> np.ndarray:
     return np.select(list(tests.values()), list(map(FATES.index, tests)), 0)
 
 
-def _count(
-    inputs: dict[str, FateLedger], origin: files.Origin, records: np.ndarray, fates: np.ndarray
-) -> None:
+def _count(inputs: Fates, origin: files.Origin, records: np.ndarray, fates: np.ndarray) -> None:
     from packprep.formats.documents import FATES
 
     # Parts follow each other, and so do those of one input.
