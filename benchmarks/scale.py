@@ -22,7 +22,7 @@ import numpy as np
 from measure import folder_bytes, print_table, run
 
 import packprep
-from packprep.formats.columns import COLUMNS
+from packprep.formats.columns import dataset_columns
 from packprep.formats.manifest import MANIFEST, ROW_COUNTS, read_manifest, shard_name
 from packprep.formats.row_counts import write_row_counts
 from packprep.pipeline.options import Options
@@ -32,10 +32,11 @@ from packprep.pipeline.runtime.sizes import Sizes
 from packprep.pipeline.runtime.tasks import Runtime
 from packprep.pipeline.stages.encode.files import SEGMENTS, Chunk, segment_dtype
 from packprep.pipeline.stages.pack import pack_all, row_ledger
-from packprep.pipeline.stages.pack.task import PLACED, ROW_OFFSETS
+from packprep.pipeline.stages.pack.task import PLACED, PLACES, ROW_OFFSETS
 
 ROOT = Path(__file__).parent.parent
 LENGTHS = ROOT.parent / "shared/data/lengths"
+COLUMNS = list(dataset_columns(labelled=False))
 
 
 def once_and_ten_times(files, scratch):
@@ -104,8 +105,8 @@ class Tidy(Pool):
 
     def map(self, tasks, work, advance):
         for task, receipt in zip(tasks, super().map(tasks, work, advance), strict=True):
-            (work / task.name / PLACED).unlink()
-            (work / task.name / ROW_OFFSETS).unlink()
+            for name in (PLACED, PLACES, ROW_OFFSETS):
+                (work / task.name / name).unlink()
             yield receipt
 
 

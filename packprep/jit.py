@@ -2,15 +2,18 @@
 
 Numba's cache notices changes to a kernel's own file only, so kernels never call across files.
 Callers pass writable, contiguous arrays of fixed types: each kernel is then compiled once.
+
+Loading Numba takes half a second, and compiling takes several. So a caller with little work has
+its kernels `interpreted`: run as the plain Python that they are, to the same result.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, cached_property
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
-from numba.core.caching import FunctionCache
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -20,28 +23,83 @@ MAX_INDEX = 2**32 - 1
 Floats = NDArray[np.float64]
 Function = TypeVar("Function", bound=Callable)
 
+# Python gets through this many items in less time than Numba takes to load.
+FEW_ITEMS = 5000
 
-class _OptionalCache(FunctionCache):
-    """The cache only saves time, so a full disk or another user's file must not stop a build."""
+_interpreting = ContextVar("interpreting", default=False)
+_listeners: list[Callable[[], None]] = []
 
-    def load_overload(self, *arguments: Any) -> Any:
-        with suppress(OSError):
-            return super().load_overload(*arguments)
 
-    def save_overload(self, *arguments: Any) -> None:
-        try:
-            super().save_overload(*arguments)
-        except OSError:
-            # The index is written first, and could now name an older version's code.
-            with suppress(OSError):
-                self.flush()
+class Kernel:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return (self.function if _interpreting.get() else self.compiled)(*arguments)
+
+    @cached_property
+    def compiled(self) -> Any:
+        import numba
+
+        compiled: Any = numba.njit(nogil=True, error_model="numpy")(self.function)
+        with suppress(RuntimeError):  # Nowhere to keep a cache, as in a read-only container.
+            compiled._cache = _cache_class()(self.function)
+        return compiled
+
+    @property
+    def _numba_type_(self) -> Any:
+        """What Numba asks for when another kernel calls this one."""
+        return self.compiled._numba_type_
 
 
 def kernel(function: Function) -> Function:
-    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
-    with suppress(RuntimeError):  # Nowhere to keep a cache, as in a read-only container.
-        compiled._cache = _OptionalCache(function)
-    return cast(Function, compiled)
+    return cast(Function, Kernel(function))
+
+
+@contextmanager
+def interpreted(whether: bool) -> Iterator[None]:
+    token = _interpreting.set(whether)
+    try:
+        with np.errstate(all="ignore" if whether else None):  # Compiled integers wrap silently.
+            yield
+    finally:
+        _interpreting.reset(token)
+
+
+@contextmanager
+def before_compiling(tell: Callable[[], None]) -> Iterator[None]:
+    """Calls `tell` once, if this process meets a kernel that is not in the cache."""
+    _listeners.append(once := cache(tell))
+    try:
+        yield
+    finally:
+        _listeners.remove(once)
+
+
+@cache
+def _cache_class() -> type:
+    from numba.core.caching import FunctionCache
+
+    class OptionalCache(FunctionCache):
+        """It only saves time, so a full disk or another user's file must not stop a build."""
+
+        def load_overload(self, *arguments: Any) -> Any:
+            with suppress(OSError):
+                if (found := super().load_overload(*arguments)) is not None:
+                    return found
+            for tell in _listeners:
+                tell()
+            return None
+
+        def save_overload(self, *arguments: Any) -> None:
+            try:
+                super().save_overload(*arguments)
+            except OSError:
+                # The index is written first, and could now name an older version's code.
+                with suppress(OSError):
+                    self.flush()
+
+    return OptionalCache
 
 
 def offsets_of(counts: Ints) -> Ints:

@@ -3,7 +3,7 @@ import errno
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
-from packprep.jit import kernel
+from packprep.jit import before_compiling, kernel
 
 
 def test_kernels_run_where_no_cache_can_be_written():
@@ -32,7 +32,10 @@ def test_a_failing_cache_neither_stops_a_kernel_nor_serves_old_code(tmp_path, mo
     assert kernel_from(tmp_path / "k.py", "x + 100")(1) == 101
 
 
-def test_a_working_cache_is_used(tmp_path):
-    first = kernel_from(tmp_path / "k.py", "x + 1")
-    again = kernel(first.py_func)
-    assert first(1) == again(1) == 2 and again.stats.cache_hits.total() == 1
+def test_a_working_cache_is_used_and_only_compiling_is_told_of(tmp_path):
+    first, told = kernel_from(tmp_path / "k.py", "x + 1"), []
+    again = kernel(first.function)
+    for own in (first, again):
+        with before_compiling(lambda own=own: told.append(own)):
+            assert own(1) == 2
+    assert told == [first] and again.compiled.stats.cache_hits.total() == 1

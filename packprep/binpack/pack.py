@@ -15,7 +15,7 @@ from packprep.binpack.in_order import fill_in_order
 from packprep.binpack.patterns import fill_patterns
 from packprep.binpack.search import search
 from packprep.errors import UsageError
-from packprep.jit import MAX_INDEX, Ints, offsets_of
+from packprep.jit import FEW_ITEMS, MAX_INDEX, Ints, interpreted, offsets_of
 
 # Leaves room to add two sums in an int64.
 MAX_TOTAL = 2**61
@@ -123,7 +123,8 @@ def pack(
     # Limits that cannot bind are lowered until they fit the kernels' integers.
     capacity = min(capacity, longest * len(lengths), MAX_TOTAL)
     max_items = min(max_items or len(lengths), len(lengths))
-    packing = STRATEGIES[strategy](lengths, capacity, max_items, seed)
+    with interpreted(len(lengths) + int(lengths.sum()) // capacity <= FEW_ITEMS):
+        packing = STRATEGIES[strategy](lengths, capacity, max_items, seed)
     # A narrow copy, because `sizes` is computed later, when the caller's array may have changed.
     return replace(packing, _lengths=lengths.astype(np.min_scalar_type(longest)))
 

@@ -18,7 +18,7 @@ from packprep.binpack.patterns import Patterns
 from packprep.binpack.proof import priced_bound
 from packprep.binpack.rounding import fill_places
 from packprep.binpack.simplex import relax
-from packprep.jit import Floats, Ints, offsets_of
+from packprep.jit import FEW_ITEMS, Floats, Ints, interpreted, offsets_of
 
 # A stage may take this for each row, and for each percent of the rows, that it could still save.
 _STEPS_PER_ROW, _STEPS_PER_PERCENT = 40_000_000, 300_000_000
@@ -83,9 +83,11 @@ def _fill_rows(problem: Problem, best: _Best) -> None:
     steps_per_try = steps_per_draw * draws * min(best.bound, kinds + _FILL_PATTERNS)
     if best.worth >= steps_per_try:
         tries = min(min(4 * best.worth, _MAX_STEPS) // steps_per_try + 1, _MAX_TRIES)
-        best.offer(exact_fill(problem, tries=tries, batch=best.bound // _FILL_PATTERNS + 1))
+        with interpreted(best.bound * tries + int(problem.counts.sum()) <= 2 * FEW_ITEMS):
+            best.offer(exact_fill(problem, tries=tries, batch=best.bound // _FILL_PATTERNS + 1))
 
 
+@interpreted(False)  # Even a small program takes millions of steps.
 def _round_programs(problem: Problem, best: _Best) -> None:
     """Solves the linear program, fixes the rows that it is surest of, and goes on with the rest."""
     budget = steps = min(best.worth, _MAX_STEPS)

@@ -3,14 +3,15 @@
 import numpy as np
 import xxhash
 
-from packprep.jit import MAX_INDEX, Indices, Ints, kernel
+from packprep.jit import FEW_ITEMS, MAX_INDEX, Indices, Ints, interpreted, kernel
 
 
 def permutation(n: int, seed: int) -> Ints:
     """0..n-1 in a random order that depends on `n` and `seed` alone."""
     assert n <= MAX_INDEX
     values = np.arange(n, dtype=np.uint32)
-    shuffle_runs(values, np.array([0, n], np.int64), seed, "permutation")
+    with interpreted(n <= FEW_ITEMS):
+        shuffle_runs(values, np.array([0, n], np.int64), seed, "permutation")
     return values.astype(np.int64)
 
 

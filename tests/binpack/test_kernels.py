@@ -5,15 +5,19 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from packprep import jit
+from packprep.binpack.pack import STRATEGIES, pack
 from tests.support import ROOT
 
 # Reaches every kernel, with arguments of several types.
 SCRIPT = """
 import json, sys
 import numpy as np, xxhash
-from numba.core.dispatcher import Dispatcher
+from packprep import jit
+jit.FEW_ITEMS = 0
 from packprep.binpack.pack import STRATEGIES, pack
 from packprep.binpack.shuffle import permutation
 
@@ -25,9 +29,9 @@ for capacity, max_items, dtype in (200, None, "u1"), (10**6, None, "i4"), (4096,
         for part in packing.order, packing.row_offsets, [packing.lower_bound]:
             digest.update(np.asarray(part, "<i8").tobytes())
 kernels = {
-    f"{name}.{key}": [len(value.stats.cache_misses), len(value.signatures)]
+    f"{name}.{key}": [len(value.compiled.stats.cache_misses), len(value.compiled.signatures)]
     for name, module in list(sys.modules.items()) if name.startswith("packprep.binpack")
-    for key, value in vars(module).items() if isinstance(value, Dispatcher)
+    for key, value in vars(module).items() if isinstance(value, jit.Kernel)
 }
 print(json.dumps({"digest": digest.hexdigest(), "kernels": kernels}))
 """
@@ -58,3 +62,26 @@ def test_each_kernel_is_compiled_once_and_a_second_process_compiles_nothing(cold
 def test_the_bytes_do_not_depend_on_the_processor_or_on_library_versions(cold_and_warm):
     # A change to the search may change this digest, and then every user's shards: do it knowingly.
     assert {result["digest"] for result in (*cold_and_warm, run())} == {"e78d2cb3ed35fb81"}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_interpreted_kernels_give_the_same_rows(strategy, monkeypatch):
+    rng = np.random.default_rng(0)
+    for seed in range(25):
+        capacity = int(rng.choice([50, 4096, 2**40]))
+        lengths = rng.integers(1, capacity // rng.integers(1, 6), rng.integers(1, 150))
+        arguments = lengths, capacity, strategy, rng.choice([None, 3, 20]), seed
+        usual = pack(*arguments)
+        with monkeypatch.context() as patch:
+            patch.setattr(jit.Kernel, "__call__", lambda own, *given: own.compiled(*given))
+            compiled = pack(*arguments)
+        assert usual.order.tolist() == compiled.order.tolist()
+        assert usual.row_offsets.tolist() == compiled.row_offsets.tolist()
+
+
+def test_a_small_build_does_not_load_numba(tmp_path):
+    code = (
+        "import sys, packprep; packprep.build([{'input_ids': [1] * n} for n in range(1, 99)], "
+        "sys.argv[1], seq_len=512); print('numba' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT) == b"False\n"

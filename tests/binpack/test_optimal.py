@@ -9,6 +9,8 @@ from packprep.binpack.pack import pack
 from tests.binpack.reference import REAL_TARGETS, assert_valid, random_case, read_lengths
 from tests.support import shared, sweep
 
+pytestmark = pytest.mark.usefixtures("compiled")
+
 
 @pytest.mark.parametrize(
     ("name", "capacity", "max_items", "bfd_rows", "least_bound", "most_rows"), REAL_TARGETS

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from packprep.jit import before_compiling
 from packprep.pipeline.inputs.chunks import Chunks, gather, make_chunks
 from packprep.pipeline.inputs.examine import add_checksums, dataset_kind, inspect_inputs
 from packprep.pipeline.inputs.images import with_image_checksums, with_image_folders
@@ -28,6 +29,7 @@ from packprep.storage.paths import Location, write_whole
 
 # About 2,000 images. Fewer take less time than a worker needs to load transformers.
 _WORTH_WORKERS = 64 << 20
+_COMPILING = "Compiling kernels with Numba. That takes some seconds, once for each installation."
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,10 @@ def start_run(
 ) -> Iterator[Run]:
     """The workers start up while the inputs are inspected and the tokenizer is fetched."""
     options, observer = request.options, request.observer
-    with _executor(request, sum(item.bytes for item in found)) as executor:
+    with (
+        _executor(request, sum(item.bytes for item in found)) as executor,
+        before_compiling(lambda: observer.note(_COMPILING)),
+    ):
         sources = inspect_inputs(found, options, work, observer)
         kind = dataset_kind(sources)
         kept = choose_kept(sources, options.keep_columns)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from packprep.errors import PackprepError
 from packprep.formats.columns import Column, wider
+from packprep.jit import FEW_ITEMS
 from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.inputs.chunks import Chunks
 from packprep.pipeline.kinds.recipe import Recipe
@@ -18,6 +19,9 @@ from packprep.pipeline.stages.encode.files import Chunk, Origin, PartOrigin
 from packprep.pipeline.stages.encode.recorder import RecordFault
 from packprep.pipeline.stages.encode.task import Encode, EncodeReceipt, working_columns
 from packprep.pipeline.tokenizing.engine import EngineMismatch
+
+# Less input may well be so few documents that they are packed without Numba.
+_NEEDS_KERNELS = 16 << 20
 
 
 @dataclass(kw_only=True)
@@ -79,7 +83,7 @@ def encode_all(
     try:
         with observer.stage(title, sum(task.weight for task in tasks), "bytes") as advance:
             receipts = runtime.map(tasks, advance)
-            if runtime.executor.parallel:
+            if runtime.executor.parallel and sum(task.weight for task in tasks) > _NEEDS_KERNELS:
                 _load_packer(recipe.options.strategy)
             for task in tasks:
                 try:
@@ -129,7 +133,7 @@ def _load_packer(strategy: str) -> None:
     def load() -> None:
         from packprep.binpack.pack import pack
 
-        pack([2, 1, 1], 2, strategy)
+        pack([1] * (FEW_ITEMS + 1), 2, strategy)
 
     # Ctrl-C is raised in the main thread, where Numba's callbacks from C would swallow it.
     thread = ThreadPoolExecutor(1)

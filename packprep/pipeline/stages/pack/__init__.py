@@ -7,6 +7,7 @@ groups of segments. The emptiest rows of a block's groups are then packed again,
 from collections.abc import Iterator
 from dataclasses import replace
 
+from packprep.binpack.bounds import lower_bound
 from packprep.formats.columns import Column
 from packprep.pipeline.accounting.ledger import Ledger, RowLedger
 from packprep.pipeline.options import Options
@@ -70,8 +71,6 @@ def fewest_rows(packed: Packed, ledger: Ledger, options: Options) -> int:
     if len(packed) == 1 and packed[0][1].lower_bound:
         return packed[0][1].lower_bound
     # The groups' bounds do not add up to a proof: packing across groups could beat their sum.
-    from packprep.binpack.bounds import lower_bound
-
     sizes, counts = ledger.item_lengths.arrays()
     capacity = options.seq_len // options.align
     if options.strategy == "concat":

@@ -24,6 +24,7 @@ from packprep.pipeline.stages.encode.files import (
     segment_dtype,
     take_segments,
 )
+from packprep.pipeline.stages.pack.placing import place, place_shared
 from packprep.storage.paths import Location, Url
 
 # The task's files. Row r is the segments `ROW_OFFSETS[r]:ROW_OFFSETS[r + 1]` of PLACED.
@@ -73,9 +74,6 @@ class Pack(Task[PackReceipt]):
         return 0 if self.leftovers else high - low
 
     def run(self, work: Location, out: Path, advance: Advance) -> PackReceipt:
-        # Numba is slow to import, and most workers never pack.
-        from packprep.pipeline.stages.pack.placing import place, place_shared
-
         segments, marks = self._read_share(work)
         if self.options.share_prefixes and len(segments) and not self.leftovers:
             packed = place_shared(segments, marks, self.options, self.seed)
