@@ -9,6 +9,8 @@ from packprep.pipeline.stages.preparation import Prepared
 from packprep.pipeline.tokenizing.spec import has_template
 
 _TWICE = "so its documents are packed twice. Leave one out, unless that is meant."
+# What one core of the tokenizers library encodes in a second, and how much is worth a warning
+_REFERENCE_BYTES, _LARGE = 1.5e6, 100e6
 
 
 def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> Iterator[str]:
@@ -33,6 +35,14 @@ def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> I
     if held := [source for source in sources if source.checksum in holders]:
         more = f" (and {len(held) - 1:,} more)" * (len(held) > 1)
         yield f"{holders[held[0].checksum]} already holds {held[0].path}{more}, {_TWICE}"
+
+    size = sum(source.bytes * source.effort for source in sources if source.needs_tokenizer)
+    if prepared.why_slow and size > _LARGE:
+        yield (
+            f"No fast engine serves {settings.tokenizer}: {prepared.why_slow}. The tokenizers "
+            f"library will take roughly {size / _REFERENCE_BYTES / 60:,.0f} minutes of CPU time "
+            "for this input, 5 to 25 times as long. More --workers share that."
+        )
 
     glued = [source for source in sources if source.shape and source.shape.glued]
     if glued and has_template(str(settings.tokenizer)):

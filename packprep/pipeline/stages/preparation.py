@@ -28,6 +28,8 @@ class Prepared:
     # The manifests of the inputs that are built datasets
     earlier: list[Manifest]
     remark: str | None = None
+    # Why no fast engine serves the tokenizer, if one was wanted
+    why_slow: str = ""
 
 
 def prepare(sources: list[Source], recipe: Recipe, settings: Settings) -> Prepared:
@@ -129,7 +131,8 @@ def _load(prepared: Prepared, raw: list[Source], settings: Settings) -> Prepared
     if family:
         used = f"{'fastokens' if family == 'bytes' else 'piece cache'}, checked against {used}"
     elif engine == "auto":
-        used += " (no fast engine is proved for this tokenizer)"
+        used += f" (no fast engine serves this tokenizer: {spec.why_no_family})"
+        prepared = replace(prepared, why_slow=spec.why_no_family)
     remark = f"Engine: {used}. EOS: {spec.named_tokens['eos_token']} (id {spec.info.eos_id})."
     recipe = replace(
         prepared.recipe, tokenizer=spec.info, family=family, named_tokens=spec.named_tokens

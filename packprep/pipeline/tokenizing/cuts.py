@@ -13,15 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from packprep.pipeline.tokenizing.allowlist import METASPACE, steps
 from packprep.pipeline.tokenizing.engine import EngineMismatch
+from packprep.pipeline.tokenizing.families import METASPACE, steps
 from packprep.pipeline.tokenizing.reference import Reference
 
 _SPACES = " \t\n\r"
 PRINTED = string.ascii_letters + string.digits + string.punctuation
 # Each ASCII character is a class of its own. The others share the classes from here on.
-_OTHER, _SOLID, _ALONE = 128, 129, 130
-_CLASSES = 1024
+_OTHER, _START, _SOLID, _ALONE = range(128, 132)
+# No power of two, or the rows of `Cuts.allowed` would compete for the same lines of the cache.
+_CLASSES = 1088
+# Goes before each text. It is half of a surrogate pair, which valid text never holds.
+START = "\udcfe"
 _PLANE = 0x10000
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -38,17 +41,31 @@ class Cuts:
         self.allowed[np.ix_(rows, columns)] = True
 
     def forbid(self, pairs: Iterable[tuple[str, str]]) -> None:
-        points = np.array([(ord(a), ord(b)) for a, b in set(pairs)], np.int64).reshape(-1, 2)
-        self.allowed[tuple(self.classes[np.minimum(points, _PLANE)].T)] = False
+        points = np.frombuffer("".join(map("".join, set(pairs))).encode("utf-32-le"), "<u4")
+        self.allowed[tuple(self.classes[np.minimum(points, _PLANE)].reshape(-1, 2).T)] = False
+
+    def forbid_after(self, characters: Iterable[str]) -> None:
+        self.allowed[self.classes[[min(ord(c), _PLANE) for c in characters]]] = False
 
 
-def find_cuts(family: str, spec: dict[str, Any], reference: Reference) -> Cuts:
+def find_cuts(
+    family: str, spec: dict[str, Any], reference: Reference, parse: bool, prefixed: bool
+) -> Cuts:
+    """If the tokenizer is `prefixed`, a space may come in after START or an added token."""
     classes = np.full(_PLANE + 1, _OTHER, np.uint16)
     classes[:_OTHER] = range(_OTHER)
     cuts = Cuts(classes, np.zeros((_CLASSES, _CLASSES), bool))
     _RULES[family](cuts, spec, reference)
-    # An added token then lies whole in one piece.
-    cuts.forbid(pair for token in reference.added.values() for pair in pairwise(token.content))
+    # An added token then lies in one piece, with all the text that it has an effect on.
+    for token in reference.added.values():
+        spelling = reference.normalize(token.content) if token.normalized else token.content
+        cuts.forbid(pairwise(spelling))
+    active = reference.active(parse)
+    if any(token.lstrip or token.rstrip for token in active):
+        cuts.forbid_after(filter(str.isspace, map(chr, range(0x3001))))
+    cuts.forbid_after(token.content[-1] for token in active if prefixed or token.rstrip)
+    classes[ord(START)] = _START
+    cuts.allowed[_START], cuts.allowed[:, _START] = not prefixed, True
     return cuts
 
 

@@ -3,44 +3,42 @@
 import numpy as np
 
 from packprep.formats.manifest import TokenizerInfo
-from packprep.pipeline.tokenizing.engine import CheckedEngine, Engine
+from packprep.pipeline.tokenizing.engine import Checker, Engine
 from packprep.pipeline.tokenizing.fast import FastEngine
 from packprep.pipeline.tokenizing.reference import Reference
 from packprep.pipeline.tokenizing.tokens import Tokens
 from packprep.pipeline.tokenizing.words import LONGEST_WORD, has_huge_word
 
 
+def _engine(family: str | None, json: str, reference: Reference) -> Engine:
+    if family is None:
+        return reference
+    if family == "bytes":
+        return FastEngine(json, reference.encode)
+    # Numba takes half a second to load.
+    from packprep.pipeline.tokenizing.pieces import PieceEngine
+
+    return PieceEngine(family, json, reference)
+
+
 class Encoder:
     def __init__(self, json: str, info: TokenizerInfo, family: str | None) -> None:
         """With no `family`, the reference does all of the work."""
         self.reference = Reference(info.name, json)
-        self._bytes = FastEngine(json, self.reference) if family in ("bytes", "digits") else None
-        engine: Engine = self._bytes or self.reference
-        if family and family != "bytes":
-            # Numba takes half a second to load.
-            from packprep.pipeline.tokenizing.pieces import PieceEngine
-
-            engine = PieceEngine(family, json, self.reference, engine)
-        self._fast = CheckedEngine(engine, self.reference) if family else None
+        self.family, self.engine = family, _engine(family, json, self.reference)
+        self.checker = Checker(self.engine, self.reference)
         self._eos = info.eos_id or 0
         self.controls = self.reference.controls
-        # Characters of the next batch to check beyond the usual sample.
-        self.extra_checked = 0
-
-    @property
-    def token_bytes(self) -> np.ndarray | None:
-        """How many bytes of text each id stands for, where that gives the tokens' offsets."""
-        return self._bytes.token_bytes if self._bytes else None
 
     def refuses(self, text: str) -> bool:
         """Whether it holds a huge word. The answer is the same for every engine."""
         return len(text) > LONGEST_WORD and has_huge_word(text, self.reference.is_bpe)
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
-        if self._fast is None:
-            return self.reference.encode(texts, parse)
-        extra, self.extra_checked = self.extra_checked, 0
-        return self._fast.encode(texts, parse, extra)
+        tokens = self.engine.encode(texts, parse)
+        if self.family:
+            self.checker.check(texts, tokens, parse)
+        return tokens
 
     def leads(self, tokens: Tokens, which: np.ndarray) -> np.ndarray:
         """How many tokens `frame` puts before each sequence."""

@@ -1,20 +1,27 @@
-"""fastokens, for byte-level BPE."""
+"""fastokens, for BPE."""
 
-from functools import cached_property
+from collections.abc import Callable
+from itertools import compress
 
 import fastokens
 import msgspec
 import numpy as np
 
-from packprep.pipeline.tokenizing.allowlist import diverges
 from packprep.pipeline.tokenizing.engine import EngineMismatch
-from packprep.pipeline.tokenizing.reference import Reference, is_failure
+from packprep.pipeline.tokenizing.reference import is_failure
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 
+def diverges(text: str) -> bool:
+    """Only the reference folds a long s in contractions, and only fastokens ever takes the
+    Mongolian vowel separator for white space."""
+    return ("ſ" in text and "'ſ" in text) or "\u180e" in text
+
+
 class FastEngine:
-    def __init__(self, json: str, reference: Reference) -> None:
-        self._reference = reference
+    def __init__(self, json: str, slow: Callable[[list[str], bool], Tokens]) -> None:
+        """`slow` encodes what fastokens cannot, or would get wrong."""
+        self._slow = slow
         spec = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
         # Neither is used, and fastokens refuses some kinds of each.
         bare = msgspec.json.encode({**spec, "post_processor": None, "decoder": None})
@@ -22,15 +29,6 @@ class FastEngine:
             self._tokenizer = fastokens.Tokenizer.from_json_str(bare.decode())
         except ValueError as error:
             raise EngineMismatch(f"it cannot load this tokenizer ({error})") from error
-
-    @cached_property
-    def token_bytes(self) -> np.ndarray:
-        """How many bytes of text each id stands for."""
-        vocab, added = self._reference.vocab(), self._reference.added
-        sizes = np.zeros(max(max(vocab.values()), max(added, default=0)) + 1, np.int64)
-        sizes[list(vocab.values())] = list(map(len, vocab))  # One character stands for each byte.
-        sizes[list(added)] = [len(token.content.encode()) for token in added.values()]
-        return sizes
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         try:
@@ -40,8 +38,8 @@ class FastEngine:
             if not is_failure(error):
                 raise
             if len(texts) == 1:
-                return self._reference.encode(texts, parse)
+                return self._slow(texts, parse)
             return Tokens.join([self.encode([text], parse).ids for text in texts])
         tokens = Tokens(np.frombuffer(ids, "<u4"), np.frombuffer(bounds, "<i8"))
-        known = [i for i, text in enumerate(texts) if diverges(text)]
-        return tokens.replace({i: self._reference.encode([texts[i]], parse).ids for i in known})
+        known = compress(range(len(texts)), map(diverges, texts))
+        return tokens.replace({i: self._slow([texts[i]], parse).ids for i in known})

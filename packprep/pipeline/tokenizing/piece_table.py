@@ -1,12 +1,16 @@
-"""A hash table from each distinct piece of text to its ids."""
+"""A hash table from each distinct piece of text to its ids.
+
+A batch goes through four short loops: cut, guess, settle and gather. Three of them hardly branch,
+so the processor waits for many pieces' memory at once.
+"""
 
 from collections.abc import Callable
-from itertools import pairwise
+from dataclasses import dataclass
 
 import numpy as np
 
 from packprep.jit import kernel
-from packprep.pipeline.tokenizing.cuts import Cuts
+from packprep.pipeline.tokenizing.cuts import START, Cuts
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 # With the bytes and ids of ordinary words, a full table takes about 150 MB.
@@ -17,11 +21,34 @@ _STEP = 1 << 15
 # The reference takes over 100 bytes for each byte that it is given at once.
 _STEP_BYTES = 1 << 20
 
+# UTF-8 has neither byte. The first stands for START, and the second ends a key.
+_START_BYTE, _END_BYTE = 0xFE, 0xFF
+_START_POINT = ord(START)
+# A piece's head is its first 16 bytes as two numbers, filled up with _END_BYTE.
+_HEAD = 16
+_FILL = (np.triu(np.ones((_HEAD + 1, _HEAD), np.uint8)) * np.uint8(_END_BYTE)).view(np.uint64)
+# The columns of an entry that follow its head: where its key and its ids start
+_KEY, _IDS = 2, 3
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+# So many ids are copied for every piece, since asking how many it has takes longer.
+_USUAL_IDS = 4
 
-def flatten(strings: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """[b"ab", b"c"] -> [97, 98, 99], [0, 2, 3]"""
-    edges = np.cumsum([0, *map(len, strings)], dtype=np.int64)
-    return np.frombuffer(b"".join(strings), np.uint8), edges
+
+@dataclass(frozen=True)
+class Pieces:
+    """A batch of texts, end to end in `data`, with the byte of START before each."""
+
+    tokens: Tokens
+    data: bytes
+    # For each text, and once more at the end: where it starts in `data`
+    text_starts: np.ndarray
+    # For each piece, and once more at the end: where it starts in `data` and among the tokens
+    starts: np.ndarray
+    firsts: np.ndarray
+
+
+def as_text(data: bytes | memoryview) -> str:
+    return str(data, "utf-8", "surrogateescape")
 
 
 class PieceTable:
@@ -32,118 +59,180 @@ class PieceTable:
         self._clear(CAPACITY)
 
     def _clear(self, capacity: int) -> None:
-        self._count = 0
-        # In use: the hash's upper half, then the piece's number plus 1.
-        self._slots = np.zeros(2 * capacity, np.uint64)
+        # Pieces are numbered from 1, and 0 is none.
+        self._count = 1
+        self._slots = np.zeros(2 * capacity, np.uint32)
+        self._entries = np.zeros((capacity + 1, 4), np.uint64)
         self._keys = np.zeros(_KEY_BYTES * capacity, np.uint8)
-        self._ids = np.zeros(capacity, np.uint32)
-        # For each piece, and once more at the end: where its key and its ids start.
-        self._starts = np.zeros((capacity + 1, 2), np.int64)
+        self._ids = np.zeros(capacity + _USUAL_IDS, np.uint32)
 
-    def encode(self, texts: list[str]) -> Tokens:
-        data, edges = flatten([text.encode() for text in texts])
-        pieces, piece_edges = np.empty(len(data), np.uint32), np.zeros_like(edges)
+    def encode(self, texts: list[str]) -> Pieces:
+        encoded = list(map(str.encode, texts))
+        text_starts = np.cumsum([0, *map(len, encoded)]) + np.arange(len(texts) + 1)
+        data = bytes([_START_BYTE]).join([b"", *encoded, bytes(_HEAD)])
+        del encoded
+        array = np.frombuffer(data, np.uint8)
+        starts = np.empty(len(data), np.int64)
+        starts = starts[: _cut(array[:-_HEAD], self._cuts.classes, self._cuts.allowed, starts)]
+        ids, firsts = _gather(self._number(array, starts), self._entries, self._ids)
+        tokens = Tokens(ids, firsts[starts.searchsorted(text_starts)])
+        return Pieces(tokens, data, text_starts, starts, firsts)
+
+    def _number(self, data: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Each piece's entry, with its ids."""
+        # Eight bytes from every byte on
+        words = np.ndarray(len(data) - 7, np.uint64, data, strides=(1,))
         while True:
-            table, cuts = (self._slots, self._keys, self._starts), self._cuts
-            count = _look_up(
-                data, edges, cuts.classes, cuts.allowed, *table, self._count, pieces, piece_edges
-            )
-            if count >= 0:
+            table = self._slots, self._entries
+            pieces = _guess(words, starts, *table)
+            if count := _settle(data, words, starts, *table, self._keys, self._count, pieces):
                 break
             # It grows only for a batch that fills it alone.
-            self._clear(CAPACITY if self._count else len(self._slots))
-        del data
+            self._clear(CAPACITY if self._count > 1 else len(self._slots))
         try:
             while self._count < count:
                 self._learn(self._count, min(count, self._count + _STEP))
         except BaseException:
             self._clear(CAPACITY)  # It holds pieces with no ids, and a worker's next task uses it.
             raise
-        return Tokens(*_gather(pieces, piece_edges, self._starts, self._ids))
+        return pieces
 
     def _learn(self, first: int, stop: int) -> None:
-        places, used = self._starts[first : stop + 1, 0], self._starts[first, 1]
-        stop = first + max(1, int(places.searchsorted(places[0] + _STEP_BYTES, "right")) - 1)
-        keys, edges = self._keys.data, places[: stop - first + 1].tolist()
-        tokens = self._encode([str(keys[start:end], "utf-8") for start, end in pairwise(edges)])
-        if (needed := used + len(tokens.ids)) > len(self._ids):
-            known, self._ids = self._ids[:used], np.zeros(2 * needed, np.uint32)
+        places = self._entries[first : stop + 1, _KEY].astype(np.int64)
+        count = max(1, int(places.searchsorted(places[0] + _STEP_BYTES, "right")) - 1)
+        keys = as_text(self._keys.data[places[0] : places[count] - 1])
+        tokens = self._encode(keys.split(as_text(bytes([_END_BYTE]))))
+        used = int(self._entries[first, _IDS])
+        if (needed := used + len(tokens.ids)) + _USUAL_IDS > len(self._ids):
+            known, self._ids = self._ids[:used], np.zeros(2 * needed + _USUAL_IDS, np.uint32)
             self._ids[:used] = known
         self._ids[used:needed] = tokens.ids
-        self._starts[first : stop + 1, 1] = used + tokens.bounds
-        self._count = stop
+        self._count = first + count
+        self._entries[first : self._count + 1, _IDS] = used + tokens.bounds
+
+
+# Numba checks a signed index for counting from the end, so the loops use unsigned ones.
+_unsigned = np.uint64
 
 
 @kernel
-def _look_up(
+def _cut(data: np.ndarray, classes: np.ndarray, allowed: np.ndarray, starts: np.ndarray) -> int:
+    """Writes where each piece starts, and returns how many there are."""
+    at, count, before = 0, 0, _unsigned(0)
+    while at < len(data):
+        starts[_unsigned(count)] = at
+        point = np.int64(data[_unsigned(at)])
+        at += 1
+        if point == _START_BYTE:
+            point = _START_POINT
+        elif point >= 0x80:
+            more = 1 + (point >= 0xE0) + (point >= 0xF0)
+            point &= 0x3F >> more
+            for _ in range(more):
+                point = point << 6 | data[_unsigned(at)] & 0x3F
+                at += 1
+            point = min(point, len(classes) - 1)
+        after = _unsigned(classes[_unsigned(point)])
+        count += allowed[before, after]
+        before = after
+    return count
+
+
+@kernel
+def _head(words: np.ndarray, start: int, size: int) -> tuple[np.uint64, np.uint64]:
+    row = _unsigned(min(size, _HEAD))
+    return words[_unsigned(start)] | _FILL[row, 0], words[_unsigned(start + 8)] | _FILL[row, 1]
+
+
+@kernel
+def _mix(digest: np.uint64, word: np.uint64) -> np.uint64:
+    digest = (digest ^ word) * _SPREAD
+    return digest ^ digest >> _unsigned(32)
+
+
+@kernel
+def _hash(low: np.uint64, high: np.uint64) -> np.uint64:
+    return _mix(_mix(_mix(_SPREAD, low), high), _SPREAD)
+
+
+@kernel
+def _guess(
+    words: np.ndarray, starts: np.ndarray, slots: np.ndarray, entries: np.ndarray
+) -> np.ndarray:
+    """The numbers of the short pieces that lie in the first slot tried, and 0 for the others."""
+    pieces, mask = np.empty(len(starts) - 1, np.uint32), _unsigned(len(slots) - 1)
+    for index in range(len(pieces)):
+        size = starts[index + 1] - starts[index]
+        low, high = _head(words, starts[index], size)
+        piece = slots[_hash(low, high) & mask]
+        same = (entries[piece, 0] == low) & (entries[piece, 1] == high) & (size < _HEAD)
+        pieces[index] = piece * same
+    return pieces
+
+
+@kernel
+def _settle(
     data: np.ndarray,
-    edges: np.ndarray,
-    classes: np.ndarray,
-    allowed: np.ndarray,
-    slots: np.ndarray,
-    keys: np.ndarray,
+    words: np.ndarray,
     starts: np.ndarray,
+    slots: np.ndarray,
+    entries: np.ndarray,
+    keys: np.ndarray,
     count: int,
     pieces: np.ndarray,
-    piece_edges: np.ndarray,
 ) -> int:
-    """Cuts the texts and numbers their pieces. Returns how many are known, or -1 if full."""
-    found, mask, half = 0, len(slots) - 1, np.uint64(32)
-    for text in range(len(edges) - 1):
-        at, stop = edges[text], edges[text + 1]
-        while at < stop:
-            start, before, digest = at, 0, np.uint64(0)
-            while at < stop:
-                point, size = np.int64(data[at]), 1
-                if point >= 0xC0:
-                    size = 2 if point < 0xE0 else 3 if point < 0xF0 else 4
-                    point &= 0x7F >> size
-                    for more in range(at + 1, at + size):
-                        point = point << 6 | data[more] & 0x3F
-                after = classes[point if point < len(classes) else len(classes) - 1]
-                if at > start and allowed[before, after]:
+    """Finds or adds the other pieces. Returns the next free number, or 0 if the table is full."""
+    mask = len(slots) - 1
+    for index in range(len(pieces)):
+        if pieces[index]:
+            continue
+        start, size = starts[index], starts[index + 1] - starts[index]
+        low, high = _head(words, start, size)
+        digest = _hash(low, high)
+        for offset in range(_HEAD, size, 8):
+            digest = _mix(digest, _head(words, start + offset, size - offset)[0])
+        slot = np.int64(digest) & mask
+        while slots[slot]:
+            piece = slots[slot]
+            if entries[piece, 0] == low and entries[piece, 1] == high:
+                if size < _HEAD:
                     break
-                digest = (digest + np.uint64(point + 1)) * np.uint64(0x9E3779B97F4A7C15)
-                digest ^= digest >> half
-                at, before = at + size, after
-
-            tag, slot, piece = digest >> half, np.int64(digest) & mask, -1
-            while piece < 0 and slots[slot]:
-                if slots[slot] >> half == tag:
-                    piece = int(np.int64(slots[slot]) & 0xFFFFFFFF) - 1
-                    key, same = starts[piece, 0], 0
-                    if starts[piece + 1, 0] - key == at - start:
-                        while same < at - start and keys[key + same] == data[start + same]:
-                            same += 1
-                    if same < at - start:
-                        piece = -1
-                slot = (slot + 1) & mask
-            if piece < 0:
-                piece, key = count, starts[count, 0]
-                if count + 1 == len(starts) or key + at - start > len(keys):
-                    return -1
-                for offset in range(at - start):
-                    keys[key + offset] = data[start + offset]
-                count += 1
-                starts[count, 0], slots[slot] = key + at - start, tag << half | np.uint64(count)
-            pieces[found] = piece
-            found += 1
-        piece_edges[text + 1] = found
+                key, same = np.int64(entries[piece, _KEY]), _HEAD
+                while same < size and keys[key + same] == data[start + same]:
+                    same += 1
+                if same == size and keys[key + size] == _END_BYTE:
+                    break
+            slot = (slot + 1) & mask
+        if not slots[slot]:
+            key = np.int64(entries[count, _KEY])
+            if count + 1 == len(entries) or key + size >= len(keys):
+                return 0
+            for offset in range(size):
+                keys[key + offset] = data[start + offset]
+            keys[key + size] = _END_BYTE
+            entries[count, 0], entries[count, 1], slots[slot] = low, high, count
+            count += 1
+            entries[count, _KEY] = key + size + 1
+        pieces[index] = slots[slot]
     return count
 
 
 @kernel
 def _gather(
-    pieces: np.ndarray, piece_edges: np.ndarray, starts: np.ndarray, known: np.ndarray
+    pieces: np.ndarray, entries: np.ndarray, known: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    total = 0
-    for piece in pieces[: piece_edges[-1]]:
-        total += starts[piece + 1, 1] - starts[piece, 1]
-    ids, bounds, done = np.empty(total, np.uint32), np.zeros_like(piece_edges), 0
-    for text in range(len(piece_edges) - 1):
-        for piece in pieces[piece_edges[text] : piece_edges[text + 1]]:
-            for index in range(starts[piece, 1], starts[piece + 1, 1]):
-                ids[done] = known[index]
-                done += 1
-        bounds[text + 1] = done
-    return ids, bounds
+    """The ids of all the pieces, and where each piece's start."""
+    firsts, total = np.empty(len(pieces) + 1, np.int64), 0
+    for index in range(len(pieces)):
+        piece = _unsigned(pieces[index])
+        firsts[index] = total
+        total += np.int64(entries[piece + _unsigned(1), _IDS] - entries[piece, _IDS])
+    firsts[-1] = total
+    ids = np.empty(total + _USUAL_IDS, np.uint32)
+    for index in range(len(pieces)):
+        source, target = entries[pieces[index], _IDS], _unsigned(firsts[index])
+        for offset in range(_USUAL_IDS):
+            ids[target + _unsigned(offset)] = known[source + _unsigned(offset)]
+        for offset in range(_USUAL_IDS, firsts[index + 1] - firsts[index]):
+            ids[target + _unsigned(offset)] = known[source + _unsigned(offset)]
+    return ids[:total], firsts

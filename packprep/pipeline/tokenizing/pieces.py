@@ -1,120 +1,109 @@
 """Words repeat, so this engine cuts text into pieces and encodes each distinct piece once.
 
 "to be, to be" is cut into "to", " be", ",", " to" and " be", and the last is only looked up.
+
+The few pieces that hold an added token, or that get a space put before them for starting a text,
+go to the reference. The rest go to the family's quickest model, which need know of neither.
 """
 
-import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from packprep.pipeline.tokenizing.allowlist import METASPACE, steps
 from packprep.pipeline.tokenizing.controls import Controls
-from packprep.pipeline.tokenizing.cuts import find_cuts
-from packprep.pipeline.tokenizing.engine import Engine
-from packprep.pipeline.tokenizing.piece_table import PieceTable
+from packprep.pipeline.tokenizing.cuts import START, find_cuts
+from packprep.pipeline.tokenizing.engine import EngineMismatch
+from packprep.pipeline.tokenizing.families import METASPACE, adds_prefix, without_prefix
+from packprep.pipeline.tokenizing.fast import FastEngine
+from packprep.pipeline.tokenizing.piece_table import PieceTable, as_text
 from packprep.pipeline.tokenizing.reference import Reference
 from packprep.pipeline.tokenizing.tokens import Tokens
 from packprep.pipeline.tokenizing.unigram import Unigram
-from packprep.pipeline.tokenizing.windows import WINDOW
+from packprep.pipeline.tokenizing.wordpiece import WordPiece
 
 _Encoding = Callable[[list[str]], Tokens]
-_JOINED = 32
-_ASCII_RUN = re.compile("[0-9A-Za-z]+")
+# Stands for the text before a piece. No vocabulary has it, so it merges with nothing.
+_EARLIER_TEXT = "\U0010fffe"
+_LONGEST_KEPT = 256
 
 
 class PieceEngine:
-    def __init__(self, family: str, json: str, reference: Reference, slow: Engine) -> None:
-        """`slow` encodes the new pieces, and whatever cannot be cut."""
-        self._family, self._reference, self._slow = family, reference, slow
-        spec = msgspec.json.decode(json)
-        self._cuts = find_cuts(family, spec, reference)
-        self._normalizes = bool(steps(spec.get("normalizer")))
-        self._longest_word = spec["model"].get("max_input_chars_per_word")
-        self._prefix = _take_prefix(spec) if family == "sentencepiece" else None
-        if self._prefix:
-            bare = msgspec.json.encode(spec | {"added_tokens": []}).decode()
-            self._unprefixed = Reference(reference.name, bare)
-        self._encodings: dict[bool, _Encoding] = {}
+    def __init__(self, family: str, json: str, reference: Reference) -> None:
+        self._family, self._json, self._reference = family, json, reference
+        self._table = cache(self._make_table)
+        self._kept_place = lru_cache(maxsize=1 << 17)(self._place)
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
-        if parse not in self._encodings:
-            self._encodings[parse] = self._make_encoding(parse)
-        return self._encodings[parse](texts)
+        return self._table(parse).encode(texts).tokens
 
-    def _make_encoding(self, parse: bool) -> _Encoding:
-        active = self._reference.active(parse)
-        slow: _Encoding = partial(self._slow.encode, parse=parse)
-        # These match more than their own spelling, so a cut could fall inside one.
-        if any(t.lstrip or t.rstrip or (t.normalized and self._normalizes) for t in active):
-            return slow
-        has_added = Controls(token.content for token in active).occur_in
-        if prefix := self._prefix:
-            learn = self._joining(partial(self._unprefixed.encode, parse=parse))
-            table = PieceTable(self._cuts, learn)
-            # The text after an added token may get a prefix too.
-            return _diverting(lambda texts: table.encode(list(map(prefix, texts))), has_added, slow)
-        if self._family == "sentencepiece":
-            slow = self._joining(slow)
+    def encode_with_places(
+        self, texts: list[str], owners: np.ndarray, places: np.ndarray
+    ) -> tuple[Tokens, np.ndarray, np.ndarray]:
+        """As the reference's. A place is a byte of the text that its owner names."""
+        found = self._table(True).encode(texts)
+        at = found.text_starts[owners] + 1 + places
+        index = found.starts.searchsorted(at, "right") - 1
+        counts = np.tile(found.firsts[index] - found.tokens.bounds[owners], (2, 1))
+        inside = np.flatnonzero(found.starts[index] < at)
+        spans = found.starts[index[inside]], at[inside], found.starts[index[inside] + 1]
+        within = [
+            (self._kept_place if stop - start < _LONGEST_KEPT else self._place)(
+                found.data[start:stop], place - start
+            )
+            for start, place, stop in zip(*(own.tolist() for own in spans), strict=True)
+        ]
+        counts[:, inside] += np.array(within, np.int64).reshape(-1, 2).T
+        return found.tokens, counts[0], counts[1]
+
+    def _place(self, piece: bytes, place: int) -> tuple[int, int]:
+        """How many of the piece's tokens end by that byte, and how many start before it."""
+        text, others = self._in_context(as_text(piece))
+        characters = len(text) - len(as_text(piece[place:]))
+        _, ended, started = self._reference.encode_with_places(text, (), [characters])
+        return int(ended[0]) - others, int(started[0]) - others
+
+    def _make_table(self, parse: bool) -> PieceTable:
+        reference, spec = self._reference, msgspec.json.decode(self._json)
+        prefixed = self._family == "sentencepiece" and adds_prefix(spec)
+        self._earlier = _EARLIER_TEXT * prefixed
+        self._earlier_tokens = len(reference.encode([self._earlier], parse).ids)
+        cuts = find_cuts(self._family, spec, reference, parse, prefixed)
+        added = [token.content for token in reference.active(parse)]
+        special = Controls([START, *(content.replace(METASPACE, " ") for content in added)])
+        learn = partial(self._learn, self._model(spec, parse), special, parse)
+        return PieceTable(cuts, learn)
+
+    def _model(self, spec: dict[str, Any], parse: bool) -> _Encoding:
         if self._family == "unigram":
-            model = Unigram(self._reference.tokenizer(parse))
-            slow = _diverting(model.encode, has_added, slow)
+            return Unigram(self._reference.tokenizer(parse)).encode
         if self._family == "wordpiece":
-            slow = _shortening(slow, self._longest_word + 1, has_added)
-        return PieceTable(self._cuts, slow).encode
+            return WordPiece(self._reference.tokenizer(parse)).encode
+        bare = without_prefix(spec) if self._family == "sentencepiece" else spec
+        json = msgspec.json.encode(bare | {"added_tokens": []}).decode()
+        try:
+            return partial(FastEngine(json, self._by_reference).encode, parse=parse)
+        except EngineMismatch:
+            return partial(self._by_reference, parse=parse)
 
-    def _joining(self, encode: _Encoding) -> _Encoding:
-        """Each text costs the reference as much as a word does, so pieces go to it in strings."""
-        allowed, glue = self._cuts.allowed, encode(["\0"]).ids
-        if not (allowed[0].all() and allowed[:, 0].all() and len(glue) == 1):
-            return encode
-
-        def joined(pieces: list[str]) -> Tokens:
-            starts = range(0, len(pieces), _JOINED)
-            ids = encode(["\0".join([*pieces[at : at + _JOINED], ""]) for at in starts]).ids
-            ends = np.flatnonzero(ids == glue[0])
-            if len(ends) != len(pieces):
-                return encode(pieces)
-            return Tokens(np.delete(ids, ends), np.append(0, ends - np.arange(len(ends))))
-
-        return joined
-
-
-def _diverting(usual: _Encoding, unfit: Callable[[str], bool], other: _Encoding) -> _Encoding:
-    """The texts that are unfit for `usual` go to `other`."""
-
-    def encode(texts: list[str]) -> Tokens:
-        chosen = [index for index, text in enumerate(texts) if unfit(text)]
-        if not chosen:
-            return usual(texts)
-        apart, rest = other([texts[index] for index in chosen]), texts.copy()
+    def _learn(self, model: _Encoding, special: Controls, parse: bool, pieces: list[str]) -> Tokens:
+        spaced = [piece.replace(METASPACE, " ") for piece in pieces]
+        chosen = list(compress(range(len(pieces)), map(special.occur_in, spaced)))
+        apart = self._by_reference([pieces[index] for index in chosen], parse)
         for index in chosen:
-            rest[index] = ""
-        return usual(rest).replace({index: apart[i] for i, index in enumerate(chosen)})
+            pieces[index] = ""
+        return model(pieces).replace({index: apart[n] for n, index in enumerate(chosen)})
 
-    return encode
+    def _by_reference(self, pieces: list[str], parse: bool) -> Tokens:
+        contexts = list(map(self._in_context, pieces))
+        tokens = self._reference.encode([text for text, _ in contexts], parse)
+        return Tokens.join([tokens[n][others:] for n, (_, others) in enumerate(contexts)])
 
-
-def _shortening(encode: _Encoding, too_long: int, has_added: Callable[[str], bool]) -> _Encoding:
-    """A word that is too long is one unknown token, and the reference cannot take it in windows."""
-
-    def shorten(text: str) -> str:
-        short = _ASCII_RUN.sub(lambda run: run[0][:too_long], text)
-        return text if has_added(text) or has_added(short) else short
-
-    return lambda texts: encode([shorten(text) if len(text) > WINDOW else text for text in texts])
-
-
-def _take_prefix(spec: dict[str, Any]) -> Callable[[str], str] | None:
-    """Removes the step that puts a space before a text, and returns it as a function."""
-    normalizers, splitters = steps(spec.get("normalizer")), steps(spec.get("pre_tokenizer"))
-    if normalizers and normalizers[0]["type"] == "Prepend":
-        spec["normalizer"] = normalizers[1]
-        return lambda text: text and " " + text
-    if splitters and splitters[0].get("prepend_scheme", "never") != "never":
-        spec["pre_tokenizer"] = splitters[0] | {"prepend_scheme": "never"}
-        return lambda text: text if text[:1] in ("", " ", METASPACE) else " " + text
-    return None
+    def _in_context(self, piece: str) -> tuple[str, int]:
+        """A text that ends with the piece's tokens, and how many others come before them."""
+        if piece.startswith(START):
+            return piece[1:], 0
+        return self._earlier + piece, self._earlier_tokens

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from packprep.formats.segments import starts_of
 from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.reference import Ranges
 from packprep.pipeline.tokenizing.tokens import Tokens
+
+if TYPE_CHECKING:
+    from packprep.pipeline.tokenizing.pieces import PieceEngine
 
 _BLOCK = 1 << 14
 
@@ -32,11 +36,14 @@ def encode_with_places(
 ) -> TokenPlaces:
     """Encodes with control tokens parsed outside `literals`, and finds character places."""
     counts = np.fromiter(map(len, places), np.int64, len(places))
-    if encoder.token_bytes is None:
+    if encoder.family == "bytes":
+        found, exact = _places_by_bytes(encoder, texts, places, counts)
+    elif encoder.family in ("digits", "sentencepiece", "wordpiece"):
+        found, exact = _places_by_pieces(encoder, texts, places, counts), np.ones(len(texts), bool)
+    else:
+        # A Unigram's normalizer shifts the offsets of a whole text if it drops the first character.
         found = TokenPlaces(Tokens.join([[]] * len(texts)), *np.zeros((2, counts.sum()), np.int64))
         exact = np.zeros(len(texts), bool)
-    else:
-        found, exact = _places_by_bytes(encoder, texts, places, counts, encoder.token_bytes)
     firsts = starts_of(counts)
     redone = {}
     for i in np.flatnonzero(~exact | np.fromiter(map(bool, literals), bool)).tolist():
@@ -47,16 +54,21 @@ def encode_with_places(
     return TokenPlaces(found.tokens.replace(redone), found.ended, found.started)
 
 
+def _places_by_pieces(
+    encoder: Encoder, texts: list[str], places: Sequence[Sequence[int]], counts: np.ndarray
+) -> TokenPlaces:
+    owners, (at, _) = np.repeat(np.arange(len(texts)), counts), _to_bytes(texts, places, counts)
+    found = TokenPlaces(*cast("PieceEngine", encoder.engine).encode_with_places(texts, owners, at))
+    encoder.checker.check(texts, found.tokens, parse=True)
+    return found
+
+
 def _places_by_bytes(
-    encoder: Encoder,
-    texts: list[str],
-    places: Sequence[Sequence[int]],
-    counts: np.ndarray,
-    sizes: np.ndarray,
+    encoder: Encoder, texts: list[str], places: Sequence[Sequence[int]], counts: np.ndarray
 ) -> tuple[TokenPlaces, np.ndarray]:
     """fastokens gives no offsets, but token sizes add up to them if the text is unchanged."""
     tokens = encoder.encode(texts, parse=True)
-    edges = _token_edges(tokens.ids, sizes)
+    edges = _token_edges(tokens.ids, encoder.reference.token_bytes)
     text_edges = edges[tokens.bounds]
 
     at, text_bytes = _to_bytes(texts, places, counts)

@@ -47,8 +47,14 @@ class Reference:
         # Never in the output, and unguessable so that no text can hold it.
         self._mark = secrets.token_hex(12)
 
-    def vocab(self) -> dict[str, int]:
-        return dict(self._plain.get_vocab(with_added_tokens=False))
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """How many bytes of text each id of a byte-level tokenizer stands for."""
+        vocab, added = self._plain.get_vocab(with_added_tokens=False), self.added
+        sizes = np.zeros(max(max(vocab.values()), max(added, default=0)) + 1, np.int64)
+        sizes[list(vocab.values())] = list(map(len, vocab))  # One character stands for each byte.
+        sizes[list(added)] = [len(token.content.encode()) for token in added.values()]
+        return sizes
 
     def normalize(self, text: str) -> str:
         normalizer = self._plain.normalizer

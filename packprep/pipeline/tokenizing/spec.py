@@ -10,7 +10,7 @@ import msgspec
 
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.manifest import MANIFEST, TokenizerInfo, is_dataset, vocab_hash
-from packprep.pipeline.tokenizing.allowlist import family_of
+from packprep.pipeline.tokenizing.families import NoFamily, family_of
 from packprep.pipeline.tokenizing.files import TOKENIZER_JSON, find_tokenizer_files
 from packprep.storage.checksum import checksum_of
 
@@ -31,6 +31,7 @@ class TokenizerSpec:
     json: bytes
     # None if no fast engine is proved for it.
     family: str | None
+    why_no_family: str
     # As chat templates see them: {"eos_token": "</s>", ...}
     named_tokens: dict[str, str]
     # Where transformers shows a template other tokens than those. None is undefined.
@@ -118,10 +119,15 @@ def _merge(name: str, files: dict[str, Path], eos_token: str | None) -> Tokenize
         vocab_size=max(by_id) + 1,
         **{f"{r}_id": vocab.get(named[f"{r}_token"]) for r in _USUAL},  # type: ignore[arg-type]
     )
+    try:
+        family, why_no_family = family_of(spec), ""
+    except NoFamily as error:
+        family, why_no_family = None, str(error)
     return TokenizerSpec(
         info=info,
         json=merged,
-        family=family_of(spec),
+        family=family,
+        why_no_family=why_no_family,
         named_tokens={key: token for key, token in named.items() if token},
         token_changes=_token_changes(stated_config | config),
         templates=_templates(files, config),

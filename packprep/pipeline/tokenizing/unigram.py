@@ -11,14 +11,11 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from packprep.jit import kernel
-from packprep.pipeline.tokenizing.allowlist import METASPACE
 from packprep.pipeline.tokenizing.cuts import PRINTED
-from packprep.pipeline.tokenizing.piece_table import flatten
+from packprep.pipeline.tokenizing.families import METASPACE
 from packprep.pipeline.tokenizing.tokens import Tokens
+from packprep.pipeline.tokenizing.trie import Trie, flatten
 
-_UNKNOWN_PENALTY = 10.0
-_SPREAD = 0x9E3779B1
 # The normalizer takes tens of bytes a character, so a longer text goes to it in parts.
 _PART = 1 << 16
 _LETTERS = re.compile(r"[\w!-~]{4}")
@@ -32,11 +29,7 @@ class Unigram:
         model = msgspec.json.decode(tokenizer.model.__getstate__())
         self._scores = np.array([score for _, score in model["vocab"]], np.float64)
         self._unknown = model["unk_id"]
-        data, edges = flatten([piece.encode() for piece, _ in model["vocab"]])
-        self._longest = int(np.diff(edges).max(initial=4))
-        size = 1 << (2 * len(data)).bit_length()
-        self._steps, self._ids = np.zeros(size, np.int64), np.full(size, -1, np.int32)
-        _fill_trie(data, edges, self._steps, self._ids)
+        self._trie = Trie({piece: index for index, (piece, _) in enumerate(model["vocab"])})
         self._normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         self._split = tokenizer.pre_tokenizer.pre_tokenize_str
         kept = "".join(c for c in PRINTED if self._normalize(c) == c)
@@ -45,10 +38,7 @@ class Unigram:
 
     def encode(self, texts: list[str]) -> Tokens:
         data, word_edges, edges = self._words_of(texts)
-        back = np.zeros(len(data) + 1, np.min_scalar_type(self._longest))
-        best = np.zeros(1 << self._longest.bit_length(), np.float64)
-        model = self._steps, self._ids, self._scores, self._unknown
-        ids, bounds = _best_paths(data, word_edges, *model, best, back)
+        ids, bounds = self._trie.best_paths(data, word_edges, self._scores, self._unknown)
         return Tokens(ids, bounds[edges])
 
     def _words_of(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray, list[int]]:
@@ -98,79 +88,3 @@ class Unigram:
         *words, last = self._words(spaces + "a")
         self._leads[spaces] = [*words, last.removesuffix(b"a")]
         return self._leads[spaces]
-
-
-@kernel
-def _child(steps: np.ndarray, node: int, byte: int) -> tuple[int, int]:
-    """A node is the slot of the step that leads to it. Returns that slot, or a free one."""
-    step, mask = (node + 2) * 256 + byte, len(steps) - 1
-    slot = (step * _SPREAD >> 12) & mask
-    while steps[slot] and steps[slot] != step:
-        slot = (slot + 1) & mask
-    return slot, step
-
-
-@kernel
-def _fill_trie(data: np.ndarray, edges: np.ndarray, steps: np.ndarray, ids: np.ndarray) -> None:
-    for token in range(len(edges) - 1):
-        node = -1
-        for byte in data[edges[token] : edges[token + 1]]:
-            node, step = _child(steps, node, byte)
-            steps[node] = step
-        if node >= 0:
-            ids[node] = token
-
-
-@kernel
-def _best_paths(
-    data: np.ndarray,
-    edges: np.ndarray,
-    steps: np.ndarray,
-    ids: np.ndarray,
-    scores: np.ndarray,
-    unknown: int,
-    best: np.ndarray,
-    back: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """For the best path to each byte, `back` gets the size of its last token.
-
-    One word can be a whole document, so the paths' scores go round in `best`.
-    """
-    found, bounds, done = np.empty(len(data), np.uint32), np.zeros_like(edges), 0
-    unknown_score, ring = scores.min() - _UNKNOWN_PENALTY, len(best) - 1
-    for word in range(len(edges) - 1):
-        start, stop = edges[word], edges[word + 1]
-        at, best[start & ring] = start, 0.0
-        while at < stop:
-            following = at + 1 + (data[at] >= 0xC0) + (data[at] >= 0xE0) + (data[at] >= 0xF0)
-            node = -1
-            for end in range(at + 1, stop + 1):
-                if node >= 0 and steps[node] == 0:
-                    node = -2  # No token goes on like this, but the character may not be over.
-                if node == -2 and end > following:
-                    break
-                if node > -2:
-                    node = _child(steps, node, data[end - 1])[0]
-                token = ids[node] if node >= 0 else -1
-                if token >= 0 or end == following:
-                    score = best[at & ring] + (scores[token] if token >= 0 else unknown_score)
-                    if back[end] == 0 or score > best[end & ring]:
-                        best[end & ring], back[end] = score, end - at
-            at = following
-
-        first = done
-        while at > start:
-            end, at, node = at, at - np.int64(back[at]), -1
-            for byte in data[at:end]:
-                node = _child(steps, node, byte)[0]
-                if steps[node] == 0:
-                    break
-            token = ids[node] if ids[node] >= 0 else unknown
-            if done == first or not token == unknown == found[done - 1]:
-                found[done] = token
-                done += 1
-        for index in range((done - first) // 2):
-            left, right = first + index, done - 1 - index
-            found[left], found[right] = found[right], found[left]
-        bounds[word + 1] = done
-    return found[:done], bounds

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import packprep
@@ -37,3 +39,14 @@ def test_a_file_that_a_dataset_holds_is_told_of_under_any_name_and_after_a_repac
         [warning] = told([tmp_path / name, copy])
         assert warning.startswith(f"{tmp_path / name} already holds {copy}")
     assert "hold the same file" in told([tmp_path / "first", tmp_path / "second"])[0]
+
+
+def test_a_large_build_on_the_reference_says_why_and_at_what_cost(told, tmp_path, monkeypatch):
+    slow = tmp_path / "slow.json"
+    slow.write_text(json.dumps(json.loads(TINY.read_text()) | {"normalizer": {"type": "NFKC"}}))
+    assert not told([{"text": "the row"}], tokenizer=slow)
+    monkeypatch.setattr("packprep.pipeline.stages.cautions._LARGE", 1)
+    [warning] = told([{"text": "the row"}], tokenizer=slow)
+    assert "it has the normalizer NFKC" in warning and "minutes of CPU time" in warning
+    assert not told([{"text": "the row"}], tokenizer=slow, engine="hf")
+    assert not told([{"text": "the row"}])

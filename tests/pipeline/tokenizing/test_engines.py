@@ -1,16 +1,19 @@
 import json
 import random
 from functools import cache
+from itertools import cycle, product
 
 import fastokens
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-from packprep.pipeline.tokenizing import allowlist, fast
+from packprep.pipeline.tokenizing import families, fast
 from packprep.pipeline.tokenizing.reference import Reference
 from packprep.pipeline.tokenizing.tokens import Tokens
 from tests.building import TINY, build, expected_documents, random_texts, read_documents
+from tests.pipeline.tokenizing.splitters import SPLITTERS, made_up, split, to_bytes
+from tests.support import sweep
 
 PIECES = [
     *"abstTSdDmM'''   \n\r\t/.,!-_019",
@@ -20,11 +23,14 @@ PIECES = [
 ]
 
 
-def pair_tokenizer(steps, normalizers=()):
+def pair_tokenizer(steps, normalizers=(), only=None):
     """Any two bytes merge, so a difference in where text is split shows in the ids."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     common = pre_tokenizers.ByteLevel(use_regex=False).pre_tokenize_str("".join(PIECES))[0][0]
     merges = [[a, b] for a in alphabet for b in alphabet if a in common or b in "aĠ'1"]
+    if only is not None:  # Far quicker to load
+        own = {*pre_tokenizers.ByteLevel(False, use_regex=False).pre_tokenize_str(only)[0][0]}
+        merges = list(map(list, product(sorted(own), repeat=2)))
     random.Random(0).shuffle(merges)
     vocab = {token: i for i, token in enumerate(alphabet + [a + b for a, b in merges])}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
@@ -59,14 +65,20 @@ def hard_texts():
 
 def engine_for(spec):
     text = json.dumps(spec)
-    return fast.FastEngine(text, Reference("test", text))
+    return fast.FastEngine(text, Reference("test", text).encode)
 
 
-@pytest.mark.parametrize("normalizers", allowlist.NORMALIZERS, ids=str)
-@pytest.mark.parametrize("name", allowlist.PRE_TOKENIZERS)
-def test_every_allowed_structure_gives_the_references_ids(name, normalizers):
-    spec = pair_tokenizer(allowlist.PRE_TOKENIZERS[name], normalizers)
-    assert allowlist.family_of(spec) in ("bytes", "digits")
+@pytest.mark.parametrize(
+    ("name", "normalizers"),
+    [
+        *zip(SPLITTERS, cycle(families.NORMALIZERS)),
+        *sweep(list(zip(SPLITTERS, cycle(families.NORMALIZERS[::-1]))), 4),
+    ],
+    ids=str,
+)
+def test_the_families_in_use_get_the_references_ids(name, normalizers):
+    spec = pair_tokenizer(SPLITTERS[name], normalizers)
+    assert families.family_of(spec) in ("bytes", "digits")
     engine, reference = engine_for(spec), Tokenizer.from_str(json.dumps(spec))
     for parse in (False, True):
         reference.encode_special_tokens = not parse
@@ -75,25 +87,62 @@ def test_every_allowed_structure_gives_the_references_ids(name, normalizers):
         assert [tokens[i].tolist() for i in range(len(tokens))] == expected
 
 
-@pytest.mark.parametrize("name", allowlist.PRE_TOKENIZERS)
-def test_control_ordinary_text_is_not_left_to_the_reference(name, monkeypatch):
-    engine = engine_for(pair_tokenizer(allowlist.PRE_TOKENIZERS[name]))
-    monkeypatch.setattr(Reference, "encode", lambda *_: pytest.fail("the reference was asked"))
-    ordinary = [text for text in hard_texts() if "ſ" not in text]
+def test_whatever_the_rule_allows_gets_the_references_ids():
+    letters, rng, allowed = "asSl0 \n'./-中²\u0301\xa0", random.Random(0), 0
+    texts = ["".join(rng.choices(letters, k=rng.randint(0, 14))) for _ in range(200)]
+    base = pair_tokenizer([], only=letters)
+    for seed in sweep(range(1000), 25):
+        steps = made_up(random.Random(seed))
+        steps[-1]["trim_offsets"] = True
+        spec = base | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+        try:
+            families.family_of(spec)
+        except families.NoFamily as error:
+            assert "empty text" in str(error)
+            continue
+        allowed += 1
+        reference = Reference("test", json.dumps(spec))
+        tokens = fast.FastEngine(json.dumps(spec), reference.encode).encode(texts, True)
+        expected = reference.encode(texts, True)
+        assert np.array_equal(tokens.ids, expected.ids), steps
+        assert np.array_equal(tokens.bounds, expected.bounds), steps
+    assert allowed > 15
+
+
+# The ending makes fastokens use its other regex engine.
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    sweep([*product(families.CLASSES, ["", r"|[a&&b]"]), (r"\p{Han}", r"|[a&&b]")], 5),
+)
+def test_each_class_has_the_references_characters(name, ending):
+    points = [*range(0x180E), *range(0x180F, 0xD800), *range(0xE000, 0x33500), 0xE0001, 0xE0100]
+    text, pattern = "".join(map(chr, points)), f"{name}+{ending}"
+    spec = pair_tokenizer([split(pattern, "Removed", True), to_bytes(False)], only="a")
+    engine = fastokens.Tokenizer.from_json_str(json.dumps(spec))
+    kept = pre_tokenizers.Split(Regex(pattern), "removed", invert=True).pre_tokenize_str(text)
+    assert engine.decode(engine.encode(text).ids) == "".join(run for run, _ in kept) != ""
+
+
+@pytest.mark.parametrize("name", SPLITTERS)
+def test_control_ordinary_text_is_not_left_to_the_reference(name):
+    spec = json.dumps(pair_tokenizer(SPLITTERS[name], only="a"))
+    engine = fast.FastEngine(spec, lambda *_: pytest.fail("the reference was asked"))
+    ordinary = [text for text in hard_texts() if not {*"ſ\u180e"} & {*text}]
     assert len(engine.encode(ordinary, parse=False)) == len(ordinary) > 3000
 
 
-def test_control_the_long_s_does_diverge_unguarded():
-    spec = json.dumps(pair_tokenizer(allowlist.PRE_TOKENIZERS["llama3"]))
+@pytest.mark.parametrize("name", ["qwen2", "tiktoken's cl100k"])
+def test_control_the_known_differences_show_unguarded(name):
+    spec = json.dumps(pair_tokenizer(SPLITTERS[name]))
     bare, reference = fastokens.Tokenizer.from_json_str(spec), Tokenizer.from_str(spec)
     differing = [
         text for text in hard_texts() if bare.encode(text).ids != reference.encode(text).ids
     ]
-    assert differing and all(map(allowlist.diverges, differing))
+    assert differing and all(map(fast.diverges, differing))
 
 
 def test_text_that_the_fast_engine_gives_up_on_goes_to_the_reference():
-    spec = pair_tokenizer(allowlist.PRE_TOKENIZERS["smollm2"]) | {"added_tokens": []}
+    spec = pair_tokenizer(SPLITTERS["smollm2"]) | {"added_tokens": []}
     texts = ["a", " " * 1_100_000 + "b", "c"]
     expected = Tokens.join(
         [e.ids for e in Tokenizer.from_str(json.dumps(spec)).encode_batch(texts)]
@@ -104,19 +153,34 @@ def test_text_that_the_fast_engine_gives_up_on_goes_to_the_reference():
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "why"),
     [
-        lambda s: s["pre_tokenizer"]["pretokenizers"][0].update(pattern={"Regex": r"\w+"}),
-        lambda s: s["pre_tokenizer"]["pretokenizers"][1].update(add_prefix_space=True),
-        lambda s: s.update(normalizer={"type": "NFKC"}),
-        lambda s: s["model"].update(byte_fallback=True),
-        lambda s: s["added_tokens"][0].update(single_word=True),
+        (lambda s: s["pre_tokenizer"]["pretokenizers"][1].update(add_prefix_space=True), "prefix"),
+        (lambda s: s["pre_tokenizer"]["pretokenizers"].pop(), "pre-tokenizer Split"),
+        (lambda s: s.update(normalizer={"type": "NFKC"}), "normalizer NFKC"),
+        (lambda s: s["model"].update(byte_fallback=True), "bytes with no token"),
+        (lambda s: s["added_tokens"][0].update(single_word=True), "whole words"),
     ],
 )
-def test_untested_structures_are_not_allowed(change):
-    spec = pair_tokenizer(json.loads(json.dumps(allowlist.PRE_TOKENIZERS["qwen2"])))
+def test_untested_structures_are_refused_with_the_reason(change, why):
+    spec = pair_tokenizer(json.loads(json.dumps(SPLITTERS["qwen2"])))
     change(spec)
-    assert allowlist.family_of(spec) is None
+    with pytest.raises(families.NoFamily, match=why):
+        families.family_of(spec)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(r"\w+", r"[\w]", r"\s+$", "^a", r"\p{N}{1,3}+", r"\p{Han}+", "(?i:ss)", r"a\b", "a+?"),
+        *("[[:alpha:]]", "(?<=a)b", "[a&&b]", ".", r"\h", "a{,2}", "a|", "a|b*c?", r"(?!\S)"),
+    ],
+)
+def test_patterns_that_engines_may_read_differently_are_refused(pattern):
+    spec = json.loads(TINY.read_text())
+    spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split(pattern), to_bytes(False)]}
+    with pytest.raises(families.NoFamily, match="a pattern that"):
+        families.family_of(spec)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 import packprep
-from packprep.pipeline.tokenizing.allowlist import HARD_TEXTS
+from packprep.pipeline.tokenizing.engine import HARD_TEXTS
 from packprep.pipeline.tokenizing.spec import load_spec
 from tests.building import TINY, build, hub_file, read_documents, tiny
 from tests.support import shared

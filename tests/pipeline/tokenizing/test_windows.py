@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from packprep.pipeline.tokenizing import windows
-from packprep.pipeline.tokenizing.allowlist import HARD_TEXTS
+from packprep.pipeline.tokenizing.engine import HARD_TEXTS
 from tests.building import TINY, build, expected_documents, hub_file, random_texts, read_documents
 
 

@@ -105,5 +105,5 @@ class Encode(Task[EncodeReceipt]):
         encoder = keep(
             "encoder", (info, family), lambda: Encoder(file.read_bytes().decode(), info, family)
         )
-        encoder.extra_checked = _FIRST_CHECK if self.first else 0
+        encoder.checker.extra = _FIRST_CHECK if self.first else 0
         return encoder
