@@ -14,6 +14,9 @@ from packprep.pipeline.runtime.confine import become_worker
 def serve() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     become_worker()
+    # transformers counts an image's tokens without torch, but spends seconds on importing it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     connection = Connection(int(sys.argv[1]))
     for module in sys.argv[2:]:
         import_module(module)
