@@ -2,7 +2,8 @@
 
 import json
 import random
-from itertools import count
+from itertools import count, cycle, islice
+from pathlib import Path
 
 from packprep.pipeline.inputs.examine import inspect_inputs
 from packprep.pipeline.inputs.find import find_inputs
@@ -48,3 +49,25 @@ def write_chats(corpus, path, most):
                 print(json.dumps({"messages": messages}, ensure_ascii=False), file=out)
                 written += 1
     return written
+
+
+def write_glaive(source, path, most, tools):
+    """Glaive's chats that have tools, or those that have none: repeated, each with its number."""
+    records = [r for r in json.loads(Path(source).read_bytes()) if (r["tools"] != "[]") == tools]
+    with path.open("w", encoding="utf-8") as out:
+        for number, record in enumerate(islice(cycle(records), most)):
+            chat = {"messages": [_message(turn) for turn in record["conversations"]]}
+            chat["messages"][0]["content"] += f" ({number})"
+            if tools:
+                listed = json.loads(record["tools"])
+                chat["tools"] = [{"type": "function", "function": tool} for tool in listed]
+            print(json.dumps(chat, ensure_ascii=False), file=out)
+    return most
+
+
+def _message(turn):
+    if turn["from"] == "function_call":
+        call = {"type": "function", "function": json.loads(turn["value"])}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    role = {"human": "user", "gpt": "assistant", "observation": "tool"}[turn["from"]]
+    return {"role": role, "content": turn["value"]}

@@ -1,5 +1,6 @@
 """Times whole processes, with the memory of all their descendants."""
 
+import math
 import statistics
 import subprocess
 import tempfile
@@ -21,6 +22,8 @@ class Run:
     disk: int = 0
     # What `inspect` found in the output
     found: object = None
+    # The last line that it printed, if it failed
+    failure: str = ""
 
 
 def run(command, watch=None):
@@ -58,19 +61,26 @@ def fresh_run(command_for, inspect=lambda folder: None):
 
 
 def median_runs(contenders, **settings):
-    """Takes (command_for, repeats) pairs. They run in turns, since a machine's speed drifts."""
-    runs = [[] for _ in contenders]
+    """Takes (command_for, repeats) pairs. They run in turns, since a machine's speed drifts.
+
+    Any but the first may fail. It is not run again, and its time is not a number.
+    """
+    runs, failures = [[] for _ in contenders], {}
     turns = [((k + 0.5) / n, at) for at, (_, n) in enumerate(contenders) for k in range(n)]
     for _, at in sorted(turns):
-        runs[at].append(fresh_run(contenders[at][0], **settings))
-    return [
-        replace(
-            own[-1],
-            seconds=statistics.median(r.seconds for r in own),
-            memory=max(r.memory for r in own),
-        )
-        for own in runs
-    ]
+        try:
+            if at not in failures:
+                runs[at].append(fresh_run(contenders[at][0], **settings))
+        except subprocess.SubprocessError as error:
+            if at == 0:
+                raise
+            failures[at] = Run(math.nan, 0, failure=str(error).rpartition("\n")[2] or "no message")
+    return [failures.get(at) or _median(own) for at, own in enumerate(runs)]
+
+
+def _median(runs):
+    seconds, memory = statistics.median(r.seconds for r in runs), max(r.memory for r in runs)
+    return replace(runs[-1], seconds=seconds, memory=memory)
 
 
 def print_table(header, rows):

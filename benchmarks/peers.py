@@ -5,6 +5,7 @@ Usage: peers.py NAME CORPUS OUT TOKENIZER_JSON EOS SEQ_LEN CORES TEMPLATE
 
 import os
 import sys
+from itertools import groupby
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -26,27 +27,35 @@ def datatrove(files, out, tokenizer, eos, seq_len, cores, template):
     LocalPipelineExecutor(steps, tasks=cores, workers=cores, logging_dir=f"{out}/logs").run()
 
 
-def trl(files, out, tokenizer, eos, seq_len, cores, template):
+def trl(files, out, tokenizer, eos, seq_len, cores, template, masks=True):
     import datasets
     import msgspec
     from transformers import PreTrainedTokenizerFast
     from trl import pack_dataset
 
-    tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer, eos_token=eos)
     # Arrow's JSON reader fails on very long lines, so they are parsed in `map`.
     data = datasets.Dataset.from_text(list(map(str, files)), cache_dir=out)
 
-    def column(batch, name):
-        return [msgspec.json.decode(line)[name] for line in batch["text"]]
-
     def text(batch):
-        return {"input_ids": tokenizer([t + eos for t in column(batch, "text")])["input_ids"]}
+        texts = [msgspec.json.decode(line)["text"] + eos for line in batch["text"]]
+        return {"input_ids": tokenizer(texts)["input_ids"]}
 
     def chat(batch):
-        encoded = tokenizer.apply_chat_template(
-            column(batch, "messages"), chat_template=template, return_assistant_tokens_mask=True
-        )
-        return {name: encoded[name] for name in ("input_ids", "assistant_masks")}
+        records = list(map(msgspec.json.decode, batch["text"]))
+        names = ["input_ids", "assistant_masks"] if masks else ["input_ids"]
+        columns = {name: [] for name in names}
+        # One call takes one list of tools.
+        for tools, group in groupby(records, key=lambda record: record.get("tools")):
+            encoded = tokenizer.apply_chat_template(
+                [record["messages"] for record in group],
+                tools=tools,
+                chat_template=template,
+                return_assistant_tokens_mask=masks,
+            )
+            for name in names:
+                columns[name] += encoded[name]
+        return columns
 
     template = template and Path(template).read_text()
     columns = data.column_names
@@ -55,6 +64,31 @@ def trl(files, out, tokenizer, eos, seq_len, cores, template):
     )
     strategy = "bfd" if template else "bfd_split"
     pack_dataset(data, seq_len, strategy, map_kwargs={"num_proc": cores})
+
+
+def trl_fastokens(*arguments):
+    """fastokens gives no offsets, so transformers can find no masks for chats."""
+    import fastokens
+
+    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
+    fastokens.patch_transformers()
+    trl(*arguments, masks=False)
+
+
+def gigatoken(files, out, tokenizer, eos, seq_len, cores, template):
+    """It reads the files itself. The ids are saved end to end, with no EOS and unpacked."""
+    os.environ["RAYON_NUM_THREADS"] = str(cores)
+    import awkward
+    import gigatoken
+    import numpy as np
+
+    engine = gigatoken.Tokenizer(tokenizer)
+    dtype = np.uint16 if engine.vocab_size <= 1 << 16 else np.uint32
+    # It keeps all that one call encodes in memory, so each gets about 250 MB.
+    for start in range(0, len(files), 32):
+        ids = engine.encode_files(gigatoken.JsonlFileSource(files[start : start + 32]))
+        np.save(f"{out}/ids-{start}", awkward.to_numpy(awkward.flatten(ids)).astype(dtype))
+        np.save(f"{out}/lengths-{start}", awkward.to_numpy(awkward.num(ids)))
 
 
 def _bare_share(files, tokenizer, share, shares):
@@ -78,7 +112,13 @@ def bare(files, out, tokenizer, eos, seq_len, cores, template):
         pool.starmap(_bare_share, [(files, tokenizer, share, cores) for share in range(cores)])
 
 
-PEERS = {"datatrove": datatrove, "trl": trl, "bare": bare}
+PEERS = {
+    "datatrove": datatrove,
+    "trl": trl,
+    "trl-fastokens": trl_fastokens,
+    "gigatoken": gigatoken,
+    "bare": bare,
+}
 
 if __name__ == "__main__":
     name, corpus, out, tokenizer, eos, seq_len, cores, template = sys.argv[1:]

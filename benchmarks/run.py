@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
-from corpora import read_texts, write_chats, write_texts
+from corpora import read_texts, write_chats, write_glaive, write_texts
 from measure import fresh_run, median_runs, print_table, run
 
 from packprep.pipeline.runtime.pool import default_workers
@@ -29,7 +29,13 @@ from packprep.pipeline.tokenizing.spec import load_spec
 
 HERE = Path(__file__).parent
 PACKPREP = [sys.executable, "-m", "packprep"]
-PEERS = {"datatrove": "datatrove, tokenizer step", "trl": "datasets + TRL", "bare": "bare loop"}
+PEERS = {
+    "datatrove": "datatrove, tokenizer step",
+    "trl": "datasets + TRL",
+    "trl-fastokens": "datasets + TRL + fastokens",
+    "gigatoken": "gigatoken",
+    "bare": "bare loop",
+}
 SECTIONS = ["text", "engines", "chats", "workers", "start", "packing", "loader"]
 SLOW_TOKENIZERS = [
     "HuggingFaceTB/SmolLM2-135M",
@@ -50,6 +56,8 @@ class Benchmarks:
         """The command, given its output folder. Every tool gets the tokenizer from disk."""
         file = local(tokenizer or self.args.tokenizer)
         settings = ["--seq-len", self.args.seq_len, "--workers", workers or self.args.cores, *flags]
+        if self.args.eos_token and not tokenizer:
+            settings += ["--eos-token", self.args.eos_token]
         return lambda out: [*PACKPREP, "build", corpus, "-o", out, "--tokenizer", file, *settings]
 
     def warm(self, command):
@@ -63,19 +71,19 @@ class Benchmarks:
 
     def compare(self, corpus, peers, count, unit, flags=(), template=""):
         args, file = self.args, local(self.args.tokenizer)
-        eos = load_spec(file, None, templates=False).named_tokens["eos_token"]
+        eos = load_spec(file, args.eos_token, templates=False).named_tokens["eos_token"]
         settings = [file, eos, args.seq_len, args.cores, template]
 
         def peer(name):
-            command, repeats = [sys.executable, HERE / "peers.py", name, corpus], args.peer_repeats
+            command = [sys.executable, HERE / "peers.py", name, corpus]
             if name == "bare":  # It gets the allocator settings that packprep's workers have.
-                command, repeats = (
-                    ["env", *map("=".join, ALLOCATOR.items()), *command],
-                    args.repeats,
-                )
+                command = ["env", *map("=".join, ALLOCATOR.items()), *command]
+            repeats = args.repeats if name in ("bare", "gigatoken") else args.peer_repeats
             return lambda out: [*command, out, *settings], repeats
 
         def row(name, run):
+            if run.failure:
+                return [name, f"failed: {run.failure[:100]}".replace("|", "/"), "", "", ""]
             speed, ratio = f"{count / run.seconds:,.1f}", f"{run.seconds / runs[0].seconds:.2f}"
             return [name, f"{run.seconds:.1f}", speed, f"{run.memory / 1e9:.2f}", ratio]
 
@@ -103,12 +111,16 @@ class Benchmarks:
 
     def chats(self):
         (folder := self.scratch / "chats").mkdir()
-        count = write_chats(self.corpus, folder / "chats.jsonl", self.args.chats)
-        print(f"{count:,} chats, {(folder / 'chats.jsonl').stat().st_size / 1e6:.0f} MB\n")
+        args, path = self.args, folder / "chats.jsonl"
+        if args.glaive:
+            count = write_glaive(args.glaive, path, args.chats, args.tools)
+        else:
+            count = write_chats(self.corpus, path, args.chats)
+        print(f"{count:,} chats, {path.stat().st_size / 1e6:.0f} MB\n")
         # transformers finds masks only in a template that has been patched for it.
         templates = files("trl") / "chat_templates"
-        plain, patched = templates / "qwen2_5.jinja", templates / "qwen2_5_training.jinja"
-        peers = [name for name in self.args.peers if name == "trl"]
+        plain, patched = (templates / f"{args.template}{end}.jinja" for end in ("", "_training"))
+        peers = [name for name in args.peers if name.startswith("trl")]
         self.compare(folder, peers, count, "chats", ["--chat-template", plain], patched)
 
     def workers(self):
@@ -158,6 +170,7 @@ def main():
     parser.add_argument("--megabytes", type=float, default=float("inf"), help="use only so much")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--eos-token", help="for a tokenizer that does not name its own")
     parser.add_argument("--slow-tokenizers", nargs="+", default=SLOW_TOKENIZERS, metavar="NAME")
     parser.add_argument("--seq-len", type=int, default=4096)
     parser.add_argument("--cores", type=int, default=default_workers())
@@ -165,7 +178,12 @@ def main():
     parser.add_argument("--peer-repeats", type=int, default=3, help="for the slow peers")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--chats", type=int, default=100_000, help="cut from the corpus")
+    parser.add_argument("--glaive", metavar="FILE", help="repeat these ShareGPT chats instead")
+    parser.add_argument("--tools", action="store_true", help="those of them that have tools")
+    parser.add_argument("--template", default="qwen2_5", help="one of trl's")
     args = parser.parse_args()
+    if args.tools and not args.glaive:
+        parser.error("--tools needs --glaive FILE")
     with tempfile.TemporaryDirectory() as scratch:
         benchmarks = Benchmarks(args, Path(scratch))
         print(f"{benchmarks.megabytes:,.0f} MB, {args.tokenizer}, {args.cores} cores")

@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.building import TINY, random_texts
 from tests.support import ROOT
 
@@ -14,3 +16,15 @@ def test_the_benchmark_command_takes_any_corpus(tmp_path):
     out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert re.search(r"\| packprep \|.* 1\.00 \|\n\| bare loop \| [\d.]+ \|", out)
     assert out.endswith("| yes |\n")
+
+
+def test_a_peer_that_fails_does_not_stop_the_run(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from measure import median_runs
+
+    works, fails = (
+        (lambda _, code=code: ["sh", "-c", code], 2) for code in (":", "echo no; false")
+    )
+    assert [run.failure for run in median_runs([works, fails, works])] == ["", "no", ""]
+    with pytest.raises(subprocess.SubprocessError, match="no"):
+        median_runs([fails, works])
