@@ -1,5 +1,6 @@
 """The benchmarks run and count correctly. No timing is judged."""
 
+import json
 import re
 from importlib.util import find_spec
 
@@ -9,6 +10,7 @@ import torch
 import packprep
 from tests.parallel.processes import in_new_process
 from tests.training import random_rows, run_script, stored, tiny_model
+from tests.trl.comparing import packed, records
 
 
 def test_the_training_benchmark_counts_real_tokens_and_padding(tmp_path, capsys):
@@ -17,7 +19,23 @@ def test_the_training_benchmark_counts_real_tokens_and_padding(tmp_path, capsys)
     run_script("benchmarks/training.py", tmp_path, "--model", tmp_path / "model", "--layers", 1)
     out = capsys.readouterr().out
     assert "30 tokens; padding makes that 2.40 x" in out
-    assert re.findall(r"packed, (\d)", out) == ["2", "4"]
+    assert re.findall(r"same (\w+), (\d) a step: (.+?) +1 steps", out) == [
+        ("tokens", "2", "packprep"),
+        ("tokens", "2", "TRL, sdpa"),
+        ("tokens", "2", "TRL, prepared"),
+        ("slots", "4", "packprep"),
+    ]
+
+
+def test_the_dpo_benchmark_gives_each_trainer_the_same_tokens(tmp_path, capsys):
+    packed(tmp_path, records("DPO"))
+    packed(tmp_path / "shared", records("DPO"), share_prefixes=True)
+    tiny_model().config.save_pretrained(tmp_path / "tokenizer")
+    arguments = (tmp_path / "out", tmp_path / "shared/out", "--model", tmp_path / "tokenizer")
+    tokens = sum(len(row.input_ids) for row in packprep.PackedArrowDataset(tmp_path / "out"))
+    for name in ("padded", "packed", "shared"):
+        run_script("benchmarks/dpo.py", *arguments, "--layers", 1, "--only", name)
+        assert json.loads(capsys.readouterr().out.splitlines()[-1])["tokens"] == tokens
 
 
 def test_the_loader_benchmark_compares_with_trl(tmp_path, capfd):
