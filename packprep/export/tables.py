@@ -47,7 +47,8 @@ def write_documents(source: Source, folder: Path) -> None:
 
 def write_llamafactory(source: Source, folder: Path) -> None:
     """What `Dataset.save_to_disk` would write, with the columns of LLaMA-Factory's neat packing."""
-    width = source.manifest.seq_len + 1  # As its own rows, each ends in at least one pad.
+    # Its collator pads to a multiple of 8, but not the positions. Its own rows end in a pad too.
+    width = source.manifest.seq_len // 8 * 8 + 8
 
     def columns(block: Block) -> Columns:
         filled = np.arange(width) < np.diff(block.cu_seqlens[block.row_offsets])[:, None]

@@ -36,12 +36,14 @@ _LLAMAFACTORY = """\
 In LLaMA-Factory's YAML file:
 
     stage: sft
+    dataset: packed  # It must have a name, which is not looked up.
     tokenized_path: {quoted}
     packing: true
     neat_packing: true
     cutoff_len: {seq_len}
 
-Without neat_packing, documents see each other. Batch sizes count rows."""
+Without neat_packing, documents see each other. With it, recurrent layers still do, and only
+flash_attn: fa2 keeps a sliding window. Batch sizes count rows."""
 _MEGATRON = """\
 Megatron cuts its own samples from these documents. To keep them apart, give it:
 

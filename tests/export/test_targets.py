@@ -76,7 +76,7 @@ def test_llamafactory(source, export, tmp_path):
     for found, row in zip(datasets.load_from_disk(tmp_path / "export"), ROWS, strict=True):
         numbers = flat([n] * len(piece["ids"]) for n, piece in enumerate(row, 1))
         assert found == {
-            name: values + [-100 if name == "labels" else 0] * (33 - len(values))
+            name: values + [-100 if name == "labels" else 0] * (40 - len(values))
             for name, values in (joined(row) | {"attention_mask": numbers}).items()
         }
 
