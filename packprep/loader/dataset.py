@@ -59,12 +59,12 @@ class PackedDataset(Dataset[PackedBatch]):
         if self._source.layout.pairs:
             raise UsageError(
                 "SFTTrainer would learn these pairs' rejected answers, and DPOTrainer takes no "
-                "packed input. Train on them with PackedLoader and segment_logprobs."
+                "packed input. Use packprep.trl.DPOTrainer, or PackedLoader and segment_logprobs."
             )
         if self._source.layout.labelled:
             raise UsageError(
                 "SFTTrainer would learn these records' undesirable answers too. "
-                "Train on them with PackedLoader, segment_logprobs and batch.desirable."
+                "Use packprep.trl.KTOTrainer, or segment_logprobs and batch.desirable."
             )
         return hf_view(self, self._source.content_fingerprint)
 

@@ -12,7 +12,7 @@ def collate_for_transformers(rows: Sequence[PackedBatch], config: Any = None) ->
     batch = collate(rows)
     if batch.pairs or batch.desirable is not None:
         raise UsageError(
-            "Trainer would learn this dataset's rejected or undesirable answers too. Use "
-            "packprep.collate, batch.for_transformers() and segment_logprobs in a loss of your own."
+            "Trainer would learn this dataset's rejected or undesirable answers too. Use a "
+            "trainer from packprep.trl, or segment_logprobs in a loss of your own."
         )
     return batch.for_transformers(config)

@@ -23,14 +23,13 @@ from torch import Tensor
 from transformers import Trainer
 from trl.trainer.utils import use_adapter
 
-from packprep.adapters.prepared.model import find_models, prepare
-from packprep.adapters.transformers_attention import PREPARATION
 from packprep.errors import UsageError
 from packprep.formats.columns import WEIGHTS
 from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import source_of
 from packprep.loader.source import RowLayout
 from packprep.tensors import IGNORE, PADDING_DOC
+from packprep.trainers.fit import fit_model
 from packprep.trl import settings
 from packprep.trl.epochs import Epochs
 from packprep.trl.replay import Alone, Replay
@@ -52,6 +51,7 @@ class PackedTrainer:
     model_wrapped: Any
     ref_model: Any
     is_fsdp_enabled: bool
+    processing_class: Any
     accelerator: Any
     _metrics: dict[str, dict[str, list]]
     _train_batch_size: int
@@ -73,10 +73,9 @@ class PackedTrainer:
         for layout in layouts:
             self._check_layout(layout)
         settings.check_lengths(self.args, train)
-        for model in (self.model, getattr(self, "ref_model", None)):
-            if model is not None:
-                earlier = getattr(find_models(model)[1], PREPARATION, None)
-                prepare(model, earlier.backend if earlier else "auto")
+        fit_model(self.model, self.processing_class, [own for own in every if own is not None])
+        if (reference := getattr(self, "ref_model", None)) is not None:
+            fit_model(reference, None, ())
 
     # What a trainer supplies
 

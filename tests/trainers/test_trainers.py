@@ -7,10 +7,11 @@ import transformers
 from torch.testing import assert_close
 
 import packprep
+from packprep.formats.manifest import vocab_hash
 from tests.check.architectures import build
 from tests.support import ROOT, segment
+from tests.trainers.words import word_tokenizer
 from tests.training import (
-    VOCAB,
     flat,
     gradients,
     printed_losses,
@@ -36,19 +37,14 @@ ONE_STEP = {
 
 
 @pytest.fixture
-def dataset(tmp_path):
-    return stored(tmp_path / "data", ROWS, 32, rows_per_shard=3, align=4)
+def tokenizer():
+    return word_tokenizer()
 
 
 @pytest.fixture
-def tokenizer():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    core = Tokenizer(models.WordLevel({f"t{n}": n for n in range(VOCAB)}, "t0"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="t0", eos_token="t63"
-    )
+def dataset(tmp_path, tokenizer):
+    words = vocab_hash(tokenizer.get_vocab())
+    return stored(tmp_path / "data", ROWS, 32, rows_per_shard=3, align=4, vocab_hash=words)
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ CASES = {
     "SFT": ("SFT", {}),
     "DPO": ("DPO", {}),
     "DPO, sorted": ("DPO", {"loss_type": "aot"}),
+    "DPO, shared": ("DPO", {}),
     "KTO": ("KTO", {}),
     "Reward": ("Reward", {}),
 }
@@ -33,7 +34,7 @@ def one_rank(folder):
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     results = {}
     for name, (kind, settings) in CASES.items():
-        dataset = packprep.PackedArrowDataset(folder / kind / "out")
+        dataset = packprep.PackedArrowDataset(folder / name / "out", shared_prefixes=True)
         settings = settings | whole_step(dataset, ranks=2) | {"per_device_eval_batch_size": 2}
         settings["gradient_accumulation_steps"] += 1  # So each rank ends with mere padding.
         trainer = packed_trainer(kind, dataset, folder / "run", **settings)
@@ -46,8 +47,8 @@ def one_rank(folder):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    for kind in {kind for kind, _ in CASES.values()}:
-        packed(folder / kind, records(kind))
+    for name, (kind, _) in CASES.items():
+        packed(folder / name, records(kind), share_prefixes="shared" in name)
     return in_new_process(on_ranks, 2, one_rank, folder)
 
 

@@ -3,7 +3,9 @@
 import datasets
 import pytest
 
+import packprep
 from packprep.errors import UsageError
+from tests.building import build
 from tests.trl.comparing import models, packed, packed_trainer, records
 
 
@@ -64,3 +66,9 @@ def test_kto_with_one_row_a_step(data, tmp_path):
 def test_predictions(data, tmp_path):
     with pytest.raises(UsageError, match="makes no predictions"):
         packed_trainer("SFT", data["SFT"], tmp_path).predict(data["SFT"])
+
+
+def test_the_ids_of_another_tokenizer(tmp_path):
+    out, _ = build(tmp_path, ["the river"], workers=1)
+    with pytest.raises(UsageError, match="is not the model's"):
+        packed_trainer("SFT", packprep.PackedArrowDataset(out), tmp_path)

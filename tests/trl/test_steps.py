@@ -7,10 +7,12 @@ import peft
 import pytest
 import torch
 import trl
+from torch.testing import assert_close
 
 import packprep
 from tests.support import sweep
 from tests.trl.comparing import (
+    SETTINGS,
     assert_same_step,
     comparable,
     models,
@@ -22,6 +24,8 @@ from tests.trl.comparing import (
     weights,
     whole_step,
 )
+from tests.vision.models import Example, vision_model
+from tests.vision.tiny import real_processor
 
 KINDS = ["SFT", "DPO", "KTO", "Reward"]
 LOSS_TYPES = re.findall(r'if loss_type == "(\w+)"', inspect.getsource(trl.DPOTrainer._compute_loss))
@@ -91,6 +95,57 @@ def test_kto_takes_pairs(data, tmp_path):
         for side in ("chosen", "rejected")
     ]
     compare("KTO", data["DPO"], tmp_path, table=unpaired)
+
+
+@pytest.fixture(scope="module")
+def shared_pairs(tmp_path_factory):
+    dataset = packed(tmp_path_factory.mktemp("shared"), records("DPO"), share_prefixes=True)
+    assert any(row.prefix_lengths.any() for row in dataset)
+    return dataset
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("Reward", {})] + [("DPO", {"loss_type": name}) for name in sweep(LOSS_TYPES, 6)],
+)
+def test_pairs_that_share_their_prompts(shared_pairs, tmp_path, kind, settings):
+    compare(kind, shared_pairs, tmp_path, **settings)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "KTO"])
+def test_records_that_share_a_long_start(tmp_path, kind):
+    table = [own | {"prompt": " t5 t6" * 20 + own["prompt"]} for own in records(kind)]
+    dataset = packed(tmp_path, table, share_prefixes=True, seq_len=96)
+    assert any(row.prefix_lengths.any() for row in dataset)
+    compare(kind, dataset, tmp_path, table=table)
+
+
+def test_loss_weights_count_as_copies_of_a_record(tmp_path):
+    table = [own | {"weight": 1 + n % 2} for n, own in enumerate(records("SFT"))]
+    copies = [own for n, own in enumerate(records("SFT")) for _ in range(1 + n % 2)]
+    dataset = packed(tmp_path, table, field=["weight=weight"])
+    found = take_step(packed_trainer("SFT", dataset, tmp_path, **whole_step(dataset)))
+    expected = take_step(padded_trainer("SFT", copies, tmp_path))
+    # Each is a mean over its own targets.
+    few, many = (sum(len(r["completion"].split()) + 1 for r in own) for own in (table, copies))
+    assert_close(found["gradient"] * few / many, expected["gradient"], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", sweep(["qwen2_5_vl", "gemma3", "smolvlm"], 3))
+def test_images(tmp_path, family):
+    example, reference = Example(family, tmp_path), vision_model(family, "eager")
+    _, loss = example.one_by_one(reference, range(len(example.chats)))
+    loss.backward()
+    torch.optim.SGD(reference.parameters(), 1).step()
+    config = trl.SFTConfig(tmp_path, **SETTINGS | whole_step(example.dataset), max_length=None)
+    trainer = packprep.trl.SFTTrainer(
+        vision_model(family),
+        config,
+        train_dataset=example.dataset,
+        processing_class=real_processor(example.folder),
+    )
+    assert trainer.train().training_loss == pytest.approx(loss.item(), abs=1e-5)
+    assert_close(weights(trainer.model), weights(reference), atol=1e-5, rtol=0)
 
 
 def test_a_reward_margin(tmp_path):

@@ -1,0 +1,46 @@
+import pytest
+
+from tests.other_trainers.job import ACCUMULATION, RATE, ROWS_PER_BATCH, STEPS, make_job
+
+
+def command(job, mode="sft", **changes):
+    (job.folder / "plugin.py").write_text("import packprep.trainers.ms_swift\n")
+    settings = {
+        "external_plugins": "plugin.py",
+        "dataset": job.data,
+        "val_dataset": job.data,
+        "model": job.model,
+        "model_type": "llama",
+        "template": "default",
+        "check_model": False,
+        "output_dir": job.output,
+        "tuner_type": "full",
+        "per_device_train_batch_size": ROWS_PER_BATCH,
+        "gradient_accumulation_steps": ACCUMULATION,
+        "num_train_epochs": STEPS,
+        "optim": "sgd",
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "weight_decay": 0,
+        "max_grad_norm": 0,
+        "torch_dtype": "float32",
+        "bf16": False,
+        "fp16": False,
+        "use_cpu": True,
+        "logging_steps": 1,
+        "report_to": "none",
+    }
+    flags = [word for name, value in (settings | changes).items() for word in (f"--{name}", value)]
+    return "swift", mode, *flags
+
+
+@pytest.mark.parametrize(("mode", "features"), [("sft", False), ("sft", True), ("pt", False)])
+def test_it_takes_the_unpacked_steps(tmp_path, mode, features):
+    job = make_job(tmp_path, features)
+    assert "eval_loss" in job.run(*command(job, mode))
+    job.check_checkpoint()
+
+
+def test_another_mask_is_refused(tmp_path):
+    job = make_job(tmp_path)
+    assert "loss_scale: What is trained" in job.refusal(*command(job, loss_scale="last_round"))
