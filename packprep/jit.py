@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable)
 # Python gets through this many items in less time than Numba takes to load.
 FEW_ITEMS = 5000
 
-_interpreting = ContextVar("interpreting", default=False)
+_interpreting = ContextVar[bool | None]("interpreting", default=None)
 _listeners: list[Callable[[], None]] = []
 
 
@@ -58,6 +58,8 @@ def kernel(function: Function) -> Function:
 
 @contextmanager
 def interpreted(whether: bool) -> Iterator[None]:
+    """Within a caller that has much work, it has no effect."""
+    whether = whether and _interpreting.get() is not False
     token = _interpreting.set(whether)
     try:
         with np.errstate(all="ignore" if whether else None):  # Compiled integers wrap silently.

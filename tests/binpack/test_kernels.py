@@ -65,15 +65,14 @@ def test_the_bytes_do_not_depend_on_the_processor_or_on_library_versions(cold_an
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_interpreted_kernels_give_the_same_rows(strategy, monkeypatch):
+def test_interpreted_kernels_give_the_same_rows(strategy):
     rng = np.random.default_rng(0)
     for seed in range(25):
         capacity = int(rng.choice([50, 4096, 2**40]))
         lengths = rng.integers(1, capacity // rng.integers(1, 6), rng.integers(1, 150))
         arguments = lengths, capacity, strategy, rng.choice([None, 3, 20]), seed
         usual = pack(*arguments)
-        with monkeypatch.context() as patch:
-            patch.setattr(jit.Kernel, "__call__", lambda own, *given: own.compiled(*given))
+        with jit.interpreted(False):
             compiled = pack(*arguments)
         assert usual.order.tolist() == compiled.order.tolist()
         assert usual.row_offsets.tolist() == compiled.row_offsets.tolist()

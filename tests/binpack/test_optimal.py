@@ -6,10 +6,16 @@ import pytest
 
 from packprep.binpack import search
 from packprep.binpack.pack import pack
+from packprep.jit import interpreted
 from tests.binpack.reference import REAL_TARGETS, assert_valid, random_case, read_lengths
 from tests.support import shared, sweep
 
-pytestmark = pytest.mark.usefixtures("compiled")
+
+@pytest.fixture(autouse=True)
+def compiled():
+    """The sweeps are over small instances, which would be interpreted."""
+    with interpreted(False):
+        yield
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,7 @@ def _finish(
     kept = {column.name for column in prepared.recipe.kept}
     manifest = Manifest(
         **asked,
+        packprep_version=__version__,
         required_features=tuple(sorted({c.feature for c in columns if c.feature})),
         groups=any(source.shape and source.shape.grouped for source in run.sources),
         each_turn=options.train_on == "each" or any(old.each_turn for old in prepared.earlier),
@@ -174,7 +175,6 @@ def _stored_columns(encoded: Encoded, recipe: Recipe) -> list[Column]:
 def _asked_for(run: Run, excluded: list[str]) -> dict[str, Any]:
     """The manifest's entries that are known before any work is done."""
     return {
-        "packprep_version": __version__,
         "kind": run.kind,
         "labelled": any(source.shape and source.shape.labelled for source in run.sources),
         "options": run.prepared.recipe.options.to_json(),

@@ -9,6 +9,7 @@ from packprep.binpack.pack import Packing, pack
 from packprep.binpack.shuffle import permutation
 from packprep.formats.columns import DOC_OFFSETS, PREFIX_LENGTHS, PREFIX_PARENTS
 from packprep.formats.segments import ranges, starts_of
+from packprep.jit import FEW_ITEMS, interpreted
 from packprep.pipeline.documents.overflow import aligned
 from packprep.pipeline.options import Options
 from packprep.pipeline.stages.encode.files import take_segments
@@ -105,7 +106,8 @@ def _place_bundles(items: Items, starts: Starts, leaves: np.ndarray) -> Placed:
         return packing.order, packing.row_offsets
 
     common = starts.common(leaves)
-    bundles, sizes = bundle(items.sizes, leaves, common // align, items.capacity, packer)
+    with interpreted(count <= FEW_ITEMS):  # Each fork is small, but there may be many.
+        bundles, sizes = bundle(items.sizes, leaves, common // align, items.capacity, packer)
     packing = items.pack(sizes)
     if items.sizes.sum() <= items.capacity * (packing.num_rows - 1):
         alone = items.pack(items.sizes)
