@@ -1,7 +1,9 @@
 """How time, memory and packing quality follow the size of the corpus.
 
-    python benchmarks/scale.py large CORPUS    CORPUS as it is, once and ten times over
+    python benchmarks/scale.py large CORPUS    CORPUS once and ten times over, and repacked
     python benchmarks/scale.py tiny CORPUS     5 and 50 million short documents cut from it
+    python benchmarks/scale.py formats CORPUS  CORPUS as zstd and as Parquet
+    python benchmarks/scale.py prefixes        100,000 and a million records that share prefixes
     python benchmarks/scale.py groups          rows in groups against rows packed at once
     python benchmarks/scale.py billion         planning a billion lengths
     python benchmarks/scale.py open            opening 10,000 shards
@@ -12,6 +14,7 @@
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
 import time
@@ -36,37 +39,61 @@ from packprep.pipeline.stages.pack.task import PLACED, PLACES, ROW_OFFSETS
 
 ROOT = Path(__file__).parent.parent
 LENGTHS = ROOT.parent / "shared/data/lengths"
+GPT2 = ["--tokenizer", "openai-community/gpt2", "--seq-len", 4096]
 COLUMNS = list(dataset_columns(labelled=False))
 
 
-def once_and_ten_times(files, scratch):
-    rows, runs = [], []
-    for copies in (1, 10):
-        corpus, out = scratch / f"corpus{copies}", scratch / f"out{copies}"
-        corpus.mkdir()
-        for number, file in enumerate(files * copies):
-            (corpus / f"{number:04}.jsonl").symlink_to(file.absolute())
-        flags = ["-o", out, "--tokenizer", "openai-community/gpt2", "--seq-len", 4096]
-        runs.append(run([sys.executable, "-m", "packprep", "build", corpus, *flags], watch=out))
+def builds(cases, scratch):
+    """A case is a label, an input and flags. Each output is kept until the next one is there."""
+
+    def row(number, label, source, flags):
+        out = scratch / f"out{number}"
+        measured = run([sys.executable, "-m", "packprep", "build", source, "-o", out, *flags], out)
         stats = json.loads((out / "manifest.json").read_text())["stats"]
         counts = [stats["documents"]["read"], stats["tokens"]["packed"], stats["rows"]]
-        sizes = [runs[-1].memory, runs[-1].disk, folder_bytes(out)]
-        rows.append(
-            [
-                *(f"{count:,}" for count in counts),
-                stats["rows"] - stats["lower_bound_rows"],
-                f"{runs[-1].seconds:.1f}",
-                *(f"{size / 1e9:.2f}" for size in sizes),
-            ]
-        )
-    header = ["documents", "tokens", "rows", "above bound", "seconds"]
+        sizes = [measured.memory, measured.disk, folder_bytes(out)]
+        shutil.rmtree(scratch / f"out{number - 1}", ignore_errors=True)
+        return [
+            label,
+            *(f"{count:,}" for count in counts),
+            stats["rows"] - stats["lower_bound_rows"],
+            f"{measured.seconds:.1f}",
+            *(f"{size / 1e9:.2f}" for size in sizes),
+        ]
+
+    header = ["build", "documents", "tokens", "rows", "above bound", "seconds"]
+    rows = (row(number, *case) for number, case in enumerate(cases))
     print_table([*header, "peak memory GB", "peak disk GB", "output GB"], rows)
-    small, large = runs
-    print(f"time x {large.seconds / small.seconds:.1f}, memory x {large.memory / small.memory:.2f}")
+
+
+def repeated(files, copies, scratch):
+    (corpus := scratch / f"corpus{copies}").mkdir()
+    for number, file in enumerate(files * copies):
+        (corpus / f"{number:04}.jsonl").symlink_to(file.absolute())
+    return corpus
 
 
 def large(args, scratch):
-    once_and_ten_times(sorted(args.corpus.glob("*.jsonl")), scratch)
+    cases = []
+    for label, copies in (("once", 1), ("ten times", 10)):
+        cases.append((label, repeated(sorted(args.corpus.glob("*.jsonl")), copies, scratch), GPT2))
+        cases.append(("that, repacked", scratch / f"out{len(cases) - 1}", ["--seq-len", 32768]))
+    builds(cases, scratch)
+
+
+def formats(args, scratch):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    import zstandard
+
+    for name in ("zstd", "parquet"):
+        (scratch / name).mkdir()
+    for file in args.corpus.glob("*.jsonl"):
+        (scratch / f"zstd/{file.name}.zst").write_bytes(zstandard.compress(file.read_bytes()))
+        table = pa.Table.from_pylist([json.loads(line) for line in file.open("rb")])
+        pq.write_table(table, scratch / f"parquet/{file.stem}.parquet", row_group_size=1000)
+    inputs = {"JSON Lines": args.corpus, "zstd": scratch / "zstd", "Parquet": scratch / "parquet"}
+    builds([(label, folder, GPT2) for label, folder in inputs.items()], scratch)
 
 
 def tiny(args, scratch):
@@ -79,7 +106,36 @@ def tiny(args, scratch):
             for start, stop in zip([0, *ends], ends, strict=False):
                 out.write(f'{{"text": {json.dumps(text[start:stop], ensure_ascii=False)}}}\n')
             left -= len(ends)
-    once_and_ten_times([scratch / "tiny.jsonl"], scratch)
+    once, ten = (repeated([scratch / "tiny.jsonl"], copies, scratch) for copies in (1, 10))
+    sifting = [*GPT2, "--drop-duplicates"]
+    cases = [("once", once, GPT2), ("ten times", ten, GPT2)]
+    builds(
+        [*cases, ("once, less copies", once, sifting), ("ten, less copies", ten, sifting)], scratch
+    )
+
+
+def prefixes(args, scratch):
+    """Each record has one of 20 system prompts, one of many tasks, and an answer of its own."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rng, cases = np.random.default_rng(0), []
+    for count in (100_000, 1_000_000):
+        systems, tasks = (
+            rng.integers(5000, size=(20, 200)),
+            rng.integers(5000, size=(count // 8, 70)),
+        )
+        task = rng.integers(len(tasks), size=count)
+        parts = [systems[task % 20], tasks[task], rng.integers(5000, size=(count, 30))]
+        ids = np.hstack(parts, dtype=np.int16, casting="unsafe")
+        columns = {"input_ids": ids, "loss_mask": np.tile(np.arange(300) >= 270, count)}
+        lists = {
+            n: pa.FixedSizeListArray.from_arrays(own.ravel(), 300) for n, own in columns.items()
+        }
+        pq.write_table(pa.table(lists), file := scratch / f"{count}.parquet", row_group_size=10_000)
+        cases.append(("plain", file, ["--seq-len", 4096]))
+        cases.append(("shared", file, ["--seq-len", 4096, "--share-prefixes"]))
+    builds(cases, scratch)
 
 
 def real_lengths(name, count, seed=0):
@@ -195,7 +251,7 @@ def shards(args, scratch):
 
 
 if __name__ == "__main__":
-    benchmarks = {f.__name__: f for f in (large, tiny, groups, billion, shards)}
+    benchmarks = {f.__name__: f for f in (large, tiny, formats, prefixes, groups, billion, shards)}
     benchmarks["open"] = open_many
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

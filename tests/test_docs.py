@@ -224,6 +224,7 @@ def test_the_reference_has_every_public_name_with_its_arguments_and_members(name
     wanted = set()
     if inspect.isclass(public):
         wanted |= members(public) - members(Exception) - members(torch.utils.data.Dataset)
+        wanted -= {*members(torch.utils.data.DataLoader), "persistent_workers"}  # For Lightning
     if name not in ("build", "PackprepError"):
         arguments = inspect.signature(public).parameters
         wanted |= {argument for argument in arguments if not argument.startswith("_")}
