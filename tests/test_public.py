@@ -77,6 +77,7 @@ MEMBERS = {
         "step_targets",
         "world_size",
         "as_rows()",
+        "attention(q, k, v, **options)",
         "for_flex_attention(*, causal=True, window=None)",
         "for_megatron()",
         "for_sdpa(*, causal=True, window=None)",

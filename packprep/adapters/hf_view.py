@@ -88,7 +88,7 @@ class PackedView(datasets.Dataset):
         return iter(self._rows)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = state
 
     def __del__(self) -> None:
         """The base class would ask for the table."""

@@ -50,11 +50,11 @@ def write(source: Source, folder: Path) -> None:
             ids, bounds, own = block.input_ids.astype(kind), block.cu_seqlens, extents[docs]
             places = (own["place"] - own["end"] + ends - np.diff(bounds)) * kind.itemsize
             for piece, place in zip(np.split(ids, bounds[1:-1]), places.tolist(), strict=True):
-                if os.pwrite(file.fileno(), piece, place) < piece.nbytes:
+                if os.pwrite(file.fileno(), piece.data, place) < piece.nbytes:
                     raise OSError(f"{folder}: the disk is full.")
             last = np.zeros(len(ids), bool)
             last[bounds[1:][ends == own["end"]] - 1] = True
-            unmarked += np.count_nonzero((ids == end_token) != last)
+            unmarked += int(np.count_nonzero((ids == end_token) != last))
     scratch.unlink()
     if unmarked:
         _report_boundaries(source.manifest)
@@ -91,8 +91,8 @@ def _write_index(path: Path, extents: np.ndarray, kind: np.dtype) -> None:
     count = sum(map(len, kept()))
     with path.open("wb") as file:
         file.write(_HEADER.pack(b"MMIDIDX\0\0", 1, _TYPE_CODES[kind.str], count, count + 1))
-        file.writelines(part["length"].astype("<i4") for part in kept())
-        file.writelines((part["place"] - part["length"]) * kind.itemsize for part in kept())
+        file.writelines(part["length"].astype("<i4").data for part in kept())
+        file.writelines(((part["place"] - part["length"]) * kind.itemsize).data for part in kept())
         for start in range(0, count + 1, _STEP):
             file.write(np.arange(start, min(start + _STEP, count + 1), dtype="<i8").data)
 

@@ -16,7 +16,7 @@ from packprep.errors import UsageError
 class LoaderForFrameworks(DataLoader[Any], ABC):
     """A DataLoader in name. It uses none of that class's work."""
 
-    batch_size = batch_sampler = multiprocessing_context = None  # type: ignore[assignment]
+    batch_size = batch_sampler = multiprocessing_context = None
     persistent_workers = False
     _is_accelerate_prepared = True
 

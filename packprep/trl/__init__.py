@@ -7,14 +7,13 @@
 Batch sizes count rows. A step equals that of TRL's trainer on one padded batch of the same records.
 """
 
-try:
-    from trl.trainer.utils import add_fused_lm_head as _  # noqa: F401
-except ImportError as error:
-    raise ImportError("packprep.trl needs TRL 1.20. Run: pip install 'trl>=1.20'") from error
+from packprep.trl.versions import require_versions
 
-from packprep.trl.dpo import DPOTrainer
-from packprep.trl.kto import KTOTrainer
-from packprep.trl.reward import RewardTrainer
-from packprep.trl.sft import SFTTrainer
+require_versions()
+
+from packprep.trl.dpo import DPOTrainer  # noqa: E402
+from packprep.trl.kto import KTOTrainer  # noqa: E402
+from packprep.trl.reward import RewardTrainer  # noqa: E402
+from packprep.trl.sft import SFTTrainer  # noqa: E402
 
 __all__ = ["DPOTrainer", "KTOTrainer", "RewardTrainer", "SFTTrainer"]

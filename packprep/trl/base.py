@@ -60,7 +60,8 @@ class PackedTrainer:
         initialize: Any = super().__init__
         given = inspect.signature(initialize).bind(*args, **kwargs).arguments
         settings.check_arguments(given)
-        train, held_out = given.get("train_dataset"), given.get("eval_dataset")
+        train: Any = given.get("train_dataset")
+        held_out = given.get("eval_dataset")
         every = [train, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
         layouts = [self._layout(own) for own in every if own is train or own is not None]
         # TRL insists on its own kind of dataset, but only until its constructor ends.
@@ -205,7 +206,8 @@ class PackedTrainer:
 
     @torch.no_grad()
     def _reference_log_probs(self, batch: PackedBatch) -> Tensor:
-        model, adapters = self.ref_model, nullcontext()
+        model = self.ref_model
+        adapters: Any = nullcontext()
         if model is None and is_peft_model(self.model):
             model, inner = self.model, self.accelerator.unwrap_model(self.model)
             adapters = use_adapter(inner, "ref" if "ref" in inner.peft_config else None)
@@ -236,9 +238,8 @@ class PackedTrainer:
         self, dataloader: Epochs, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> Any:
         self._evaluated: list[tuple[Any, Outline, Scores]] = []
-        output = Trainer.evaluation_loop(
-            self, dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs
-        )
+        loop: Any = Trainer.evaluation_loop
+        output = loop(self, dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         if (
             self.args.world_size > 1
             and self.model_wrapped is self.model

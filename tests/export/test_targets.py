@@ -144,6 +144,13 @@ def test_what_the_target_would_train_wrongly_is_refused(export, tmp_path, row, k
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
 
 
+def test_from_object_storage(source, export, tmp_path, bucket):
+    for file in source.iterdir():
+        (bucket.url / file.name).write_bytes(file.read_bytes())
+    assert export(bucket.url, "rows").status == 0
+    assert [row["labels"] for row in parquet(tmp_path)] == [joined(row)["labels"] for row in ROWS]
+
+
 def test_a_folder_in_use_is_left_alone(source, export, tmp_path):
     assert export(source, "rows").status == 0
     assert "exists already" in export(source, "documents").stderr

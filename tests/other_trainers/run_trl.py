@@ -58,3 +58,8 @@ def test_exported_rows_with_the_printed_settings(tmp_path, monkeypatch):
     names = {"datasets": datasets, "trl": trl, "output": job.output, "settings": SETTINGS}
     exec(code, names)
     train(job, tiny_model(), names["args"], names["train_dataset"])
+
+
+def test_our_trainers_name_the_versions_that_they_need():
+    with pytest.raises(ImportError, match="needs a newer trl"):
+        import packprep.trl  # noqa: F401

@@ -56,7 +56,7 @@ def test_every_loss_type_was_found():
     assert {"sigmoid", "aot", "sft"} < set(LOSS_TYPES) and len(LOSS_TYPES) >= 16
 
 
-@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.parametrize("loss_type", sweep(LOSS_TYPES, 2))
 def test_dpo_under_each_loss_type(data, tmp_path, loss_type):
     compare("DPO", data["DPO"], tmp_path, loss_type=loss_type, label_smoothing=0.1, beta=0.02)
 
@@ -198,7 +198,7 @@ def test_evaluation_is_the_true_mean_at_any_batch_size(data, tmp_path, kind):
     assert [both["eval_a_loss"], both["eval_b_loss"]] == pytest.approx([expected["eval_loss"]] * 2)
 
 
-@pytest.mark.parametrize("checkpoint", [1, 3, 4])
+@pytest.mark.parametrize("checkpoint", sweep([4, 1, 3], 2))
 def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, checkpoint):
     settings = dict(max_steps=7, save_strategy="steps", save_steps=checkpoint, learning_rate=0.1)
     settings |= dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
