@@ -42,7 +42,7 @@ In LLaMA-Factory's YAML file:
     neat_packing: true
     cutoff_len: {seq_len}
 
-Without neat_packing, documents see each other. With it, recurrent layers still do, and only
+Without neat_packing, documents see each other. With it, recurrent layers still may, and only
 flash_attn: fa2 keeps a sliding window. Batch sizes count rows."""
 _MEGATRON = """\
 Megatron cuts its own samples from these documents. To keep them apart, give it:
