@@ -1,6 +1,8 @@
 """Tokens per second from PackedLoader, TRL's padding-free collator and LitData, on one dataset.
 
 python benchmarks/loader.py OUT
+
+For a dataset with images: images per second, beside transformers' image processor alone.
 """
 
 import argparse
@@ -18,6 +20,8 @@ from measure import print_table
 from torch.utils.data import DataLoader
 
 import packprep
+from packprep.vision.files import decode
+from packprep.vision.processor import load_processor
 
 # More than TRL reads in a round, and quick to write.
 TRL_ROWS = 2000
@@ -98,16 +102,55 @@ def median_rates(loaders, seconds, rounds):
     return {name: statistics.median(own) for name, own in rates.items()}
 
 
+def time_images(batches):
+    """Seconds in all, and this process's own CPU seconds."""
+    start, cpu = time.perf_counter(), time.process_time()
+    for batch in batches:
+        if isinstance(batch, packprep.PackedBatch):  # Shared memory is mapped only as it is read.
+            for own in batch.pixels.values():
+                own.flatten()[::512].sum()
+    return time.perf_counter() - start, time.process_time() - cpu
+
+
+def image_rates(dataset, args):
+    """Each takes a whole epoch, so a worker's start counts and its head start does not."""
+    source = dataset._source
+    ids = torch.cat([row.image_ids[row.image_ids > 0] for row in dataset])
+    files = [source.read_image(image) for image in ids.tolist()]
+    processor = load_processor(source.layout.processor).images
+
+    def processor_alone():
+        return (processor([decode(file)], return_tensors="np") for file in files)
+
+    loaders = {"the processor alone": processor_alone}
+    for workers in (0, *args.workers):
+        loader = packprep.PackedLoader(dataset, args.rows, num_workers=workers)
+        loaders[f"`PackedLoader`, `num_workers={workers}`"] = loader.__iter__
+    rounds = [[time_images(start()) for start in loaders.values()] for _ in range(args.rounds)]
+    print(f"{len(files):,} images in {len(dataset):,} rows\n")
+    print_table(
+        ["", "images/s", "CPU ms an image in the training process"],
+        [
+            [name, f"{len(files) / seconds:.1f}", f"{1000 * cpu / len(files):.1f}"]
+            for name, (seconds, cpu) in zip(loaders, np.median(rounds, axis=0), strict=True)
+        ],
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("dataset")
     parser.add_argument("--rows", type=int, default=4, help="rows in a batch")
     parser.add_argument("--seconds", type=float, default=2, help="for each loader in each round")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workers", type=int, nargs="*", default=[1, 2], help="with images")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     dataset = packprep.PackedArrowDataset(args.dataset)
+    if dataset[0].pixels is not None:
+        image_rates(dataset, args)
+        return
     with tempfile.TemporaryDirectory() as folder:
         loaders = all_loaders(dataset, args.rows, Path(folder))
         rates = median_rates(loaders, args.seconds, args.rounds)

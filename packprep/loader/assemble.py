@@ -54,7 +54,7 @@ def assemble(
     layout: RowLayout,
     static_rows: int | None = None,
     step: Step | None = None,
-    pixels: dict[str, np.ndarray] | None = None,
+    pixels: dict[str, torch.Tensor] | None = None,
     row_segments: Sequence[int] | None = None,
 ) -> PackedBatch:
     """No rows give a batch of padding alone.
@@ -132,9 +132,8 @@ def assemble(
         others["_keys"] = _find_keys(cu_seqlens, prefixes, parents, layout, static_rows)
         others["max_seqlen"] = max(others["max_seqlen"], int(positions.max()) + 1)
     if IMAGES in layout.features:
-        made = {name: torch.from_numpy(own) for name, own in (pixels or {}).items()}
         blank = not per_token[IMAGE_IDS.name].any()
-        others["_images"] = Images(made, layout.processor or {}, blank)
+        others["_images"] = Images(pixels or {}, layout.processor or {}, blank)
     stored = {name: torch.from_numpy(own) for name, own in (per_token | per_segment).items()}
     return PackedBatch._of(stored, others)
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -27,7 +26,7 @@ class _Fetched:
     layout: RowLayout
     static_rows: int | None
     step: Step
-    pixels: dict[str, np.ndarray] | None
+    pixels: dict[str, torch.Tensor] | None  # These are so large that shared memory wins.
     row_segments: list[int]
 
     def batch(self) -> PackedBatch:

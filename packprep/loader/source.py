@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from packprep.formats.columns import IMAGE_IDS, Column, dataset_columns
 from packprep.formats.manifest import TokenizerInfo
@@ -84,7 +85,7 @@ class RowSource(ABC):
     @abstractmethod
     def read_image(self, image: int) -> bytes: ...
 
-    def make_pixels(self, rows: Segments) -> dict[str, np.ndarray] | None:
+    def make_pixels(self, rows: Segments) -> dict[str, torch.Tensor] | None:
         """The processor's outputs for these rows' images. None where the dataset has no images."""
         if (processor := self.layout.processor) is None:
             return None
@@ -93,7 +94,8 @@ class RowSource(ABC):
         ids = rows.per_token.get(IMAGE_IDS.name, np.zeros(0))
         files = [self.read_image(image) for image in ids[ids > 0].tolist()]
         # A rank whose vision tower did not run would leave the others waiting for its gradients.
-        return make_pixels(processor, files) if files else blank_pixels(processor)
+        made = make_pixels(processor, files) if files else blank_pixels(processor)
+        return {name: torch.from_numpy(own) for name, own in made.items()}
 
     def read_rows(self, *batches: list[int]) -> list[Segments]:
         """For each list of row ids, a copy of those rows end to end."""
