@@ -18,6 +18,8 @@ import torch
 
 import packprep
 from packprep.attention.kernels import AUTOMATIC
+from packprep.attention.varlen import keyed_attention
+from packprep.tensors import Keys
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIMIT = 4 * torch.finfo(torch.bfloat16).eps
@@ -29,6 +31,8 @@ CASES = {
     "sinks, window": {"sinks": True, "window": 128, "dims": (64, 64)},
     "heads of 192 and 128": {"dims": (192, 128)},
     "deterministic": {"deterministic": True},
+    "shared prefixes": {"shared": True},
+    "shared prefixes, window": {"shared": True, "window": 128},
     "static shapes": {"empty": 1000},
     "compiled, static shapes": {"empty": 1000, "compiled": True},
 }
@@ -47,11 +51,19 @@ def problem(tokens, heads, dims=(128, 128), empty=0, sinks=False):
     return torch.tensor([0, *ends, *[tokens] * empty], dtype=torch.int32), pull, inputs
 
 
-def step(backend, device, dtype, cu_seqlens, pull, inputs, compiled=False, **options):
+def with_prefixes(bounds, device):
+    """Attention in which every second segment has the one before it as its prefix."""
+    spans = [torch.arange(bounds[n - n % 2], bounds[n + 1]) for n in range(len(bounds) - 1)]
+    sizes = torch.tensor([0, *map(len, spans)])
+    keys, longest = Keys(torch.cat(spans), sizes.cumsum(0).int()).to(device), int(sizes.max())
+    return lambda max_seqlen, **others: keyed_attention(longest=longest, keys=keys, **others)
+
+
+def step(backend, device, dtype, cu_seqlens, pull, inputs, compiled=False, shared=False, **options):
     """A function that gives the output and every gradient."""
     inputs = {name: x.to(device, dtype).requires_grad_() for name, x in inputs.items()}
     longest, pull = int(cu_seqlens.diff().max()), pull.to(device, dtype)
-    attend = packprep.varlen_attention
+    attend = with_prefixes(cu_seqlens.tolist(), device) if shared else packprep.varlen_attention
     if compiled:
         torch.compiler.reset()
         compiler = "inductor" if device == "cuda" else "aot_eager"

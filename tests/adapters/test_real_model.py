@@ -1,6 +1,7 @@
-"""SmolLM2-135M on real chats, from the build to the optimizer."""
+"""SmolLM2-135M on real chats and SmolVLM-256M on real pictures, from the build to the optimizer."""
 
 import copy
+import json
 from itertools import islice
 
 import pyarrow as pa
@@ -9,9 +10,9 @@ import torch
 import transformers
 
 import packprep
-from tests.building import hub_file
+from tests.building import build, hub_file, read_segments, turns
 from tests.support import shared
-from tests.training import docs_of
+from tests.training import docs_of, thorough
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -73,3 +74,36 @@ def test_fine_tuning_on_packed_chats_gives_the_padded_run_s_losses(tmp_path):
     losses = fine_tune(model, (batch.for_transformers() for batch in batches))
     assert losses == pytest.approx(expected, abs=1e-4)
     assert abs(leaking - expected[0]) > 0.01
+
+
+@thorough
+def test_smolvlm_has_the_same_loss_packed_and_unpacked(tmp_path):
+    name, root = "HuggingFaceTB/SmolVLM-256M-Instruct", shared("images/mathv")
+    chats = [
+        turns(
+            [
+                {"type": "image", "path": str(root / own["image"])},
+                {"type": "text", "text": own["question"].partition("<image")[0].strip()},
+            ],
+            [{"type": "text", "text": own["answer"]}],
+        )
+        for own in map(json.loads, (root / "sample.jsonl").read_text().splitlines()[:4])
+    ]
+    smaller = {"size": {"longest_edge": 1024}}  # Up to 5 tiles a picture, not 17
+    options = {"seq_len": 2048, "image_root": root, "processor_option": smaller}
+    out, _ = build(tmp_path, [{"messages": own} for own in chats], tokenizer=name, **options)
+    (batch,) = packprep.PackedLoader(packprep.PackedArrowDataset(out))
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype="float32")
+    processor, total = transformers.AutoProcessor.from_pretrained(name, **smaller), 0
+    with torch.no_grad():
+        for doc, [(_, _, mask)] in read_segments(out).items():
+            inputs = processor.apply_chat_template(
+                chats[doc], tokenize=True, return_dict=True, return_tensors="pt"
+            )
+            labels = inputs["input_ids"].where(torch.tensor(mask), -100)
+            total += model(**inputs, labels=labels).loss.item() * sum(mask) / batch.num_targets
+        pixels = {name: own[None] for name, own in batch.pixels.items()}
+        leaking = model(batch.input_ids[None], labels=batch.labels[None], **pixels).loss.item()
+        loss = packprep.prepare(model)(**batch.for_transformers(model.config)).loss.item()
+    assert loss == pytest.approx(total, abs=1e-5) and abs(leaking - total) > 0.01

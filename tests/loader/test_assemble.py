@@ -100,7 +100,7 @@ def test_damaged_prefixes_are_refused(damage):
 
 def test_pixels_travel_with_the_batch(monkeypatch):
     def row(value, image_ids):
-        pixels = {"pixel_values": np.full((1, 2), value, np.float32)}
+        pixels = {"pixel_values": torch.full((1, 2), value)}
         piece = {"ids": [1, 2, 3], "images": image_ids}
         return batch_of([[piece]], pixels=pixels, processor={"family": "llava"})
 

@@ -1,5 +1,7 @@
 """What each rank of test_lifecycle.py runs. It returns gradients, and judges none."""
 
+from itertools import product
+
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -8,14 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import packprep
 from tests.adapters.prepared.comparing import gradients_of, rows_of
-from tests.adapters.prepared.test_weights import ROWS as WEIGHTED
 from tests.check.architectures import DELTA_NET, build
-from tests.handmade import batch_of
 from tests.parallel.processes import on_ranks
+from tests.vision.models import vision_model
 
 # A batch for each rank, with different numbers of lengths.
 ROWS = [rows_of((11, 2, 19, 5)), rows_of((7, 7))]
 SHARED = ["gpt_oss", "llama4_text"]
+AVERAGES, LAYOUTS = ["token", "sample"], [None, "contiguous", "zigzag"]
+SEEING = "qwen3_vl"
 
 
 def one_rank(folder):
@@ -40,14 +43,39 @@ def one_rank(folder):
         results[model_type] = gradients_of(model, mean * part.num_targets / part.batch.num_targets)
         distributed.all_reduce(results[model_type])
 
-    part = batch_of(WEIGHTED).shard(rank, 2)
+    weighted = packprep.PackedArrowDataset(folder / "weighted/out")
     ddp = DistributedDataParallel(packprep.prepare(build("llama")))
-    mean = ddp(**part.for_transformers()).loss
-    results["weights"] = gradients_of(ddp, mean * part.num_targets * part.loss_scale)
-    return results
+    for average, layout in product(AVERAGES, LAYOUTS):
+        options = {"context_parallel": 2, "layout": layout} if layout else {}
+        loader = packprep.PackedLoader(
+            weighted, 2, accumulation_steps=3, average=average, **options
+        )
+        ddp.zero_grad()
+        for own in loader:
+            (ddp(**own.for_transformers()).loss * own.num_targets * own.loss_scale).backward()
+        results[average, layout] = torch.cat([p.grad.flatten() for p in ddp.parameters()])
+    return results | images_on_one_rank(folder, mesh)
+
+
+def images_on_one_rank(folder, mesh):
+    """Rank 1 has only the chat without an image. DDP notices lacking gradients a step late."""
+    left_out = [["2"], ["0", "1", "3", "4"]][distributed.get_rank()]
+    batch = packprep.collate(list(packprep.PackedArrowDataset(folder / "out", exclude=left_out)))
+    inputs = batch.for_transformers()
+    ddp = DistributedDataParallel(packprep.prepare(vision_model(SEEING)))
+    results = {name: gradients_of(ddp, ddp(**inputs).loss) for name in ("ddp", "again")}
+
+    model = packprep.prepare(vision_model(SEEING))
+    tower, text = model.model.visual, model.model.language_model
+    for unit in (*tower.blocks, tower, text.embed_tokens, *text.layers, model):
+        fully_shard(unit, mesh=mesh)
+    model(**inputs).loss.backward()
+    results["fsdp"] = torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()])
+    return {"images": results}
 
 
 def launch(folder):
     for model_type in ("llama", DELTA_NET, *SHARED):  # For the ranks to inherit the imports.
         build(model_type)
+    vision_model(SEEING)
     return on_ranks(2, one_rank, folder)

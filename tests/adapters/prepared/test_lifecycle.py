@@ -27,6 +27,7 @@ from tests.adapters.prepared.comparing import (
 from tests.check.architectures import DELTA_NET, build, config_of, usable
 from tests.parallel.processes import in_new_process
 from tests.training import flat, tiny_model, unpacked_loss
+from tests.vision.models import Example, vision_model
 
 # The first passes keywords on to its layers. The others drop them, Mamba even in its head.
 HYBRIDS = [DELTA_NET, "jamba", "mamba"]
@@ -157,15 +158,21 @@ def test_ddp_and_fsdp_give_the_unpacked_gradients(tmp_path):
     reference = build(DELTA_NET, "eager")
     loss = sum(unpacked_loss(reference, flat(rows)) for rows in ranks.ROWS) / 2
     expected = gradients_of(reference, loss)
+    test_weights.store(tmp_path / "weighted")
+    llama, seeing = build("llama"), vision_model(ranks.SEEING)
+    chats = Example(ranks.SEEING, tmp_path)
+    loss = sum(chats.one_by_one(seeing, docs)[1] for docs in ([0, 1, 3, 4], [2])) / 2
+    images = dict.fromkeys(["ddp", "again", "fsdp"], gradients_of(seeing, loss))
     for results in in_new_process(ranks.launch, tmp_path):
         assert_equal(results["hybrid"], dict.fromkeys(["ddp", "fsdp"], expected))
         # With context parallelism, the ranks share the first batch.
         for model_type in ranks.SHARED:
             assert_equal(results[model_type], alone(build(model_type, "eager"), ranks.ROWS[0])[1])
-        assert_equal(
-            results["weights"],
-            gradients_of(llama := build("llama"), test_weights.one_by_one(llama)),
-        )
+        for average in ranks.AVERAGES:
+            weighted = gradients_of(llama, test_weights.one_by_one(llama, average))
+            for layout in ranks.LAYOUTS:
+                assert_equal(results[average, layout], weighted)
+        assert_equal(results["images"], images)
 
 
 def test_a_compiled_model_is_one_graph_for_all_static_batches(tmp_path):

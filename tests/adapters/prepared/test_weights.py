@@ -12,6 +12,7 @@ from torch.nn import functional
 import packprep
 from packprep.errors import UsageError
 from packprep.loader.assemble import Step
+from tests import building
 from tests.adapters.prepared.comparing import assert_equal, gradients_of
 from tests.check.architectures import build
 from tests.handmade import batch_of
@@ -26,6 +27,15 @@ def weighted_rows(count):
 
 ROWS = weighted_rows(4)
 TARGETS = sum(label >= 0 for piece in flat(ROWS) for label in labels_of(piece))
+
+
+def store(folder):
+    """Builds folder/out, in fewer rows than a step of the ranks takes."""
+    records = [
+        {"input_ids": p["ids"], "loss_weights": (np.array(p["weights"]) * p["mask"]).tolist()}
+        for p in flat(ROWS)
+    ]
+    building.build(folder, records, tokenizer=None, seq_len=32, align=4)
 
 
 def one_by_one(model, average="token"):
