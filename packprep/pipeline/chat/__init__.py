@@ -5,5 +5,5 @@ each turn lies, and `probes`, made-up chats, show whether a way of finding turns
 
     renderer -> chats: dialect -> template -> literals -> turn_finder -> pieces -> losses
 
-Most chats skip all of that, and fill in one of the `stencils`.
+Most chats skip all of that, and fill in one of the `stencils`, chosen by their `outlines`.
 """

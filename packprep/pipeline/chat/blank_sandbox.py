@@ -6,7 +6,7 @@ would be misled, so only those listed here are ever given a blank.
 
 import datetime
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 from jinja2 import Environment, Undefined, pass_eval_context
@@ -17,11 +17,15 @@ from packprep.pipeline.chat.blanks import (
     Assumptions,
     Blanked,
     BlankedLength,
+    BlankValue,
     Opaque,
     Peek,
+    example_of,
     outline_of,
+    written,
 )
 from packprep.pipeline.chat.sandbox import Render, Sandbox
+from packprep.pipeline.chat.tojson import tojson
 
 _METHODS = ("strip", "lstrip", "rstrip", "split", "replace", "startswith", "endswith")
 _TYPE_TESTS = {"defined", "undefined", "none", "string", "mapping", "iterable", "sequence"}
@@ -29,12 +33,13 @@ _TYPE_TESTS |= {"number", "integer", "float", "boolean", "true", "false"}
 # These pass their items on, or apply operators, other filters and other tests to them.
 _BLIND_TESTS = {"==", "!=", "eq", "ne", "equalto", "in"}
 _BLIND_FILTERS = {"default", "d", "list", "first", "last", "reverse", "items", "length", "count"}
-_BLIND_FILTERS |= {"select", "reject", "selectattr", "rejectattr", "map"}
+_BLIND_FILTERS |= {"select", "reject", "selectattr", "rejectattr", "map", "dictsort"}
 _TEXT_FILTERS: dict[str, Callable[..., Any]] = {
     "trim": Blanked.strip,
-    "string": lambda text: text,
+    "safe": lambda text: _Safe(text),
     "length": lambda text: BlankedLength(),
 }
+_BLANKS = (Blanked, BlankValue)
 _BLANKLESS = (str, int, float, type(None), Undefined, Environment, Context, EvalContext)
 
 
@@ -59,20 +64,39 @@ def _guarded(function: Any, blind: bool, on_text: Callable[..., Any] | None) -> 
     return guard
 
 
-def _test_type(test: Any, text: Blanked) -> Any:
-    return test(text.outline)
+def _of_example(test: Any) -> Callable[[Any], bool]:
+    def test_type(value: Any) -> bool:
+        if isinstance(value, BlankedLength | _Safe):
+            raise Peek
+        return test(example_of(value) if type(value) in _BLANKS else value)
+
+    return test_type
+
+
+class _Safe(Opaque):
+    """What `|safe` gives. Text that is added to it would be escaped, so it can only be shown."""
+
+    def __init__(self, text: Blanked) -> None:
+        self._text = text
 
 
 class BlankSandbox(Sandbox):
     def __init__(self, date: datetime.date) -> None:
         super().__init__(date)
-        self.assumptions = Assumptions()
+        self.assumptions = Assumptions(0)
         for name, function in list(self.filters.items()):
             self.filters[name] = _guarded(function, name in _BLIND_FILTERS, _TEXT_FILTERS.get(name))
-        self.filters["join"] = self._join
+        string = self.filters["string"]
+        self.filters.update(
+            join=self._join,
+            tojson=self._tojson,
+            string=lambda value: _show(value) if type(value) in _BLANKS else string(value),
+        )
         for name, test in list(self.tests.items()):
-            on_text = partial(_test_type, test) if name in _TYPE_TESTS else None
-            self.tests[name] = _guarded(test, name in _TYPE_TESTS | _BLIND_TESTS, on_text)
+            blind = name in _BLIND_TESTS
+            self.tests[name] = (
+                _of_example(test) if name in _TYPE_TESTS else _guarded(test, blind, None)
+            )
 
     def load(self, code: Any) -> Render:
         root: Any = super().load(code)
@@ -92,6 +116,15 @@ class BlankSandbox(Sandbox):
         if context.autoescape:
             raise Peek
         return self.assumptions.text(outline_of(between).join(map(outline_of, map(_show, items))))
+
+    def _tojson(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _blankless((args, kwargs)):
+            raise Peek
+        if _blankless(value):
+            return tojson(value, *args, **kwargs)
+        if args or kwargs:
+            return self.assumptions.derive(lambda own: tojson(own, *args, **kwargs), value)
+        return self.assumptions.derive(tojson, value)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if not isinstance(obj, Blanked):
@@ -120,4 +153,6 @@ class BlankSandbox(Sandbox):
 
 
 def _show(value: Any) -> Any:
-    return value if isinstance(value, Blanked) else str(value)
+    if type(value) is _Safe:
+        return value._text
+    return value if isinstance(value, Blanked) else written(str, value)

@@ -5,8 +5,8 @@ it adds to, or raises Peek. It is no subclass of str, so nothing can read it unn
 """
 
 import re
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -22,16 +22,26 @@ class Peek(Exception):
     """The result would depend on the contents in a way that no assumption covers."""
 
 
-@dataclass
 class Assumptions:
-    """What must be true of every content, besides that it is not empty."""
+    """What must be true of each blank's text, by its number, besides that it is not empty."""
 
-    never_holds: set[str] = field(default_factory=set)
-    never_first: set[str] = field(default_factory=set)
-    never_last: set[str] = field(default_factory=set)
+    def __init__(self, texts: int) -> None:
+        self._texts = texts
+        self.never_holds: defaultdict[int, set[str]] = defaultdict(set)
+        self.never_first: defaultdict[int, set[str]] = defaultdict(set)
+        self.never_last: defaultdict[int, set[str]] = defaultdict(set)
+        # How the blanks after the chat's own texts are made: a function, and its argument
+        self.derived: list[tuple[Callable[[Any], str], Any]] = []
 
     def blank(self, number: int) -> "Blanked":
+        if number >= MOST_BLANKS:
+            raise Peek
         return Blanked(chr(FIRST_BLANK + number), self)
+
+    def derive(self, function: Callable[[Any], str], argument: Any) -> "Blanked":
+        """A blank for what `function`, such as tojson, will make of the filled-in argument."""
+        self.derived.append((function, argument))
+        return self.blank(self._texts + len(self.derived) - 1)
 
     def text(self, outline: str) -> "Blanked | str":
         return Blanked(outline, self) if BLANK.search(outline) else outline
@@ -45,6 +55,43 @@ class Opaque:
 
     __getattr__ = __getitem__ = __iter__ = __len__ = __index__ = __hash__ = _peek
     __str__ = __repr__ = __format__ = __eq__ = __bool__ = _peek
+
+
+class BlankValue(Opaque):
+    """Stands for an object, a list or a number, which is neither empty nor 0."""
+
+    def __init__(self, number: int, kind: type, assumptions: Assumptions) -> None:
+        self._number, self._kind, self._assumed = number, kind, assumptions
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return True
+
+
+def example_of(blank: "Blanked | BlankValue") -> Any:
+    """Of the same type."""
+    return "" if isinstance(blank, Blanked) else blank._kind()
+
+
+def written(function: Callable[[Any], str], value: Any) -> Any:
+    """`function(value)`, or a blank for it."""
+    return value._assumed.derive(function, value) if type(value) is BlankValue else function(value)
+
+
+def filled_in(value: Any, texts: list[str], values: list[Any]) -> Any:
+    kind = type(value)
+    if kind is BlankValue:
+        return values[value._number]
+    if kind is Blanked:
+        return BLANK.sub(lambda blank: texts[number_of(blank[0])], value.outline)
+    if kind is dict:
+        return {key: filled_in(item, texts, values) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(filled_in(item, texts, values) for item in value)
+    return value
+
+
+def number_of(blank: str) -> int:
+    return ord(blank) - FIRST_BLANK
 
 
 def outline_of(text: object) -> str:
@@ -98,14 +145,14 @@ class Blanked(Opaque):
         chars = _WHITESPACE if chars is None else _known(chars)
         outline = self.outline.lstrip(chars)
         if BLANK.match(outline):
-            self._assumed.never_first.update(chars)
+            self._assumed.never_first[number_of(outline[0])].update(chars)
         return Blanked(outline, self._assumed)
 
     def rstrip(self, chars: object = None) -> "Blanked":
         chars = _WHITESPACE if chars is None else _known(chars)
         outline = self.outline.rstrip(chars)
         if BLANK.match(outline[-1:]):
-            self._assumed.never_last.update(chars)
+            self._assumed.never_last[number_of(outline[-1])].update(chars)
         return Blanked(outline, self._assumed)
 
     def strip(self, chars: object = None) -> "Blanked":
@@ -118,27 +165,38 @@ class Blanked(Opaque):
         backwards = self.outline[start:end][::-1]
         return _matches(backwards, _known(suffix)[::-1], self._assumed.never_last)
 
+    # These three are for the search for turns, whose positions count blanks in the same way.
+    def find(self, part: str, start: int, end: int) -> int:
+        return self.outline.find(self._avoid(part), start, end)
+
+    def rfind(self, part: str, start: int, end: int) -> int:
+        return self.outline.rfind(self._avoid(part), start, end)
+
+    def count(self, part: str, start: int, end: int) -> int:
+        return self.outline.count(self._avoid(part), start, end)
+
     def _avoid(self, part: object) -> str:
         """Assumes that `part` occurs neither within a content nor across the edge of one."""
         if not (part := _known(part)):
             raise Peek
-        self._assumed.never_holds.add(part)
         for blank in BLANK.finditer(self.outline):
+            number = number_of(blank[0])
+            self._assumed.never_holds[number].add(part)
             before, after = self.outline[: blank.start()][-1:], self.outline[blank.end() :][:1]
             for left, right in pairwise(part):
                 if left == before or BLANK.match(before):
-                    self._assumed.never_first.add(right)
+                    self._assumed.never_first[number].add(right)
                 if right == after:
-                    self._assumed.never_last.add(left)
+                    self._assumed.never_last[number].add(left)
         return part
 
 
-def _matches(outline: str, prefix: str, never: set[str]) -> bool:
+def _matches(outline: str, prefix: str, never: dict[int, set[str]]) -> bool:
     """Where a match runs into a blank, assumes that the content does not carry it on."""
     for found, wanted in zip(outline, prefix, strict=False):
         if found != wanted:
             if BLANK.match(found):
-                never.add(wanted)
+                never[number_of(found)].add(wanted)
             return False
     return len(outline) >= len(prefix)
 

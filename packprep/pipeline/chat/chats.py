@@ -1,7 +1,7 @@
 """Renders chats under one set of the template's variables."""
 
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from packprep.errors import RecordError
@@ -33,20 +33,14 @@ class Chats:
         self._control, self._fills_in = control, not images
         dialect = ImageDialect if images else Dialect
         self._finder = cache(lambda tools: TurnFinder(dialect(template(tools), tools)))
+        self._stencils = cache(lambda tools: Stencils(self._finder(tools), control))
 
     def render(self, chat: Chat, train_on: str) -> Rendered:
-        if (
-            self._fills_in
-            and chat.tools is None
-            and (filled := self._stencils.render(chat, train_on))
-        ):
+        stencils = self._fills_in and self._stencils(chat.tools is not None)
+        if stencils and (filled := stencils.render(chat, train_on)):
             return filled
         template = self._finder(chat.tools is not None).dialect.template
         return self._run_template(without_repeats(chat, template), train_on)
-
-    @cached_property
-    def _stencils(self) -> Stencils:
-        return Stencils(self._finder(False), self._control)
 
     def _run_template(self, chat: Chat, train_on: str) -> Rendered:
         finder = self._finder(chat.tools is not None)

@@ -5,10 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from packprep.pipeline.chat import probes
+from packprep.pipeline.chat.blanks import written
 from packprep.pipeline.chat.probes import ANSWER, CALL, CALLS, REPLY, RESULT, RESULTS, USER
 from packprep.pipeline.chat.template import Template, TemplateFailure, Tools, Trace
 from packprep.pipeline.shapes.example import Message
 from packprep.pipeline.shapes.images import OWN, PART_BREAK, STAND_IN
+
+_to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class Dialect:
@@ -88,5 +91,5 @@ def _parts(content: str) -> list[dict[str, str]]:
 
 
 def _stringified(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    arguments = written(_to_json, call["function"]["arguments"])
     return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,7 +1,7 @@
-"""Renders plain chats without running the template on each.
+"""Renders chats without running the template on each.
 
-The template runs once for each order of roles, on blanks in place of the contents. That gives a
-stencil, and the assumptions under which filling it in gives just what the template would:
+The template runs once for each outline, on blanks in place of the words. That gives a stencil,
+and the assumptions under which filling it in gives just what the template would:
 
     <{{ m.role }}>{{ m.content|trim }}<eos>
     -> <user>_<eos><assistant>_<eos>, if no content starts or ends with white space
@@ -10,66 +10,86 @@ stencil, and the assumptions under which filling it in gives just what the templ
 from collections import Counter
 from dataclasses import replace
 from itertools import accumulate
-from operator import itemgetter
 from typing import Any
 
 from packprep.errors import RecordError
+from packprep.formats.statistics import tells_of_loss
 from packprep.pipeline.chat.blank_sandbox import BlankSandbox
 from packprep.pipeline.chat.blanks import (
     BLANK,
-    FIRST_BLANK,
-    MOST_BLANKS,
     Assumptions,
     Blanked,
     Peek,
+    filled_in,
+    number_of,
+    outline_of,
 )
 from packprep.pipeline.chat.literals import TypedControls, to_json
+from packprep.pipeline.chat.losses import find_losses
+from packprep.pipeline.chat.outlines import Outline
 from packprep.pipeline.chat.rendered import Rendered, choose_turns
-from packprep.pipeline.chat.turn_finder import TurnFinder
+from packprep.pipeline.chat.sandbox import BASE_LIMIT
+from packprep.pipeline.chat.tool_text import without_repeats
+from packprep.pipeline.chat.turn_finder import TurnFinder, Verdict
 from packprep.pipeline.shapes.example import Chat
 
-# Making a stencil takes as long as several renders, so rare orders of roles get none.
+# Making a stencil takes as long as several renders, so rare outlines get none.
 RENDERS_FIRST = 8
 _MOST_KEPT = 4096
-# A longer chat goes through the template, whose limit of memory grows with it.
-_LONGEST_FILLED = 1 << 22
-_role, _content = itemgetter("role"), itemgetter("content")
+# After so many more failures than successes, outlines of that sort are no longer tried.
+_PATIENCE = 16
+_NOT_JSON = (ValueError, TypeError, RecursionError)
 
 
 class Stencil:
     def __init__(self, blanked: Rendered, assumed: Assumptions, control: TypedControls) -> None:
-        self._assumed, self._control, self._blanked = assumed, control, blanked
-        self._suspects = {part[0] for part in assumed.never_holds} | control.prefixes.keys()
+        self._control, self._blanked, self._derived = control, blanked, assumed.derived
+        self._edges = [
+            (number, place, characters)
+            for place, never in ((0, assumed.never_first), (-1, assumed.never_last))
+            for number, characters in never.items()
+        ]
+        self._holds = [(n, part) for n, parts in assumed.never_holds.items() for part in parts]
+        self._suspects = {part[0] for _, part in self._holds} | control.prefixes.keys()
         self._parts = BLANK.split(blanked.text)
-        self._order = [ord(blank) - FIRST_BLANK for blank in self._parts[1::2]]
+        self._order = list(map(number_of, self._parts[1::2]))
         # A place is known by the blanks before it, and the other characters before it.
         blanks = [len(BLANK.findall(blanked.text, 0, place)) for place in blanked.places]
         self._anchors = [(n, place - n) for n, place in zip(blanks, blanked.places, strict=True)]
+        # If the template leaves something out, what is lost must be found for each chat.
+        self.lossy: Verdict | None = None
 
-    def fill(self, contents: list[Any]) -> Rendered | None:
-        """None if the contents break an assumption, or hold a control token."""
-        first, last = self._assumed.never_first, self._assumed.never_last
-        for content in contents:
-            if not content or content[0] in first or content[-1] in last:
+    def fill(self, texts: list[str], values: list[Any]) -> Rendered | None:
+        """None if they break an assumption, or hold a control token."""
+        try:
+            if values and self._control.occur_in_json(to_json(values)):
                 return None
-            for suspect in self._suspects:
-                if suspect in content and self._holds_markup(content):
-                    return None
+            for function, argument in self._derived:
+                texts.append(function(filled_in(argument, texts, values)))
+            joined = "\0".join(texts)
+            if not joined.isascii():
+                joined.encode()  # Half of a surrogate pair is no text.
+        except _NOT_JSON:
+            return None
+        for number, place, never in self._edges:
+            if texts[number][place] in never:
+                return None
+        if any(map(joined.__contains__, self._suspects)) and (
+            self._control.occur_in(joined) or any(part in texts[n] for n, part in self._holds)
+        ):
+            return None
         parts = self._parts.copy()
-        parts[1::2] = written = [contents[number] for number in self._order]
+        parts[1::2] = written = [texts[number] for number in self._order]
         filled = [0, *accumulate(map(len, written))]
-        if filled[-1] > _LONGEST_FILLED:
+        # A longer chat goes through the template, whose limits grow with it.
+        if filled[-1] + len(self._blanked.text) > BASE_LIMIT:
             return None
         places = [filled[blanks] + others for blanks, others in self._anchors]
         return Rendered("".join(parts), places, self._blanked.span_count, [], self._blanked.notes)
 
-    def _holds_markup(self, content: str) -> bool:
-        holds = any(map(content.__contains__, self._assumed.never_holds))
-        return holds or self._control.occur_in(content)
-
 
 class Stencils:
-    """For chats without tools. Whether one is used never changes a result."""
+    """For chats with tools, or for those without. Whether one is used never changes a result."""
 
     def __init__(self, finder: TurnFinder, control: TypedControls) -> None:
         self._finder, self._control = finder, control
@@ -78,44 +98,65 @@ class Stencils:
         self._template = template.copy_into(self._sandbox)
         self._stencils: dict[tuple[Any, ...], Stencil | None] = {}
         self._seen: Counter[tuple[Any, ...]] = Counter()
+        # For outlines with values, by whether they are spelled out
+        self._patience = [_PATIENCE, _PATIENCE]
 
-    def render(self, chat: Chat, train_on: str) -> Rendered | None:
+    def render(self, chat: Chat, train_on: str, spelled: bool = False) -> Rendered | None:
         """None if the chat must go through the template."""
-        messages = chat.messages
-        if sum(map(len, messages)) != 2 * len(messages):
+        if self._patience[spelled] <= 0 and (spelled or chat.tools):
+            return None if spelled else self.render(chat, train_on, True)
+        try:
+            outline = Outline(chat, spelled)
+        except Peek:
             return None
-        roles = list(map(_role, messages))
-        key = (train_on, *roles, *chat.trainable)
-        if key not in self._stencils:
-            if len(self._seen) > _MOST_KEPT:
-                self._seen.clear()
-                self._stencils.clear()
-            self._seen[key] += 1
-            if self._seen[key] <= RENDERS_FIRST:
+        key = (train_on, outline.key, *chat.trainable)
+        if (stencil := self._stencils.get(key)) is None:
+            if key not in self._stencils and not self._is_made(key, chat, outline, spelled):
                 return None
-            self._stencils[key] = self._make(roles, chat.trainable, train_on)
-        stencil = self._stencils[key]
-        try:
-            return stencil.fill(list(map(_content, messages))) if stencil else None
-        except KeyError:  # A message of calls alone
-            return None
+            if (stencil := self._stencils[key]) is None:
+                # The template may look inside the tools or the arguments.
+                return self.render(chat, train_on, True) if outline.values and not spelled else None
+        rendered = stencil.fill(outline.texts, outline.values)
+        if rendered and stencil.lossy:
+            each = train_on == "each"
+            rendered.notes, hollow = find_losses(rendered.text, chat, stencil.lossy, each)
+            return None if hollow else rendered
+        return rendered
 
-    def _make(self, roles: list[str], trainable: list[Any], train_on: str) -> Stencil | None:
-        if len(roles) > MOST_BLANKS or self._control.occur_in_json(to_json(roles)):
-            return None
-        # Results may carry tags that have to go, and the pieces of a message must be looked for.
-        if "tool" in roles or any(own not in (0, 1) for own in trainable):
-            return None
-        assumed = self._sandbox.assumptions = Assumptions()
-        messages = [{"role": role, "content": assumed.blank(i)} for i, role in enumerate(roles)]
+    def _is_made(self, key: tuple[Any, ...], chat: Chat, outline: Outline, spelled: bool) -> bool:
+        """Makes the stencil, or finds that there can be none, once its outline is common."""
+        if len(self._seen) > _MOST_KEPT:
+            self._seen.clear()
+            self._stencils.clear()
+        self._seen[key] += 1
+        if self._seen[key] <= RENDERS_FIRST or any(own not in (0, 1) for own in chat.trainable):
+            return False
         try:
-            trace = self._template.render(self._finder.dialect.adapt(messages), None, 0)
-            # The search for turns also reads the text, and adds its own assumptions.
-            text: Any = Blanked(trace.text, assumed)
-            turns, verdict = self._finder.find_turns(
-                replace(trace, text=text), messages, None, None
-            )
-            blanked = choose_turns(trace.text, Chat(messages, trainable), turns, verdict, train_on)
-        except (Peek, RecordError):
-            return None
-        return Stencil(blanked, assumed, self._control)
+            # Roles, keys and spelled tools are checked here alone.
+            if self._control.occur_in_json(to_json((chat.messages, chat.tools))):
+                return False
+            self._stencils[key] = self._make(chat, outline, key[0])
+        except (Peek, RecordError, *_NOT_JSON):
+            self._stencils[key] = None
+        if spelled or outline.values:
+            self._patience[spelled] += 1 if self._stencils[key] else -1
+        return True
+
+    def _make(self, real: Chat, outline: Outline, train_on: str) -> Stencil:
+        assumed = self._sandbox.assumptions = Assumptions(len(outline.texts))
+        chat = outline.with_blanks(real, assumed)
+        if without_repeats(chat, self._template) is not chat:
+            raise Peek
+        trace = self._template.render(self._finder.dialect.adapt(chat.messages), chat.tools, 0)
+        # The search for turns also reads the text, and adds its own assumptions.
+        text: Any = Blanked(trace.text, assumed)
+        turns, verdict = self._finder.find_turns(
+            replace(trace, text=text), chat.messages, chat.tools, None
+        )
+        blanked = choose_turns(trace.text, chat, turns, verdict, train_on)
+        stencil = Stencil(blanked, assumed, self._control)
+        answers = [m.get("content", "") for m in chat.messages if m["role"] == "assistant"]
+        whole = all(outline_of(answer) in trace.text for answer in answers)
+        if not whole or any(map(tells_of_loss, verdict.notes)):
+            stencil.lossy = verdict
+        return stencil

@@ -35,6 +35,10 @@ def chats(rng, count, bits):
         yield ref.sample({"messages": messages})
 
 
+class AllRefused(AssertionError):
+    pass
+
+
 def compare(monkeypatch, template, samples, **options):
     """Renders with stencils and without, and returns how many samples filled one."""
     renderer, fill, filled = ref.renderer(template, **options), Stencil.fill, []
@@ -45,14 +49,15 @@ def compare(monkeypatch, template, samples, **options):
         except RecordError as error:
             return str(error)
 
-    def counted(stencil, contents):
-        filled.append(fill(stencil, contents))
+    def counted(*arguments):
+        filled.append(fill(*arguments))
         return filled[-1]
 
     with monkeypatch.context() as patch:
         patch.setattr(Stencils, "render", lambda *_: None)
         expected = list(map(outcome, samples))
-    assert not all(isinstance(each, str) for each in expected), expected[:1]
+    if all(isinstance(each, str) for each in expected):
+        raise AllRefused(expected[:1])
     with monkeypatch.context() as patch:
         patch.setattr(stencils, "RENDERS_FIRST", 0)
         patch.setattr(Stencil, "fill", counted)
@@ -70,6 +75,8 @@ def around(body):
     [
         "{{ c }}",
         "{{ c|trim }}",
+        "{{ c|safe }}{{ '<' ~ c|safe }}",
+        "{{ c|tojson }}{{ [m, c + 'é']|tojson(true, indent=1)|trim }}",
         "{{ (' a' ~ c ~ 'b ').strip(' ab') }}",
         "{{ c.lstrip('\n') }}{{ c.rstrip()|string }}",
         "{{ c }}{{ 'ab' in c }}",
@@ -108,12 +115,13 @@ def test_templates_that_only_look_for_markup_get_stencils(monkeypatch, body, tra
         "c.title()",
         "c.split()|length",
         "c.startswith('b', 1)",
-        "c|tojson",
         "m",
         "m|pprint",
         "c is lower",
         "c|int",
-        "c|safe",
+        "c|safe + '<'",
+        "'<' + c|safe",
+        "(c|safe)|string + '<'",
         "c < 'b'",
         "c in 'abc'",
         "c == messages[0].content",
@@ -133,6 +141,7 @@ def test_templates_that_read_the_contents_are_run_on_every_chat(monkeypatch, pee
         "{{ c }}{% if m.role == 'user' and not loop.first %}{{ " + peek + " }}{% endif %}"
     )
     long = [sample for sample in samples if len(sample.sides[0].messages) > 2]
+    long = [own for own in long if all(m["content"] for m in own.sides[0].messages)]
     assert compare(monkeypatch, template, long) == 0
 
 
@@ -158,6 +167,71 @@ def test_real_templates(monkeypatch):
     assert served >= 0.9 * len(names)
 
 
+VALUES = ["x", "", "é <b>", 0, 3, 0.0, 1.5, True, False, None, [], [1, "a"], {}, {"k": "\n"}]
+
+
+def agent_chats(rng, count):
+    """A few outlines, each with many fillings, of which some hold markup."""
+
+    def text():
+        untidy = "".join(rng.choices(BITS + MARKUP + ["<tools>"], k=rng.randint(0, 3)))
+        return untidy if rng.random() < 0.06 else rng.choice(["x", "Go on, é.", "1 + 1\n= 2"])
+
+    def reply(shape, **more):
+        thought = shape.choice(["", "", "", "\n", " "]).join(["", text(), ""])
+        return shape.choice(
+            [
+                ref.assistant(text(), **more),
+                ref.assistant(text(), reasoning_content=thought, **more),
+                ref.assistant(f"<think>\n{thought}\n</think>\n\n{text()}", **more),
+                ref.assistant("" if more else text(), **more),
+            ]
+        )
+
+    for _ in range(count):
+        shape = random.Random(rng.randrange(5))
+        messages = [ref.system(text())] * (shape.random() < 0.3)
+        for _ in range(shape.randint(1, 2)):
+            messages.append(ref.user(text()))
+            if ids := [f"call{rng.randrange(9)}000{n}" for n in range(shape.choice([0, 1, 1, 2]))]:
+                value = rng.choice(VALUES) if rng.random() < 0.3 else text()
+                calls = [ref.call(own, rng.choice(["weather", "w"]), city=value) for own in ids]
+                messages.append(reply(shape, tool_calls=calls))
+                messages += [ref.result(own, text()) for own in ids]
+            messages.append(reply(shape))
+        tool = ref.WEATHER | {"description": rng.choice(["Looks up"] * 12 + ["é", "<eos>"])}
+        yield ref.sample({"messages": messages, "tools": shape.choice([[tool], [tool], None])})
+
+
+def test_real_templates_with_tools_and_reasoning(monkeypatch):
+    names, served = sweep(ref.template_names(), 6), []
+    for number, name in enumerate(names):
+        samples = list(agent_chats(random.Random(name), 60))
+        train_on = ["assistant", "each", "last"][number % 3]
+        with suppress(AllRefused):
+            served.append(compare(monkeypatch, ref.source(name), samples, train_on=train_on))
+    # Many templates write no calls, and an empty turn goes through the template.
+    assert sum(count > 30 for count in served) >= 0.5 * len(names), served
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "{{ f.name }}{{ f.arguments|tojson }}{{ f.arguments is mapping }}{{ f.arguments }}",
+        "{{ f|tojson(indent=2) }}{{ tools|tojson }}",
+        "{% for k, v in f.arguments|dictsort %}{{ k }}{{ v|string }}{{ v|tojson }}{{ v is number }}"
+        "{{ v is true }}{{ v is sequence }}{{ not v }}{% endfor %}{{ f.name }}",
+        "{{ f|tojson }}{% for t in tools or [] %}{{ t.function.description|upper }}{% endfor %}",
+    ],
+)
+def test_templates_that_write_calls_and_tools_get_stencils(monkeypatch, call):
+    each = (
+        "{% for f in m.tool_calls|default([])|map(attribute='function') %}" + call + "{% endfor %}"
+    )
+    samples = list(agent_chats(random.Random(call), 150))
+    assert compare(monkeypatch, around("{{ m.thinking }}{{ c }}" + each), samples) > 100
+
+
 def test_a_common_order_of_roles_comes_to_skip_the_template(monkeypatch):
     renderer, sample = ref.renderer(around("{{ c }}")), ref.sample(ref.FIRST)
     first = [renderer.render(sample) for _ in range(stencils.RENDERS_FIRST)]
@@ -178,16 +252,16 @@ def test_text_with_blanks_acts_as_any_text_that_meets_its_assumptions():
         return value.outline.translate(contents) if isinstance(value, Blanked) else value
 
     for _ in range(30_000):
-        contents, assumed = {FIRST_BLANK: word(1), FIRST_BLANK + 1: word(1)}, Assumptions()
+        contents, assumed = {FIRST_BLANK: word(1), FIRST_BLANK + 1: word(1)}, Assumptions(2)
         text = word(0) + assumed.blank(0) + word(0) + assumed.blank(1) + word(0)
         method, argument = rng.choice(methods), word(0) + word(0)
         with suppress(Peek):
             result = getattr(text, method)(argument)
             if not any(
-                content[0] in assumed.never_first
-                or content[-1] in assumed.never_last
-                or any(part in content for part in assumed.never_holds)
-                for content in contents.values()
+                content[0] in assumed.never_first[number]
+                or content[-1] in assumed.never_last[number]
+                or any(part in content for part in assumed.never_holds[number])
+                for number, content in enumerate(contents.values())
             ):
                 assert filled(result) == getattr(filled(text), method)(argument)
                 checked += 1
