@@ -1,6 +1,7 @@
 """Times whole processes, with the memory of all their descendants."""
 
 import math
+import os
 import statistics
 import subprocess
 import tempfile
@@ -20,6 +21,8 @@ class Run:
     # Peaks: the summed resident memory of the process tree, and the watched folder's size.
     memory: int
     disk: int = 0
+    # Of all its processes. Unlike `seconds`, it hardly grows when the machine is shared.
+    cpu: float = 0
     # What `inspect` found in the output
     found: object = None
     # The last line that it printed, if it failed
@@ -27,7 +30,8 @@ class Run:
 
 
 def run(command, watch=None):
-    memory, disk, ended = 0, 0, []
+    memory, disk, ended, sampled = 0, 0, [], {}
+    before = os.times()
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
@@ -41,13 +45,16 @@ def run(command, watch=None):
                 root = psutil.Process(process.pid)
                 tree = [root, *root.children(recursive=True)]
                 memory = max(memory, sum(member.memory_info().rss for member in tree))
+                sampled |= {member.pid: sum(member.cpu_times()[:2]) for member in tree}
                 if watch:
                     disk = max(disk, folder_bytes(watch))
             waiter.join(0.5 if watch else 0.2)
         if ended[0]:
             log.seek(0)
             raise subprocess.SubprocessError(log.read()[-2000:].strip())
-    return Run(ended[1] - start, memory, disk)
+    # The system counts only the processes that were waited for.
+    counted = sum(os.times()[2:4]) - sum(before[2:4])
+    return Run(ended[1] - start, memory, disk, max(counted, sum(sampled.values())))
 
 
 def folder_bytes(folder):
@@ -79,8 +86,10 @@ def median_runs(contenders, **settings):
 
 
 def _median(runs):
-    seconds, memory = statistics.median(r.seconds for r in runs), max(r.memory for r in runs)
-    return replace(runs[-1], seconds=seconds, memory=memory)
+    seconds, cpu = (
+        statistics.median(own) for own in zip(*((r.seconds, r.cpu) for r in runs), strict=True)
+    )
+    return replace(runs[-1], seconds=seconds, cpu=cpu, memory=max(r.memory for r in runs))
 
 
 def print_table(header, rows):

@@ -83,12 +83,19 @@ class Benchmarks:
 
         def row(name, run):
             if run.failure:
-                return [name, f"failed: {run.failure[:100]}".replace("|", "/"), "", "", ""]
+                return [name, f"failed: {run.failure[:100]}".replace("|", "/"), "", "", "", ""]
             speed, ratio = f"{count / run.seconds:,.1f}", f"{run.seconds / runs[0].seconds:.2f}"
-            return [name, f"{run.seconds:.1f}", speed, f"{run.memory / 1e9:.2f}", ratio]
+            return [
+                name,
+                f"{run.seconds:.1f}",
+                f"{run.cpu:.1f}",
+                speed,
+                f"{run.memory / 1e9:.2f}",
+                ratio,
+            ]
 
         runs = median_runs([self.warm(self.build(corpus, *flags)), *map(peer, peers)])
-        header = ["", "seconds", f"{unit}/s", "peak GB", "time ÷ packprep's"]
+        header = ["", "seconds", "CPU seconds", f"{unit}/s", "peak GB", "time ÷ packprep's"]
         print_table(header, map(row, ["packprep", *map(PEERS.get, peers)], runs))
 
     def text(self):

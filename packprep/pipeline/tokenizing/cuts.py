@@ -18,7 +18,7 @@ from packprep.pipeline.tokenizing.families import METASPACE, steps
 from packprep.pipeline.tokenizing.reference import Reference
 
 _SPACES = " \t\n\r"
-PRINTED = string.ascii_letters + string.digits + string.punctuation
+_PRINTED = string.ascii_letters + string.digits + string.punctuation
 # Each ASCII character is a class of its own. The others share the classes from here on.
 _OTHER, _START, _SOLID, _ALONE = range(128, 132)
 # No power of two, or the rows of `Cuts.allowed` would compete for the same lines of the cache.
@@ -72,7 +72,7 @@ def find_cuts(
 def _digits(cuts: Cuts, spec: dict[str, Any], reference: Reference) -> None:
     """GPT-2's pattern never looks back, and looks ahead only from white space."""
     cuts.classes[_points(lambda c: unicodedata.category(c)[0] in "LMNPS")] = _SOLID
-    cuts.allow([*PRINTED, _SOLID], _SPACES)
+    cuts.allow([*_PRINTED, _SOLID], _SPACES)
     cuts.allow(string.ascii_letters, string.punctuation)
     cuts.allow(string.punctuation.replace("'", ""), string.ascii_letters)
     cuts.allow(range(_CLASSES), string.digits)
@@ -114,7 +114,7 @@ def _unigram(cuts: Cuts, spec: dict[str, Any], reference: Reference) -> None:
     solid = _points(lambda c: unicodedata.category(c)[0] in "LP" and normalize(c) == c != "\u0d4e")
     cuts.classes[solid] = _SOLID
     spaces = [c for c in _SPACES if normalize(f"a{c}b") == "a b"]
-    cuts.allow([*(c for c in PRINTED if normalize(c) == c), _SOLID], spaces)
+    cuts.allow([*(c for c in _PRINTED if normalize(c) == c), _SOLID], spaces)
 
 
 def _points(wanted: Callable[[str], bool]) -> list[int]:

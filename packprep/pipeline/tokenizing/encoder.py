@@ -1,5 +1,6 @@
 """One tokenizer as the kinds use it, whichever engine does the work."""
 
+import msgspec
 import numpy as np
 
 from packprep.formats.manifest import TokenizerInfo
@@ -8,6 +9,23 @@ from packprep.pipeline.tokenizing.fast import FastEngine
 from packprep.pipeline.tokenizing.reference import Reference
 from packprep.pipeline.tokenizing.tokens import Tokens
 from packprep.pipeline.tokenizing.words import LONGEST_WORD, has_huge_word
+
+
+def _quick_to_load(json: bytes) -> str:
+    """Both libraries read merges a quarter faster as "a b" than as ["a", "b"]."""
+    spec = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
+    model = msgspec.json.decode(spec["model"], type=dict[str, msgspec.Raw])
+    try:
+        merges = list(
+            map(" ".join, msgspec.json.decode(model["merges"], type=list[tuple[str, str]]))
+        )
+    except (KeyError, msgspec.ValidationError):
+        return json.decode()
+    text = "\n".join(merges)
+    # That form has no way to write a space, and takes "#version" for a comment.
+    if text.count(" ") != len(merges) or "#version" in text:
+        return json.decode()
+    return msgspec.json.encode(spec | {"model": model | {"merges": merges}}).decode()
 
 
 def _engine(family: str | None, json: str, reference: Reference) -> Engine:
@@ -22,8 +40,9 @@ def _engine(family: str | None, json: str, reference: Reference) -> Engine:
 
 
 class Encoder:
-    def __init__(self, json: str, info: TokenizerInfo, family: str | None) -> None:
+    def __init__(self, data: bytes, info: TokenizerInfo, family: str | None) -> None:
         """With no `family`, the reference does all of the work."""
+        json = _quick_to_load(data)
         self.reference = Reference(info.name, json)
         self.family, self.engine = family, _engine(family, json, self.reference)
         self.checker = Checker(self.engine, self.reference)

@@ -6,18 +6,24 @@ The few pieces that hold an added token, or that get a space put before them for
 go to the reference. The rest go to the family's quickest model, which need know of neither.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from itertools import compress
 from typing import Any
 
 import msgspec
 import numpy as np
+from tokenizers.pre_tokenizers import Digits
 
 from packprep.pipeline.tokenizing.controls import Controls
 from packprep.pipeline.tokenizing.cuts import START, find_cuts
 from packprep.pipeline.tokenizing.engine import EngineMismatch
-from packprep.pipeline.tokenizing.families import METASPACE, adds_prefix, without_prefix
+from packprep.pipeline.tokenizing.families import (
+    DIGITS_THEN_BYTES,
+    METASPACE,
+    adds_prefix,
+    without_prefix,
+)
 from packprep.pipeline.tokenizing.fast import FastEngine
 from packprep.pipeline.tokenizing.piece_table import PieceTable, as_text
 from packprep.pipeline.tokenizing.reference import Reference
@@ -28,7 +34,16 @@ from packprep.pipeline.tokenizing.wordpiece import WordPiece
 _Encoding = Callable[[list[str]], Tokens]
 # Stands for the text before a piece. No vocabulary has it, so it merges with nothing.
 _EARLIER_TEXT = "\U0010fffe"
+_BETWEEN = "\ud800"
 _LONGEST_KEPT = 256
+
+
+def _numerals() -> str:
+    """What the reference takes for digits, and all of the higher planes, for a pattern's set."""
+    text = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x10000)]))
+    # With letters around each, only a digit is a word of one character.
+    words = Digits(individual_digits=True).pre_tokenize_str("a" + "aa".join(text) + "a")
+    return "".join(word for word, _ in words if len(word) == 1) + "\U00010000-\U0010ffff"
 
 
 class PieceEngine:
@@ -74,7 +89,11 @@ class PieceEngine:
         cuts = find_cuts(self._family, spec, reference, parse, prefixed)
         added = [token.content for token in reference.active(parse)]
         special = Controls([START, *(content.replace(METASPACE, " ") for content in added)])
-        learn = partial(self._learn, self._model(spec, parse), special, parse)
+        # Without the step for digits, fastokens is several times as quick.
+        pattern = special.pattern.pattern + (
+            f"|[{_numerals()}]" if self._family == "digits" else ""
+        )
+        learn = partial(self._learn, self._model(spec, parse), re.compile(pattern), parse)
         return PieceTable(cuts, learn)
 
     def _model(self, spec: dict[str, Any], parse: bool) -> _Encoding:
@@ -82,17 +101,24 @@ class PieceEngine:
             return Unigram(self._reference.tokenizer(parse)).encode
         if self._family == "wordpiece":
             return WordPiece(self._reference.tokenizer(parse)).encode
-        bare = without_prefix(spec) if self._family == "sentencepiece" else spec
-        json = msgspec.json.encode(bare | {"added_tokens": []}).decode()
+        if self._family == "digits":
+            spec = spec | {"pre_tokenizer": DIGITS_THEN_BYTES[-1] | {"trim_offsets": False}}
+        else:
+            spec = without_prefix(spec)
+        json = msgspec.json.encode(spec | {"added_tokens": []}).decode()
         try:
             return partial(FastEngine(json, self._by_reference).encode, parse=parse)
         except EngineMismatch:
             return partial(self._by_reference, parse=parse)
 
-    def _learn(self, model: _Encoding, special: Controls, parse: bool, pieces: list[str]) -> Tokens:
-        spaced = [piece.replace(METASPACE, " ") for piece in pieces]
-        chosen = list(compress(range(len(pieces)), map(special.occur_in, spaced)))
-        apart = self._by_reference([pieces[index] for index in chosen], parse)
+    def _learn(
+        self, model: _Encoding, special: re.Pattern[str], parse: bool, pieces: list[str]
+    ) -> Tokens:
+        joined, index, at, chosen = _BETWEEN.join(pieces).replace(METASPACE, " "), 0, 0, {}
+        for found in special.finditer(joined):
+            index, at = index + joined.count(_BETWEEN, at, found.start()), found.start()
+            chosen[index] = pieces[index]
+        apart = self._by_reference(list(chosen.values()), parse)
         for index in chosen:
             pieces[index] = ""
         return model(pieces).replace({index: apart[n] for n, index in enumerate(chosen)})

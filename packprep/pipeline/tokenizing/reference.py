@@ -17,6 +17,14 @@ from packprep.pipeline.tokenizing.tokens import Tokens
 Ranges = Sequence[tuple[int, int]]
 
 
+class _Model(msgspec.Struct):
+    vocab: dict[str, int]
+
+
+class _File(msgspec.Struct):
+    model: _Model
+
+
 def is_failure(error: BaseException) -> bool:
     """A Rust panic is no Exception, and neither is Ctrl-C."""
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
@@ -50,7 +58,7 @@ class Reference:
     @cached_property
     def token_bytes(self) -> np.ndarray:
         """How many bytes of text each id of a byte-level tokenizer stands for."""
-        vocab, added = self._plain.get_vocab(with_added_tokens=False), self.added
+        vocab, added = msgspec.json.decode(self._json, type=_File).model.vocab, self.added
         sizes = np.zeros(max(max(vocab.values()), max(added, default=0)) + 1, np.int64)
         sizes[list(vocab.values())] = list(map(len, vocab))  # One character stands for each byte.
         sizes[list(added)] = [len(token.content.encode()) for token in added.values()]

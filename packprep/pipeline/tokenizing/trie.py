@@ -13,7 +13,8 @@ _WORD_END, _TEXT_END = b" \n"
 
 class Trie:
     def __init__(self, vocab: dict[str, int]) -> None:
-        data, edges = flatten(list(map(str.encode, vocab)))
+        tokens = list(map(str.encode, vocab))
+        data, edges = np.frombuffer(b"".join(tokens), np.uint8), np.cumsum([0, *map(len, tokens)])
         self._longest = int(np.diff(edges).max(initial=4))
         size = 1 << (2 * len(data)).bit_length()
         self._steps, self._ids = np.zeros(size, np.int64), np.full(size, -1, np.int32)
@@ -33,12 +34,6 @@ class Trie:
         """WordPiece's ids, and where each text's start. `prefix` marks tokens inside a word."""
         marks = np.frombuffer(prefix.encode(), np.uint8)
         return _longest_first(data, texts, self._steps, self._ids, marks, longest, unknown)
-
-
-def flatten(strings: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """[b"ab", b"c"] -> [97, 98, 99], [0, 2, 3]"""
-    edges = np.cumsum([0, *map(len, strings)], dtype=np.int64)
-    return np.frombuffer(b"".join(strings), np.uint8), edges
 
 
 @kernel

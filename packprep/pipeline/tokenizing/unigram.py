@@ -5,20 +5,23 @@ and the reference spends nearly all of its time in this search.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
 
 import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from packprep.pipeline.tokenizing.cuts import PRINTED
 from packprep.pipeline.tokenizing.families import METASPACE
 from packprep.pipeline.tokenizing.tokens import Tokens
-from packprep.pipeline.tokenizing.trie import Trie, flatten
+from packprep.pipeline.tokenizing.trie import Trie
 
 # The normalizer takes tens of bytes a character, so a longer text goes to it in parts.
 _PART = 1 << 16
 _LETTERS = re.compile(r"[\w!-~]{4}")
+_HANGUL_PARTS = range(0x1100, 0x1200)
 
 
 class Unigram:
@@ -32,45 +35,37 @@ class Unigram:
         self._trie = Trie({piece: index for index, (piece, _) in enumerate(model["vocab"])})
         self._normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         self._split = tokenizer.pre_tokenizer.pre_tokenize_str
-        kept = "".join(c for c in PRINTED if self._normalize(c) == c)
-        self._plain = re.compile(f"([ \t\n\r]{{1,64}})([{re.escape(kept)}]+)").fullmatch
-        self._leads: dict[str, list[bytes]] = {}
+        # Most pieces are white space and a word that normalizing leaves as it is.
+        kept = re.escape("".join(filter(self._stays, map(chr, range(0xD800)))))
+        self._plain = re.compile(f"([ \t\n\r]{{1,64}})([{kept}]+)").fullmatch
+        self._lead = lru_cache(1 << 14)(lambda spaces: self._words(spaces + "a")[:-1])
+
+    def _stays(self, character: str) -> bool:
+        """Only marks and the parts of Hangul syllables combine with what comes before them."""
+        alone = unicodedata.category(character)[0] in "LNPS" and ord(character) not in _HANGUL_PARTS
+        return alone and self._normalize(character) == character != METASPACE
 
     def encode(self, texts: list[str]) -> Tokens:
-        data, word_edges, edges = self._words_of(texts)
-        ids, bounds = self._trie.best_paths(data, word_edges, self._scores, self._unknown)
-        return Tokens(ids, bounds[edges])
+        marked = [
+            self._lead(plain[1]) + plain[2] if plain else self._words_in_parts(text)
+            for text, plain in zip(texts, map(self._plain, texts), strict=True)
+        ]
+        data = np.frombuffer("".join(marked).encode(), np.uint8)
+        first, second, third = METASPACE.encode()
+        marks = (data[:-2] == first) & (data[1:-1] == second) & (data[2:] == third)
+        edges = np.append(np.flatnonzero(marks), len(data))
+        ids, bounds = self._trie.best_paths(data, edges, self._scores, self._unknown)
+        return Tokens(ids, bounds[np.cumsum([0, *(text.count(METASPACE) for text in marked)])])
 
-    def _words_of(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray, list[int]]:
-        """The words' bytes and edges, and the number of each text's first word."""
-        words, edges = [], [0]
-        for text in texts:
-            if plain := self._plain(text):
-                # Most pieces are white space and an ASCII word, which normalizing leaves as it is.
-                words += self._leads.get(plain[1]) or self._lead(plain[1])
-                words[-1] += plain[2].encode()
-            elif len(text) > _PART:
-                words += self._words_in_parts(text)
-            else:
-                words += self._words(text)
-            edges.append(len(words))
-        return *flatten(words), edges
+    def _words(self, text: str) -> str:
+        """A word starts at each METASPACE: "to  be" -> "▁to▁be"."""
+        return "".join([word for word, _ in self._split(self._normalize(text))])
 
-    def _words(self, text: str) -> list[bytes]:
-        return [word.encode() for word, _ in self._split(self._normalize(text))]
-
-    def _words_in_parts(self, text: str) -> Iterator[bytes]:
-        start, begun = 0, list[bytes]()
-        for stop in self._stops(text):
-            for index, word in enumerate(self._words(text[start:stop])):
-                if start and not index:
-                    word = word.removeprefix(METASPACE.encode())
-                elif begun:
-                    yield b"".join(begun)
-                    begun = []
-                begun.append(word)
-            start = stop
-        yield b"".join(begun)
+    def _words_in_parts(self, text: str) -> str:
+        if len(text) <= _PART:
+            return self._words(text)
+        first, *rest = (self._words(text[a:b]) for a, b in pairwise([0, *self._stops(text)]))
+        return first + "".join(part.removeprefix(METASPACE) for part in rest)
 
     def _stops(self, text: str) -> Iterator[int]:
         """Places inside a word, with two characters on each side that normalizing leaves alone."""
@@ -81,10 +76,3 @@ class Unigram:
                 yield at - 2
                 at += _PART
         yield len(text)
-
-    def _lead(self, spaces: str) -> list[bytes]:
-        if len(self._leads) > 1 << 14:
-            self._leads.clear()
-        *words, last = self._words(spaces + "a")
-        self._leads[spaces] = [*words, last.removesuffix(b"a")]
-        return self._leads[spaces]

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from packprep.formats.manifest import TokenizerInfo
 from packprep.pipeline.tokenizing import cuts, families, piece_table, pieces
-from packprep.pipeline.tokenizing.encoder import Encoder
+from packprep.pipeline.tokenizing.encoder import Encoder, _quick_to_load
 from packprep.pipeline.tokenizing.engine import HARD_TEXTS, EngineMismatch
 from packprep.pipeline.tokenizing.places import encode_with_places
 from packprep.pipeline.tokenizing.reference import Reference
@@ -28,7 +28,7 @@ FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special
 def texts():
     rng = random.Random(1)
     parts = [*PIECES, *LETTERS * 3, *"\u0600\u0d4e\u200b\u3000、。ｶﾞ\ufffd\u0338<~", "</s>", "a b"]
-    parts += ["</s>", " </s> ", "[SEP]", "\U0001d165\u302e", "Σ"]
+    parts += ["</s>", " </s> ", "[SEP]", "\U0001d165\u302e", "Σ", "\U0001d7d8", "й", "가"]
     mixed = ["".join(rng.choices(parts, k=rng.randint(0, 16))) for _ in range(1500)]
     runs = ["".join(rng.choices("ab-= ", k=rng.randint(1, 60))) for _ in range(500)]
     return [*mixed, *runs, *hard_texts()[::3], *HARD_TEXTS]
@@ -160,7 +160,9 @@ def test_tokens_are_found_at_the_references_places(make):
     info = TokenizerInfo(**dict.fromkeys(field.name for field in fields(TokenizerInfo)))
     places = [range(len(text) + 1) for text in sample]
     found, expected = (
-        encode_with_places(Encoder(json.dumps(spec), info, family), sample, [()] * 400, places)
+        encode_with_places(
+            Encoder(json.dumps(spec).encode(), info, family), sample, [()] * 400, places
+        )
         for family in (families.family_of(spec), None)
     )
     assert np.array_equal(found.tokens.ids, expected.tokens.ids)
@@ -295,3 +297,11 @@ def test_a_merge_with_an_empty_side():
     spec["model"]["vocab"][""] = len(spec["model"]["vocab"])
     spec["model"]["merges"].append(["", "a"])
     assert differing(spec, "sentencepiece", parse=False) == []
+
+
+@pytest.mark.parametrize("pair", [["a", "é"], ["a", " "], ["#version", "a"]])
+def test_merges_keep_their_meaning_in_the_form_that_loads_quickly(pair):
+    vocab = {token: index for index, token in enumerate([*pair, "".join(pair)])}
+    spec = assemble({"type": "BPE", "vocab": vocab, "merges": [pair]}, 3, [], [])
+    loaded = Tokenizer.from_str(_quick_to_load(json.dumps(spec).encode()))
+    assert json.loads(loaded.to_str())["model"]["merges"] == [pair]

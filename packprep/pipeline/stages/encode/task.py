@@ -102,8 +102,6 @@ class Encode(Task[EncodeReceipt]):
         info, family = self.recipe.tokenizer, self.recipe.family
         assert info is not None
         file = work / SHARED / self.recipe.tokenizer_file
-        encoder = keep(
-            "encoder", (info, family), lambda: Encoder(file.read_bytes().decode(), info, family)
-        )
+        encoder = keep("encoder", (info, family), lambda: Encoder(file.read_bytes(), info, family))
         encoder.checker.extra = _FIRST_CHECK if self.first else 0
         return encoder
