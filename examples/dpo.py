@@ -8,7 +8,7 @@ import copy
 
 import torch
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import packprep
 
@@ -43,7 +43,8 @@ def main():
     if dataset[0].loss_weights is not None:
         parser.error(f"{args.dataset} has weights, which this loss would ignore.")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    policy = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
+    kind = AutoModelForCausalLM if dataset[0].pixels is None else AutoModelForImageTextToText
+    policy = kind.from_pretrained(args.model, dtype="float32")
     packprep.prepare(policy).to(device)
     reference = copy.deepcopy(policy)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=args.rate)

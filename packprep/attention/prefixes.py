@@ -33,7 +33,9 @@ def aligns_last_tokens(name: str, device: torch.device, dtype: torch.dtype, dims
     shapes = ((queries, dims[0]), (keys, dims[0]), (keys, dims[1]))
     q, k, v = (torch.zeros(n, 1, dim, device=device, dtype=dtype) for n, dim in shapes)
     v[1:] = 1
-    bounds = torch.tensor([[0, queries], [0, keys]])
+    cu_seqlens, key_bounds = torch.tensor([[0, queries], [0, keys]])
     with torch.no_grad():
-        output = fused_attention(name, q, k, v, None, *bounds, keys, AttentionOptions())
+        output = fused_attention(
+            name, q, k, v, None, cu_seqlens, key_bounds, keys, AttentionOptions()
+        )
     return bool(output[0, 0, 0] > 0.5)

@@ -43,7 +43,9 @@ def sample_batch(source: RowSource, long_row: int, max_tokens: int, longest: int
 def _whole_segments(source: RowSource, long_row: int, max_tokens: int) -> Segments:
     """The first segments of some rows. A cut would split an image, or take away a prefix."""
     others = source.row_ids(np.arange(min(max(len(source), _FEWEST_OTHERS), _SEARCHED_ROWS)), (0,))
-    rows, counts, tokens = [], [], 0
+    rows: list[int] = []
+    counts: list[int] = []
+    tokens = 0
     for row in (long_row, *others.tolist()):
         (own,) = source.read_rows([row])
         (special,) = _has_image_or_prefix(own).nonzero()

@@ -38,6 +38,7 @@ class Head:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and args[0] is self.model:  # accelerate binds it as a method when it unwraps.
             args = args[1:]
+        self.preparation.opened = None  # A call that failed halfway may have left its own.
         self.preparation.read(self.__wrapped__, args, kwargs, isinstance(self, Classifier))
         self.preparation.read_by_head = True
         try:

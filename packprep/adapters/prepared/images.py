@@ -30,7 +30,7 @@ class TwoWay(NamedTuple):
 @torch.compiler.disable
 def fit_images(model: Any, sealed: Sealed, kwargs: dict[str, Any]) -> TwoWay | None:
     """Changes `kwargs`, the arguments of the model that joins the images to the text."""
-    family, own = FAMILIES[sealed.family], FAMILIES.get(model.config.model_type)
+    family, own = FAMILIES[str(sealed.family)], FAMILIES.get(model.config.model_type)
     if own is None or own.text is not family.text:
         raise cannot_take_images(model, sealed)
     ids = kwargs["input_ids"]
