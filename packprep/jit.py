@@ -42,8 +42,6 @@ class Kernel:
         import numba
 
         compiled: Any = numba.njit(nogil=True, error_model="numpy")(self.function)
-        # It would import every installed package that extends Numba. These kernels use none.
-        compiled._compilation_chain_init_hook = lambda: None
         with suppress(RuntimeError):  # Nowhere to keep a cache, as in a read-only container.
             compiled._cache = _cache_class()(self.function)
         return compiled
