@@ -121,7 +121,7 @@ def _cut(data: np.ndarray, classes: np.ndarray, allowed: np.ndarray, starts: np.
     at, count, before = 0, 0, _unsigned(0)
     while at < len(data):
         starts[_unsigned(count)] = at
-        point = np.int64(data[_unsigned(at)])
+        point = int(np.int64(data[_unsigned(at)]))
         at += 1
         if point == _START_BYTE:
             point = _START_POINT
@@ -226,7 +226,7 @@ def _gather(
     for index in range(len(pieces)):
         piece = _unsigned(pieces[index])
         firsts[index] = total
-        total += np.int64(entries[piece + _unsigned(1), _IDS] - entries[piece, _IDS])
+        total += int(np.int64(entries[piece + _unsigned(1), _IDS] - entries[piece, _IDS]))
     firsts[-1] = total
     ids = np.empty(total + _USUAL_IDS, np.uint32)
     for index in range(len(pieces)):
