@@ -19,6 +19,9 @@ from packprep.pipeline.shapes.turn import TEXT, THOUGHT, Turn
 
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_OF_RESULTS = {"role", TEXT, "tool_call_id", "name"}
+_OF_REPLIES = {"role", TEXT, THOUGHT, "tool_calls"}
+_TEXTS = {str, type(None)}
 
 
 def is_message(value: Any) -> bool:
@@ -92,6 +95,8 @@ def read_messages(value: Any, reading: Reading, path: str) -> Chat:
 def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
     if not isinstance(raw, dict):
         raise RecordError(f"it is {describe(raw)}; write an object with role and content")
+    if not reading.named and (usual := _read_usual(raw, reading, path)):
+        return [usual]
     keys = Keys(raw, path)
     speaker = keys.take(forms.SPEAKER)
     if speaker is None and _is_item(raw):
@@ -136,6 +141,29 @@ def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
     keys.leave_to(reading.passed_on)
     # A user's message that carries results is the tools' turn, and perhaps then the user's.
     return [*results, turn] if turn.pieces or turn.calls or not results else results
+
+
+def _read_usual(raw: dict[str, Any], reading: Reading, path: str) -> Turn | None:
+    """A short cut for the calls, reasoning and results of agent data, as OpenAI spells them."""
+    role, content = raw.get("role"), raw.get(TEXT)
+    if role == "tool" and type(content) is str and raw.keys() <= _OF_RESULTS:
+        turn = Turn(role, False, keeps_parts=reading.keeps_parts)
+        turn.extras = {k: v for k, v in raw.items() if k not in ("role", TEXT) and v is not None}
+    elif role == "assistant" and raw.keys() <= _OF_REPLIES:
+        calls, thought = raw.get("tool_calls"), raw.get(THOUGHT)
+        filled = content or (type(calls) is list and calls)
+        if not (filled and {type(content), type(thought)} <= _TEXTS):
+            return None
+        turn = Turn(role, True, keeps_parts=reading.keeps_parts)
+        if thought:
+            turn.add(THOUGHT, thought, True)
+        if calls:
+            turn.calls += read_calls(calls, reading, f"{path}.tool_calls")
+    else:
+        return None
+    if content is not None:
+        turn.add(TEXT, content, turn.trained)
+    return turn
 
 
 def _read_exchange(keys: Keys, reading: Reading) -> list[Turn]:

@@ -59,11 +59,29 @@ def _lower_types(value: Any) -> Any:
 def read_calls(value: Any, reading: Reading, path: str) -> list[dict[str, Any]]:
     calls = []
     for call in _objects(value, "tool calls", reading.columnar):
+        if _is_usual(call):
+            calls.append({"id": call["id"]} if "id" in call else {})
+            function = {key: call["function"][key] for key in ("name", "arguments")}
+            calls[-1] |= {"type": "function", "function": function}
+            continue
         keys = Keys(call, path)
         keys.take(("type",))
         calls.append(read_call(keys, reading, cleaned=True))
         keys.leave_to(reading.unread)
     return calls
+
+
+def _is_usual(call: dict[str, Any]) -> bool:
+    """It is as `read_call` would make it, but for the order of its keys."""
+    function = call.get("function")
+    return (
+        type(function) is dict
+        and len(function) == 2
+        and type(function.get("name")) is str
+        and type(function.get("arguments")) is dict
+        and call.keys() <= {"id", "type", "function"}
+        and type(call.get("id", "")) is str
+    )
 
 
 def read_call(keys: Keys, reading: Reading, cleaned: bool = False) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import copy
 import json
+import random
 
 import pyarrow as pa
 import pytest
@@ -263,3 +264,38 @@ def test_a_mutated_record_is_a_sample_or_a_clear_error(seed):
     assert_well_formed(read(seed))
     mutate()
     assert any(accepted) and not all(accepted)
+
+
+def test_the_short_cuts_for_agent_data_change_nothing(monkeypatch):
+    rng, shape = (
+        random.Random(0),
+        detect([{"messages": [{"role": "user", "content": "a"}]}], "auto", {}),
+    )
+
+    def some(**choices):
+        keys = rng.sample(list(choices), len(choices))
+        return {key: rng.choice(choices[key]) for key in keys if rng.random() < 0.8}
+
+    def message():
+        texts = ["a", "a", "", None, ["b"]]
+        if rng.random() < 0.3:
+            return {"role": "tool"} | some(content=texts, name=texts, tool_call_id=texts)
+        function = some(name=["f", ""], arguments=[{"x": 1}, {}, '{"x": 1}', None])
+        call = some(id=["1", "", None, 1], type=["function", "f"], function=[function])
+        calls = [[call], [call], [], None, [{}], " "]
+        return {"role": "assistant"} | some(
+            content=texts, reasoning_content=texts, tool_calls=calls
+        )
+
+    def outcome(record):
+        try:
+            return repr(parse(shape, record))
+        except RecordError as error:
+            return str(error)
+
+    records = [{"messages": [message()]} for _ in range(3000)]
+    quickly = list(map(outcome, records))
+    monkeypatch.setattr("packprep.pipeline.shapes.messages._read_usual", lambda *_: None)
+    monkeypatch.setattr("packprep.pipeline.shapes.tools._is_usual", lambda _: False)
+    assert list(map(outcome, records)) == quickly
+    assert sum("'arguments': {'x'" in own for own in quickly) > 100
