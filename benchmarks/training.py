@@ -106,7 +106,9 @@ def epoch_seconds(config, batches, attention, checkpointing):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     # A GPU tunes kernels for each new shape, so it gets a whole epoch to warm up.
     seconds(model, optimizer, batches if DEVICE == "cuda" else batches[-1:])
-    return seconds(model, optimizer, batches)
+    # One thread's CPU time is the least disturbed by other programs.
+    alone = DEVICE == "cpu" and torch.get_num_threads() == 1
+    return seconds(model, optimizer, batches, time.process_time if alone else time.perf_counter)
 
 
 def compare(config, path, args):
