@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import packprep
-from packprep import PackprepError
+from packprep import PackprepError, tensors
 from packprep.formats import columns as table
 from packprep.pipeline import kinds
 from tests.building import (
@@ -355,6 +355,7 @@ def test_a_new_column_is_one_entry_and_its_feature_keeps_other_readers_out(tmp_p
         return documents
 
     monkeypatch.setitem(kinds.KINDS, "text", halving)
+    monkeypatch.setitem(tensors.PADDING, "halves", -7)  # It is made from the table, on import.
     table.COLUMNS.append(
         table.Column("halves", "token", "float32", -7, default=1, feature="halving")
     )
