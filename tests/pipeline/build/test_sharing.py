@@ -20,6 +20,7 @@ from tests.building import (
     read_sequences,
     read_table,
     stored_bytes,
+    turns,
     write_jsonl,
 )
 from tests.cli.calling import call
@@ -212,3 +213,11 @@ def test_text_has_nothing_to_share_and_stays_format_1(tmp_path, caplog):
     out, _ = build(tmp_path, random_texts(20) * 2, share_prefixes=True)
     assert "found nothing to share" in caplog.text
     assert json.loads((out / "manifest.json").read_text())["format_version"] == 1
+
+
+def test_the_bound_holds_where_a_chat_s_turns_count_as_one_document(tmp_path):
+    chats = [{"messages": turns(f"q{n}", "a", "r", "b", "s", "c")} for n in range(6)]
+    options = {"train_on": "each", "share_prefixes": True, "max_docs_per_row": 2, "seq_len": 512}
+    out, _ = build(tmp_path, chats, chat_template=chatml(tmp_path), engine="hf", **options)
+    stats = json.loads((out / "manifest.json").read_text())["stats"]
+    assert stats["rows"] == stats["lower_bound_rows"] == 3

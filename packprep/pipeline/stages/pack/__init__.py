@@ -75,4 +75,8 @@ def fewest_rows(packed: Packed, ledger: Ledger, options: Options) -> int:
     capacity = options.seq_len // options.align
     if options.strategy == "concat":
         return -(-int(sizes @ counts) // capacity)
-    return int(lower_bound(sizes, counts, capacity, options.max_docs_per_row))
+    most = options.max_docs_per_row
+    if most and options.share_prefixes:  # A chat's turns are several items, and may count as one.
+        documents = int(ledger.kept_lengths.arrays()[1].sum())
+        return max(int(lower_bound(sizes, counts, capacity)), -(-documents // most))
+    return int(lower_bound(sizes, counts, capacity, most))
