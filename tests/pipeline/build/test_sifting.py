@@ -182,3 +182,10 @@ def test_stats_give_each_input_as_typed_and_the_tokens_in_split_documents(tmp_pa
     report = call(capsys, "stats", tmp_path / "out", "--html", tmp_path / "a.html").stdout
     assert all(word in report for word in (*inputs, "Against concat"))
     assert "By input" in (tmp_path / "a.html").read_text()
+
+
+def test_spaces_around_ids_and_the_kind_of_line_break_do_not_matter(tmp_path):
+    (tmp_path / "ids.txt").write_bytes(b"a\r b \r\nc\n")
+    records = [{"id": name, "text": "the row"} for name in ("a", "b", " c ", "d", None)]
+    out, _ = build(tmp_path, records, exclude=tmp_path / "ids.txt", engine="hf")
+    assert [own["reason"] for own in read_table(out)] == ["excluded"] * 3 + [None] * 2

@@ -12,7 +12,7 @@ def read_excluded(path: str | None) -> list[str]:
         return []
     try:
         data = as_location(path).read_bytes()
-        lines = data.decode(json.detect_encoding(data)).split("\n")
+        lines = data.decode(json.detect_encoding(data)).replace("\r", "\n").split("\n")
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise PackprepError(

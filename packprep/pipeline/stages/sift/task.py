@@ -62,13 +62,9 @@ class Sift(Task[SiftReceipt]):
         ):
             for records, texts in files.read_records(work, chunk):
                 own, records = slice(first, first + len(records)), records.copy()
-                named = (
-                    [i for i, name in enumerate(texts.ids or ()) if name in excluded]
-                    if excluded
-                    else []
-                )
-                found.update(str(texts.ids[i]) for i in named if texts.ids)
-                _drop(records, texts, named, EXCLUDED)
+                named = _among(texts.ids or [], excluded) if excluded else {}
+                found.update(named.values())
+                _drop(records, texts, list(named), EXCLUDED)
                 _drop(records, texts, np.flatnonzero(copies[own]).tolist(), DUPLICATE)
                 held = (records["kept"] > 0) & (records["prompt"] < np.uint64(self.threshold))
                 (stay,) = (held == self.held_out).nonzero()
@@ -113,6 +109,11 @@ class Sift(Task[SiftReceipt]):
     def _excluded(self, work: Location) -> set[str]:
         name = self.excluded
         return keep("excluded", name, lambda: read_shared(work, name, set[str]) if name else set())
+
+
+def _among(ids: list[str | None], excluded: set[str]) -> dict[int, str]:
+    """By index. Spaces around an id do not count, here as in the file."""
+    return {i: name for i, own in enumerate(ids) if own and (name := own.strip()) in excluded}
 
 
 def _drop(records: np.ndarray, texts: files.RecordTexts, indexes: list[int], reason: str) -> None:
