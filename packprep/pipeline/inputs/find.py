@@ -123,8 +123,11 @@ class _Finder:
     def _dataset(self, folder: Location) -> list[Found] | None:
         """None unless packprep or save_to_disk wrote the folder."""
         if is_dataset(folder):
-            if is_dataset(held_out := folder / VALIDATION):
-                self.observer.note(f"{held_out} is a dataset of its own, and is not read with it.")
+            if listing.real(folder) == f"{self.output}/{VALIDATION}":
+                raise UsageError(
+                    f"{folder} is a part of the output, and would be deleted with it. "
+                    "Choose another output folder."
+                )
             return [Found(path=str(folder), format=dataset.FORMAT)]
         if saved := hub.saved_files(folder, self.options, self.observer):
             self.met_dataset |= (folder / hub.SAVED_SPLITS).exists()
@@ -225,6 +228,11 @@ def _warn(found: list[Found], several: bool, options: Options, observer: Observe
             f"{files[first].path} is named more than once, the second time as {files[copy].path}, "
             f"so it is packed more than once.{more}"
         )
+    datasets = {listing.real(f.location): f for f in found if f.format == dataset.FORMAT}
+    for place, item in datasets.items():
+        held_out = as_location(item.path) / VALIDATION
+        if f"{place}/{VALIDATION}" not in datasets and is_dataset(held_out):
+            observer.note(f"{held_out} is a dataset of its own, and is not read with it.")
     guessed = (item for item in found if item.format == options.format == "auto")
     texts = [item.path for item in guessed if format_by_name(item.path) == "lines"]
     if texts and len(found) > 1:

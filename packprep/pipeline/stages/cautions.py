@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from packprep.formats.manifest import Manifest
 from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.options import Settings
 from packprep.pipeline.shapes.detect import answer_column
@@ -28,6 +29,8 @@ def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> I
 
     holders: dict[str, str] = {}
     for source, manifest in built:
+        if any(_is_held_out(manifest, other) for _, other in built):
+            continue
         for checksum in manifest.file_checksums:
             if (first := holders.setdefault(checksum, source.path)) != source.path:
                 yield f"{first} and {source.path} hold the same file, {_TWICE}"
@@ -53,3 +56,10 @@ def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> I
             "between them, and without the model's chat template. Pass --kind chat to use that, "
             "or --kind completion if this is meant."
         )
+
+
+def _is_held_out(part: Manifest, rest: Manifest) -> bool:
+    """Whether one build made both, so that they hold different records of the same files."""
+    sums = [[entry.checksum for entry in own.inputs] for own in (part, rest)]
+    same = sums[0] == sums[1] and part.options == rest.options
+    return same and bool(rest.stats.held_out) and not part.stats.held_out

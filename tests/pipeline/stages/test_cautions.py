@@ -50,3 +50,13 @@ def test_a_large_build_on_the_reference_says_why_and_at_what_cost(told, tmp_path
     assert "it has the normalizer NFKC" in warning and "minutes of CPU time" in warning
     assert not told([{"text": "the row"}], tokenizer=slow, engine="hf")
     assert not told([{"text": "the row"}])
+
+
+def test_the_two_sides_of_a_split_merge_without_a_word_but_not_in_place(told, tmp_path, caplog):
+    told([{"text": f"row {n}"} for n in range(5)], "split", validation=2)
+    sides = [tmp_path / "split/validation", tmp_path / "split"]
+    with caplog.at_level("INFO"):
+        assert not told(sides) and "not read with it" not in caplog.text
+        assert not told(sides[1:]) and "not read with it" in caplog.text
+    with pytest.raises(packprep.PackprepError, match="would be deleted"):
+        told(sides[:1], "split")
