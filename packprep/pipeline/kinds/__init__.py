@@ -43,8 +43,7 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
     shape, options = source.shape, recipe.options
     unread = Unread(without_ignored(values, options), shape, options)
     values = unread.check_columns()
-    marks = [] if options.train_on == "all" else unread.present(shape.marks)
-    weights = RecordWeights(values, marks, shape)
+    weights = RecordWeights(values, unread.present(shape.marks), shape)
     values, numbers = read_per_record(values, shape)
     documents = weights.apply(KINDS[shape.kind](values, shape, encoder, recipe, unread))
 

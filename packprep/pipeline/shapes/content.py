@@ -115,12 +115,18 @@ def marks_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             found = len(value) > 0 and not isinstance(value[0], str)
         else:
             # A weight of 180 is a molecule's. NeMo names the speaker whose turns are masked.
-            weighs = bool({"weight", "scale"} & {*words_of(name)}) and is_number(value)
+            weighs = bool({"weight", "scale"} & {*words_of(name)})
             found = as_switch(value) is not None or str(value).lower() == "assistant"
-            found = found or (weighs and abs(float(value)) <= 10)
+            found = found or (weighs and _could_be_weight(value))
         yield from [(name, value)] * found
     elif type(value) is bool and "." in name and words_of(name)[-1] in _OF_TURNS:
         yield name, value
+
+
+def _could_be_weight(value: Any) -> bool:
+    """Also as a spreadsheet may write it: 0,5 or 50%."""
+    text = str(value).strip().replace(",", ".").replace("%", "e-2")
+    return is_number(text) and abs(float(text)) <= 10
 
 
 @lru_cache(maxsize=4096)

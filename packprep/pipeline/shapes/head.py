@@ -66,6 +66,8 @@ def _marks(survey: Survey, shape: Shape, options: Options) -> tuple[str, ...]:
         return ()
     if named and "weight" not in shape.message_keys:
         return (survey.require("weight", named),)
+    if options.train_on == "all":  # They are told of, as columns that were not read.
+        return ()
 
     def is_mark(name: str) -> bool:
         values = survey.filled(name)

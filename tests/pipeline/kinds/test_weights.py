@@ -91,3 +91,14 @@ def test_weights_survive_repacking_beside_unweighted_rows(built):
 def test_what_is_no_weight_is_a_bad_record(built, record, cause):
     (error,) = built([record]).told
     assert "line 1" in error and cause in error
+
+
+@pytest.mark.parametrize(("weight", "flags"), [("0,5", ""), ("50%", ""), (0.5, "--train-on all")])
+def test_a_weight_that_is_not_applied_is_told_of(built, weight, flags):
+    (warning,) = built([CHAT | {"weight": weight}], flags).told
+    assert "'weight' looks like a training mark" in warning
+
+
+def test_a_weight_that_is_asked_for_applies_when_all_is_trained(built):
+    result = built([CHAT | {"w": 0.5}], "--train-on all --field weight=w")
+    assert result.weighted == [[(0.5, "<user\nq><assistant\na>")]]
