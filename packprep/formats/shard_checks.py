@@ -108,7 +108,11 @@ def _check_tokens(shard: Shard, manifest: Manifest, starts: np.ndarray) -> None:
         mask = mask[:]
         plain = np.logical_and.reduceat(mask, starts)
         mask[starts] = False
-        require((plain | np.logical_or.reduceat(mask, starts)).all(), "a segment has no target")
+        trained = plain | np.logical_or.reduceat(mask, starts)
+        if manifest.groups:  # Some of a group's completions may be empty.
+            docs = shard.per_segment[DOC_IDS.name]
+            trained = np.isin(docs, docs[trained])
+        require(trained.all(), "a segment has no target")
     if (weights := per_token.get(known.LOSS_WEIGHTS.name)) is not None:
         require(0 <= weights.min() <= weights.max() < np.inf, "a weight is negative or not finite")
     if (images := per_token.get(known.IMAGE_IDS.name)) is not None:

@@ -62,7 +62,8 @@ class Sharing:
     def shareable(self, span: slice) -> int:
         if self._mask is None or span.stop - span.start < 2:
             return 0
-        return int(self._mask[span.start + 1 : span.stop].argmax())
+        # Without a target, all but its last token
+        return int(np.append(self._mask[span.start + 1 : span.stop], True).argmax())
 
     def add(self, tree: Tree, span: slice) -> Link:
         return tree.add(self._tokens[span], self.shareable(span))

@@ -36,8 +36,11 @@ class Cutter:
             self._around_images(s, *own) for s, own in zip(self.sequences, window, strict=True)
         ]
         spans, mask = self._spans(window), self.documents.mask
-        if mask is not None and not all(mask[span][1:].any() for span in spans):
-            return NO_TARGETS + AFTER_CUT
+        if mask is not None:
+            # A group's empty completion had no target to lose.
+            had = [mask[self.documents.span(sequence)][1:].any() for sequence in self.sequences]
+            if not any(had) or had != [mask[span][1:].any() for span in spans]:
+                return NO_TARGETS + AFTER_CUT
         # One side as a prefix of the other is no preference either: only the cut tells them apart.
         if self.documents.kind == "preference" and len(spans) == 2:
             chosen, rejected = (self.documents.tokens.ids[span] for span in spans)

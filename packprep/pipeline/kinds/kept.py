@@ -14,6 +14,7 @@ from packprep.errors import RecordError
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import describe, each_of, getter
+from packprep.pipeline.shapes.structured import decoded_or_same
 
 _LARGEST = {bool: 1, int: 2**53, float: float(np.finfo(np.float32).max)}
 
@@ -89,7 +90,7 @@ def _parse_cell(text: str) -> Any:
     for parse in (msgspec.json.decode, int, float) if "_" not in text else ():
         with suppress(ValueError, RecursionError):
             return parse(text.lower()) if text.strip() else None
-    return text
+    return decoded_or_same(text.strip())
 
 
 def _number(value: Any, name: str, subject: str = "") -> Any:

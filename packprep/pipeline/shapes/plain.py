@@ -23,6 +23,8 @@ def make_completions(shape: Shape, values: Values, reading: Reading) -> tuple[Co
     replies = [values.take_text(r) for r in ("completion", "chosen", "rejected") if r in values]
     if shape.grouped:
         replies = [own.take_text("completion") for own in values.take_completions()]
+        if not all(replies):
+            reading.unanswered.append(values.columns["completions"])
     if "prompt" in values:
         prompt = values.take_instruction()
     else:

@@ -46,8 +46,13 @@ def make_chats(shape: Shape, values: Values, reading: Reading) -> tuple[Chat, ..
         sides = _pair(prompt, chosen, rejected)
     elif "completion" in values or shape.grouped:
         holders = values.take_completions() if shape.grouped else [values]
+        prompt = lead.messages
+        if "messages" in values.columns and shape.grouped and _ends_in_answer(prompt):
+            # The completions take the place of the chat's own answer.
+            reading.unread.append((values.columns["messages"], prompt[-1:]))
+            prompt = prompt[:-1]
         replies = (_turns(own, "completion", reading, tools) for own in holders)
-        sides = tuple(_after(lead.messages, reply) for reply in replies)
+        sides = tuple(_after(prompt, reply) for reply in replies)
     elif shape.labelled:
         # The label judges the reply to the last user message, not the turns before it.
         start = _reply_start(lead.messages)
@@ -116,6 +121,10 @@ def _add_reasoning(values: Values, chat: Chat) -> None:
 
 def _after(prompt: list[Message], reply: Chat) -> Chat:
     return Chat(prompt + reply.messages, [False] * len(prompt) + reply.trainable, reply.tools)
+
+
+def _ends_in_answer(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant"
 
 
 def _first_question(messages: list[Message]) -> str | None:

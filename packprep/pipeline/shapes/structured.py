@@ -12,8 +12,10 @@ from packprep.errors import RecordError
 
 # Python's parser needs hundreds of bytes for each character.
 _LONGEST_PYTHON = 1 << 20
-# NumPy prints an array of objects without commas. A string's own line break would be escaped.
-_NO_COMMA = re.compile(r"\}\r?\n +\{")
+# NumPy prints an array without commas, and Python would join ['a' 'b'] into one string.
+_VALUE_THEN_GAP = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\w.]++|[\]}])(\s++(?=['"\w\[{-]))?""", re.S
+)
 REPR = re.compile(r"\s*[\[(]?\{'")
 _FAULTS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
@@ -24,7 +26,7 @@ def decode(text: str, what: str) -> Any:
     except (ValueError, RecursionError) as error:
         cause = f"{what} must be valid JSON, but {text[:60]!r} is not ({error})"
     try:
-        return _literal(_python(_NO_COMMA.sub("}, {", text.strip()), "eval").body)
+        return _literal(_python(_with_commas(text.strip()), "eval").body)
     except _FAULTS:
         saving = "it looks like the output of to_csv, so save the data with to_json or to_parquet"
         raise RecordError(
@@ -55,6 +57,12 @@ def python_calls(text: str) -> list[dict[str, Any]]:
     except (*_FAULTS, AttributeError):
         return []
     return calls
+
+
+def _with_commas(text: str) -> str:
+    if len(text) > _LONGEST_PYTHON:
+        raise ValueError
+    return _VALUE_THEN_GAP.sub(lambda found: found[1] + ", " * bool(found[2]), text)
 
 
 def _python(text: str, mode: str) -> Any:

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -110,3 +111,29 @@ def test_sharing_and_repacking_keep_every_sequence(built, record, flags):
     assert in_order(read_sequences(shared.folder)) == in_order(read_segments(plain.folder))
     assert in_order(read_segments(again.folder)) == in_order(read_segments(plain.folder))
     assert [faults_in(own.folder) for own in (plain, shared, again)] == [[]] * 3
+
+
+def test_lists_as_numpy_prints_them_keep_their_entries(built, tmp_path):
+    """So pandas writes the lists of a table that came from Parquet."""
+    answers = ["a", "it's 'a' \"row\"", "the " * 30 + "row"]
+    lists = [np.array(answers, object), np.array([1, -0.5, 0]), np.array([0.5, 1, 2])]
+    with (tmp_path / "groups.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["question", "completions", "reward", "weight"], ["q", *lists]])
+    result = built(tmp_path / "groups.csv", "--keep-column reward")
+    assert result.clean == [f"<user\nq><assistant\n⟦{answer}>⟧" for answer in answers]
+    assert [own[0][0] for own in result.weighted] == [0.5, 1, 2]
+    assert read_rows(result.folder)[0]["reward"] == [1, -0.5, 0]
+
+
+def test_completions_that_are_asked_for_replace_a_chat_s_own_answer(built):
+    record = {"messages": turns("q", "its own"), "samples": ANSWERS}
+    result = built([record], "--field completions=samples")
+    assert result.texts == TEXTS and "Not read: messages" in result.summary
+
+
+def test_an_empty_completion_is_told_of_and_costs_its_group_nothing(built):
+    record = {"prompt": "the row " * 20, "completions": ["a river " * 20, "", None]}
+    result = built([record], "--share-prefixes --overflow keep-start --seq-len 64")
+    assert "'completions' is empty" in result.told[-1]
+    (row,) = read_rows(result.folder)
+    assert np.diff(row["cu_seqlens"]).tolist()[1:] == [2, 1] and faults_in(result.folder) == []
