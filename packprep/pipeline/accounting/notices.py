@@ -73,8 +73,10 @@ def _lost_to_length(reasons: dict[str, int]) -> bool:
 
 
 def _length_advice(most: int, every: int, options: Options) -> str:
-    if every <= options.seq_len:
+    if every <= options.seq_len and options.max_doc_len:
         return "Every document would fit whole without --max-doc-len."
+    if every <= options.seq_len:
+        return "An earlier build lost those tokens. To keep them, build from the original files."
     advice = f"--seq-len {most} would keep 99% of the documents whole, and --seq-len {every} 100%"
     if most == every:
         advice = f"--seq-len {every} would keep every document whole"

@@ -145,3 +145,9 @@ def test_repacking_takes_a_tokenizer_that_needs_its_eos_named(tmp_path):
 def test_a_dataset_given_as_the_tokenizer_keeps_its_eos(tmp_path):
     built, _ = build(tmp_path / "a", ["x"], eos_token="<|im_end|>")
     assert read_documents(build(tmp_path / "b", ["x"], tokenizer=built)[0]) == read_documents(built)
+
+
+def test_what_an_earlier_build_lost_is_put_down_to_it(tmp_path, caplog):
+    out, _ = build(tmp_path, ["a", "the row " * 50], overflow="keep-start", engine="hf")
+    packprep.build(out, tmp_path / "longer", seq_len=512)
+    assert "An earlier build lost" in caplog.text and "--max-doc-len" not in caplog.text
