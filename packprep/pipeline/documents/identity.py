@@ -1,11 +1,13 @@
 """Hashes that tell copies, and that put a document on one side of the validation split."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import xxhash
 
 from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, IMAGE_IDS, INPUT_IDS, Column
+from packprep.formats.images import INSIDE_IMAGE
 from packprep.pipeline.documents.document import Documents
 
 
@@ -37,20 +39,38 @@ def content_hashes(documents: Documents, columns: Sequence[Column]) -> np.ndarra
     return np.frombuffer(b"".join(hashes), "<u8").reshape(-1, 2)
 
 
-def prompt_hashes(documents: Documents, seed: int) -> np.ndarray:
-    """uint64 [documents]: of the prompt and its images, or of all the tokens if there is none."""
-    mask, images, hashes = documents.mask, documents.columns.get(IMAGE_IDS.name), []
-    for doc, sequence in enumerate(documents.first_sequences.tolist()):
+def prompt_hashes(documents: Documents, seed: int, by_mask: bool) -> np.ndarray:
+    """uint64 [documents]: of the prompt and its images, or of all the tokens if there is none.
+
+    Stored documents show their prompts only `by_mask`. Both ways agree, except where a token
+    spans the prompt's end.
+    """
+    ids, images, hashes = documents.tokens.ids, documents.columns.get(IMAGE_IDS.name), []
+    for doc in range(len(documents.records)):
+        # A chat's turns are stored in any order, and the first has the shortest prompt.
+        own = documents.sequences_of(doc)
+        sequence = min(own, key=partial(_before_target, documents)) if documents.apart else own[0]
         span = documents.span(sequence)
-        ids = documents.tokens.ids[span]
-        if documents.prompt_ids:
+        if documents.prompt_ids and not by_mask:
             prompt = documents.prompt_ids(doc)
         else:
-            prompt = ids[: 0 if mask is None or not len(ids) else mask[span].argmax()]
+            start = documents.span(sequence, 0, _before_target(documents, sequence))
+            prompt = ids[start] if images is None else _unrepeated(ids[start], images[start])
         # One token is at most a BOS.
-        prompt = prompt if len(prompt) > 1 else ids
+        prompt = prompt if len(prompt) > 1 else ids[span]
         data = np.asarray(prompt, INPUT_IDS.dtype).tobytes()
         if images is not None:
             data += images[span][images[span] > 0].tobytes()
         hashes.append(xxhash.xxh3_64_intdigest(data, seed))
     return np.array(hashes, np.uint64)
+
+
+def _before_target(documents: Documents, sequence: int) -> int:
+    if documents.mask is None or not len(own := documents.mask[documents.span(sequence)]):
+        return 0
+    return int(own.argmax())
+
+
+def _unrepeated(ids: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """With one of each run of an image's token, as its text was encoded."""
+    return ids[(images != INSIDE_IMAGE) | (ids != np.roll(ids, 1))]

@@ -18,6 +18,8 @@ class Recipe:
     family: str | None = None
     named_tokens: dict[str, str] = field(default_factory=dict)
     templates: dict[str, str] = field(default_factory=dict)
+    # Some input has only masks to show its prompts, and a copy of it must get the same hash.
+    prompts_by_mask: bool = False
     # As in the manifest. If it is None, the reason for refusing a record with images.
     processor: dict[str, Any] | None = None
     why_no_images: str = (

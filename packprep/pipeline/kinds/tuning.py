@@ -102,7 +102,7 @@ def encode_tuning(
         columns=columns,
         prompt_length=masked.prompt_length,
         turn_ends=masked.turn_ends,
-        prompt_ids=_prompt_ids(rendered, counts, encoder),
+        prompt_ids=_prompt_ids(rendered, counts, encoder, led=bool(images) or not shape.templated),
         read_image=images.read if images else Documents.read_image,
         apart=each,
         unusable=unusable,
@@ -111,14 +111,15 @@ def encode_tuning(
 
 
 def _prompt_ids(
-    rendered: list["Rendered"], counts: list[int], encoder: Encoder
+    rendered: list["Rendered"], counts: list[int], encoder: Encoder, led: bool
 ) -> Callable[[int], np.ndarray]:
     """Within the whole text, a prompt's last token may depend on the answer."""
 
     @cache
     def of_all() -> Tokens:
         firsts = (rendered[at] for at in starts_of(np.array(counts, np.int64)).tolist())
-        return encoder.encode([own.text[: own.prompt_end] for own in firsts], parse=True)
+        tokens = encoder.encode([own.text[: own.prompt_end] for own in firsts], parse=True)
+        return encoder.lead(tokens, encoder.leads(tokens, (tokens.lengths > 0) & led))
 
     return lambda doc: of_all()[doc]
 

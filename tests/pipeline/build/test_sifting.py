@@ -21,6 +21,7 @@ from tests.building import (
     write_jsonl,
 )
 from tests.cli.calling import call
+from tests.vision import tiny as vision
 
 # Copies are looked for in several shares of the hashes.
 PIECES = {"group_segments": 50, "block_chunks": 4}
@@ -90,6 +91,35 @@ def test_answers_to_one_prompt_stay_together(tmp_path):
     out, _ = build(tmp_path, chats, **options)
     sides = [{prompts[row["line"] - 1] for row in read_table(o)} for o in (out, out / "validation")]
     assert all(sides) and not sides[0] & sides[1]
+
+
+@pytest.mark.parametrize("kind", ["completions", "turns", "images"])
+def test_documents_keep_their_sides_when_they_are_repacked(tmp_path, kind):
+    options = {"tokenizer": vision.save_folder("llava", tmp_path / "model"), "engine": "hf"}
+    (tmp_path / "a.png").write_bytes(vision.picture(20, 20))
+    records = [
+        {"id": n, "prompt": f"question {n}:", "completion": "b"}
+        if kind == "completions"
+        else {"id": n, "messages": turns(f"question {n}", "b", "more", "c")}
+        for n in range(30)
+    ]
+    if kind == "images":
+        records = [record | {"image": "a.png"} for record in records]
+    elif kind == "turns":
+        options |= {"train_on": "each", "chat_template": chatml(tmp_path)}
+    split = {"validation": "40%", "seq_len": 256}
+    out, _ = build(tmp_path, records, **options, **split)
+    packprep.build([out, out / "validation"], tmp_path / "again", **split)
+    assert ids_in(tmp_path / "again/validation") == ids_in(out / "validation")
+
+
+def test_a_record_and_its_stored_copy_fall_on_one_side(tmp_path):
+    """The prompt's last space is a part of the answer's first token."""
+    records = [{"id": n, "prompt": f"question {n} ", "completion": "the row"} for n in range(30)]
+    out, _ = build(tmp_path, records, engine="hf")
+    options = {"tokenizer": TINY, "engine": "hf", "seq_len": 64, "validation": "40%"}
+    packprep.build([out, tmp_path / "data.jsonl"], tmp_path / "both", **options)
+    assert not set(ids_in(tmp_path / "both")) & set(ids_in(tmp_path / "both/validation"))
 
 
 def test_a_count_is_exact_and_an_impossible_one_is_refused(tmp_path):
