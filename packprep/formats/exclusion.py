@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from packprep.formats.columns import INPUT_IDS, LOSS_MASK, PREFIX_LENGTHS, PREFIX_PARENTS, Column
-from packprep.formats.id_lookup import find_ids
+from packprep.formats.id_lookup import FoundIds
 from packprep.formats.manifest import Manifest
 from packprep.formats.outline import Outline, read_outlines
 from packprep.formats.segments import Segments, ranges, starts_of
@@ -42,11 +42,9 @@ class Exclusion:
         counts["segments"][found] -= self.segments[places[found]]
 
 
-def find_exclusion(
-    folder: Location, manifest: Manifest, ids: set[str]
-) -> tuple[Exclusion | None, set[str]]:
-    """None if no row holds any of these records. Also the ids that no record has."""
-    doc_ids, shards, missing = find_ids(folder, manifest, ids)
+def find_exclusion(folder: Location, manifest: Manifest, found: FoundIds) -> Exclusion | None:
+    """None if no row holds any of these records."""
+    doc_ids, shards = found.doc_ids, found.shards
 
     def losses(outline: Outline) -> np.ndarray:
         excluded = _find(outline.doc_ids, doc_ids)[0]
@@ -58,9 +56,9 @@ def find_exclusion(
 
     each = [own for own in read_outlines(folder, manifest, shards, losses) if own.size]
     if not each:
-        return None, missing
+        return None
     rows, targets, segments = np.hstack(each)
-    return Exclusion(doc_ids=doc_ids, row_ids=rows, targets=targets, segments=segments), missing
+    return Exclusion(doc_ids=doc_ids, row_ids=rows, targets=targets, segments=segments)
 
 
 def blank_segments(rows: Segments, excluded: np.ndarray, columns: Sequence[Column]) -> None:

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from packprep.adapters.hf_dataset import hf_view
 from packprep.errors import UsageError
 from packprep.formats.columns import SHARED_PREFIXES
+from packprep.formats.id_lookup import FoundIds
 from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.mixed import Source
@@ -108,13 +109,8 @@ class PackedArrowDataset(PackedDataset):
                 "calls batch.attention, pass shared_prefixes=True. Otherwise repack the dataset "
                 "without the flag."
             )
-        if (ids := _as_ids(exclude)) and (missing := source.exclude(ids)):
-            warnings.warn(
-                f"{location}: {len(missing):,} of the {len(ids):,} ids to exclude were not found, "
-                f"such as {min(missing)!r}. They are looked up among the records' own ids, in the "
-                "column `id` of documents.parquet.",
-                stacklevel=2,
-            )
+        if ids := _as_ids(exclude):
+            _warn_of_leftovers(location, len(ids), source.exclude(ids))
 
     @property
     def path(self) -> str:
@@ -128,11 +124,28 @@ class PackedArrowDataset(PackedDataset):
 def _as_ids(exclude: Any) -> set[str]:
     if not isinstance(exclude, str | bytes | os.PathLike | int):
         with suppress(TypeError):
-            return {own if isinstance(own, str) else str(operator.index(own)) for own in exclude}
+            texts = (own if isinstance(own, str) else str(operator.index(own)) for own in exclude)
+            return {text.strip() for text in texts} - {""}  # As in the file of --exclude
     raise UsageError(
         'exclude takes a list of ids, each text or a whole number, such as ["a17", "b4"]. '
         "For a file of them, pass Path(file).read_text().splitlines()."
     )
+
+
+def _warn_of_leftovers(location: object, listed: int, found: FoundIds) -> None:
+    if missing := found.missing:
+        warnings.warn(
+            f"{location}: {len(missing):,} of the {listed:,} ids to exclude were not found, "
+            f"such as {min(missing)!r}. They are looked up among the records' own ids, in the "
+            "column `id` of documents.parquet.",
+            stacklevel=3,
+        )
+    if copies := found.copies:
+        warnings.warn(
+            f"{location}: {len(copies):,} of the ids to exclude, such as {min(copies)!r}, are of "
+            "exact copies of earlier records. Those stay, unless their own ids are listed too.",
+            stacklevel=3,
+        )
 
 
 def source_of(dataset: object, taker: str) -> Source:

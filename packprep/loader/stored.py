@@ -15,6 +15,7 @@ import numpy as np
 from packprep.formats.cache import ShardCache
 from packprep.formats.columns import DOC_IDS, IMAGES
 from packprep.formats.exclusion import Exclusion, blank_segments, find_exclusion
+from packprep.formats.id_lookup import FoundIds, find_ids
 from packprep.formats.images import ImageStore
 from packprep.formats.manifest import ROW_COUNTS, TOKENIZER, read_manifest
 from packprep.formats.outline import Outline, read_outlines
@@ -88,11 +89,11 @@ class StoredRows(RowSource):
     def datasets(self) -> "list[StoredRows]":
         return [self]
 
-    def exclude(self, ids: set[str]) -> set[str]:
-        """Returns those that no record has."""
-        self.exclusion, missing = find_exclusion(self.path, self.manifest, ids)
+    def exclude(self, ids: set[str]) -> FoundIds:
+        found = find_ids(self.path, self.manifest, ids)
+        self.exclusion = find_exclusion(self.path, self.manifest, found)
         self._reset()
-        return missing
+        return found
 
     def row_size(self, unit: str) -> float:
         """The mean rows, tokens or targets of a row as stored, so that `exclude` moves no row."""

@@ -15,7 +15,8 @@ def write_named(folder, rows, seq_len, **options):
     write_dataset(folder, rows, seq_len, **options)
     docs = range(max(piece["doc"] for piece in flat(rows)) + 1)
     table = {"doc_id": docs, "id": [f"d{doc}" for doc in docs], "line": [doc + 1 for doc in docs]}
-    table = pa.table(table | {"source": [f"{folder.name}.jsonl"] * len(docs)})
+    table |= {"source": [f"{folder.name}.jsonl"] * len(docs), "reason": [None] * len(docs)}
+    table = pa.table(table)
     pq.write_table(table, folder / "documents.parquet", row_group_size=16)
     return folder
 

@@ -44,9 +44,19 @@ def notices(stats: Statistics, options: Options) -> Iterator[str]:
 
 
 def not_found(ids: list[str], listed: int) -> str:
-    shown = ", ".join(repr(name[:40]) for name in ids[:3]) + ", ..." * (len(ids) > 3)
     advice = " Ids come from the column `id`, or from --field id=COLUMN." * (len(ids) == listed)
-    return f"--exclude: {len(ids):,} of {listed:,} ids are in no record ({shown}).{advice}"
+    return f"--exclude: {len(ids):,} of {listed:,} ids are in no record ({_some(ids)}).{advice}"
+
+
+def later_copies(ids: list[str]) -> str:
+    return (
+        f"--exclude: {len(ids):,} of the ids ({_some(ids)}) are of exact copies of earlier "
+        "records. Those stay, unless their own ids are listed too."
+    )
+
+
+def _some(ids: list[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in ids[:3]) + ", ..." * (len(ids) > 3)
 
 
 def _validation_surprise(asked: str | int, held: int, rest: int) -> Iterator[str]:

@@ -170,6 +170,20 @@ def test_a_copy_of_an_excluded_record_does_not_take_its_place(tmp_path):
     assert [row["reason"] for row in read_table(out)] == ["excluded", "duplicate", None]
 
 
+def test_excluding_a_later_copy_tells_that_the_first_stays(tmp_path, caplog):
+    (ids := tmp_path / "ids.txt").write_text("b\n\nc\n")
+    records = [{"id": "a", "text": "one"}, {"id": "b", "text": "one"}, {"id": " c", "text": "two"}]
+    out, _ = build(tmp_path, records, drop_duplicates=True, engine="hf")
+    options = {"tokenizer": TINY, "engine": "hf", "seq_len": 64, "drop_duplicates": True}
+    for number, source in enumerate([tmp_path / "data.jsonl", out]):
+        caplog.clear()
+        packprep.build(source, tmp_path / str(number), exclude=ids, **options)
+        assert "1 of the ids ('b') are of exact copies" in caplog.text
+    with pytest.warns(UserWarning, match="'b', are of exact copies") as told, ids.open() as lines:
+        (row,) = packprep.PackedArrowDataset(out, exclude=lines)
+    assert len(told) == 1 and sorted(row.doc_ids.tolist()) == [-1, 0]
+
+
 def test_object_storage_gives_the_same_two_datasets(tmp_path, bucket):
     source = write_jsonl(tmp_path / "a.jsonl", with_copies(60))
     options = {"validation": "30%", "drop_duplicates": True, "sizes": {"min_chunk_bytes": 3000}}

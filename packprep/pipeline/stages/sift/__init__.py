@@ -23,24 +23,25 @@ from packprep.pipeline.stages.sift.task import Sift
 class Sifted:
     training: Encoded
     validation: Encoded | None
-    # Of the excluded ids
+    # Of the excluded ids: those of no record, and those of a copy of an earlier record
     not_found: list[str]
+    later_copies: list[str]
 
 
 def sift(runtime: Runtime, encoded: Encoded, excluded: Sequence[str], scale: float = 1) -> Sifted:
     """`scale` takes a count among these documents, which may be a sample, to one in the corpus."""
-    options, found = encoded.options, set()
+    options, found, found_copies = encoded.options, set[str](), set[str]()
     if options.drop_duplicates or excluded:
         copies = find_copies(runtime, encoded.chunks) if options.drop_duplicates else None
         listed = write_shared(runtime.work, excluded) if excluded else None
-        encoded, found = _rewrite(runtime, encoded, copies, excluded=listed)
+        encoded, found, found_copies = _rewrite(runtime, encoded, copies, excluded=listed)
     not_found = [name for name in excluded if name not in found]
     if not options.validation:
-        return Sifted(encoded, None, not_found)
+        return Sifted(encoded, None, not_found, sorted(found_copies))
     threshold = _threshold(runtime, encoded, options.validation, scale)
-    held, _ = _rewrite(runtime, encoded, threshold=threshold, held_out=True)
-    rest, _ = _rewrite(runtime, encoded, threshold=threshold)
-    return Sifted(rest, held, not_found)
+    held, *_ = _rewrite(runtime, encoded, threshold=threshold, held_out=True)
+    rest, *_ = _rewrite(runtime, encoded, threshold=threshold)
+    return Sifted(rest, held, not_found, sorted(found_copies))
 
 
 def require_both_sides(sifted: Sifted) -> None:
@@ -61,8 +62,8 @@ def require_both_sides(sifted: Sifted) -> None:
 
 def _rewrite(
     runtime: Runtime, encoded: Encoded, copies: list[tuple[Run, ...]] | None = None, **how: Any
-) -> tuple[Encoded, set[str]]:
-    """Also returns the excluded ids that were met."""
+) -> tuple[Encoded, set[str], set[str]]:
+    """Also returns the excluded ids that were met, and those of them that are later copies."""
     tasks = [
         Sift(
             chunk=origin.chunk,
@@ -83,15 +84,16 @@ def _rewrite(
     if not how.get("held_out"):  # These are not counted record by record.
         result.ledger.notes.update(encoded.ledger.notes)
         result.ledger.unread.update(encoded.ledger.unread)
-    found: set[str] = set()
+    found, found_copies = set[str](), set[str]()
     with runtime.observer.stage("Sifting", len(tasks), "chunks") as advance:
         receipts = runtime.map(tasks, advance)
         for task, origin, receipt in zip(tasks, encoded.origins, receipts, strict=True):
             chunk = replace(receipt.chunk, sifted=task.name)
             result.add_chunk(Origin(chunk, origin.parts), receipt.records, receipt.ledger)
             found.update(receipt.found)
+            found_copies.update(receipt.found_copies)
     forget_kept()
-    return result, found
+    return result, found, found_copies
 
 
 def _threshold(runtime: Runtime, encoded: Encoded, validation: str | int, scale: float) -> int:

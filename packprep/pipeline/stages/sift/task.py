@@ -29,6 +29,8 @@ class SiftReceipt:
     records: list[int]
     # Those of the excluded ids that it holds
     found: list[str]
+    # Those of them that are copies of an earlier record
+    found_copies: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,8 @@ class Sift(Task[SiftReceipt]):
         return 1
 
     def run(self, work: Location, out: Path, advance: Advance) -> SiftReceipt:
-        chunk, ledger, found, first = self.chunk, Ledger(), set(), 0
+        chunk, ledger, first = self.chunk, Ledger(), 0
+        found, found_copies = set[str](), set[str]()
         copies, excluded = self._copies(work), self._excluded(work)
         # For each record: its new number, or -1 if it has no segments here
         numbers, listed = np.full(chunk.records, -1), 0
@@ -64,6 +67,11 @@ class Sift(Task[SiftReceipt]):
                 own, records = slice(first, first + len(records)), records.copy()
                 named = _among(texts.ids or [], excluded) if excluded else {}
                 found.update(named.values())
+                found_copies.update(
+                    name
+                    for i, name in named.items()
+                    if copies[first + i] or texts.reasons.get(i) == DUPLICATE
+                )
                 _drop(records, texts, list(named), EXCLUDED)
                 _drop(records, texts, np.flatnonzero(copies[own]).tolist(), DUPLICATE)
                 held = (records["kept"] > 0) & (records["prompt"] < np.uint64(self.threshold))
@@ -93,7 +101,11 @@ class Sift(Task[SiftReceipt]):
             write_by_hash(self._new(out, files.USES), uses)
             chunk = replace(chunk, image_bytes=distinct_bytes(uses))
         return SiftReceipt(
-            chunk=chunk, ledger=ledger, records=by_part.tolist(), found=sorted(found)
+            chunk=chunk,
+            ledger=ledger,
+            records=by_part.tolist(),
+            found=sorted(found),
+            found_copies=sorted(found_copies),
         )
 
     def _new(self, out: Path, name: str) -> Path:
