@@ -1,7 +1,7 @@
 """A hash table from each distinct piece of text to its ids.
 
-A batch goes through four short loops: cut, guess, settle and gather. Three of them hardly branch,
-so the processor waits for many pieces' memory at once.
+A batch goes through four steps: cut, guess, settle and gather. Most of the time goes on waiting for
+memory, so the loops are short and hardly branch: the processor then waits for many pieces at once.
 """
 
 from collections.abc import Callable
@@ -26,12 +26,13 @@ _START_BYTE, _END_BYTE = 0xFE, 0xFF
 _START_POINT = ord(START)
 # A piece's head is its first 16 bytes as two numbers, filled up with _END_BYTE.
 _HEAD = 16
-_FILL = (np.triu(np.ones((_HEAD + 1, _HEAD), np.uint8)) * np.uint8(_END_BYTE)).view(np.uint64)
+_FILL = (np.triu(np.ones((9, 8), np.uint8)) * np.uint8(_END_BYTE)).view(np.uint64).ravel()
 # The columns of an entry that follow its head: where its key and its ids start
 _KEY, _IDS = 2, 3
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 # So many ids are copied for every piece, since asking how many it has takes longer.
 _USUAL_IDS = 4
+_BLOCK = 512
 
 
 @dataclass(frozen=True)
@@ -139,9 +140,8 @@ def _cut(data: np.ndarray, classes: np.ndarray, allowed: np.ndarray, starts: np.
 
 
 @kernel
-def _head(words: np.ndarray, start: int, size: int) -> tuple[np.uint64, np.uint64]:
-    row = _unsigned(min(size, _HEAD))
-    return words[_unsigned(start)] | _FILL[row, 0], words[_unsigned(start + 8)] | _FILL[row, 1]
+def _filled(word: np.uint64, size: int) -> np.uint64:
+    return word | _FILL[_unsigned(max(0, min(size, 8)))]
 
 
 @kernel
@@ -161,12 +161,19 @@ def _guess(
 ) -> np.ndarray:
     """The numbers of the short pieces that lie in the first slot tried, and 0 for the others."""
     pieces, mask = np.empty(len(starts) - 1, np.uint32), _unsigned(len(slots) - 1)
-    for index in range(len(pieces)):
-        size = starts[index + 1] - starts[index]
-        low, high = _head(words, starts[index], size)
-        piece = slots[_hash(low, high) & mask]
-        same = (entries[piece, 0] == low) & (entries[piece, 1] == high) & (size < _HEAD)
-        pieces[index] = piece * same
+    heads, places = np.empty((_BLOCK, 2), np.uint64), np.empty(_BLOCK, np.uint64)
+    for first in range(0, len(pieces), _BLOCK):
+        own, edges = pieces[first : first + _BLOCK], starts[first:]
+        for n in range(len(own)):
+            start, size = edges[n], edges[n + 1] - edges[n]
+            heads[n, 0] = low = _filled(words[_unsigned(start)], size)
+            heads[n, 1] = high = _filled(words[_unsigned(start + 8)], size - 8)
+            places[n] = _hash(low, high) & mask
+        for n in range(len(own)):
+            own[n] = slots[places[n]]
+        for n in range(len(own)):
+            same = (entries[own[n], 0] == heads[n, 0]) & (entries[own[n], 1] == heads[n, 1])
+            own[n] *= same & (edges[n + 1] - edges[n] < _HEAD)
     return pieces
 
 
@@ -187,10 +194,10 @@ def _settle(
         if pieces[index]:
             continue
         start, size = starts[index], starts[index + 1] - starts[index]
-        low, high = _head(words, start, size)
+        low, high = _filled(words[start], size), _filled(words[start + 8], size - 8)
         digest = _hash(low, high)
         for offset in range(_HEAD, size, 8):
-            digest = _mix(digest, _head(words, start + offset, size - offset)[0])
+            digest = _mix(digest, _filled(words[start + offset], size - offset))
         slot = np.int64(digest) & mask
         while slots[slot]:
             piece = slots[slot]
@@ -223,16 +230,19 @@ def _gather(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ids of all the pieces, and where each piece's start."""
     firsts, total = np.empty(len(pieces) + 1, np.int64), 0
+    sources = np.empty(len(pieces), np.uint64)
     for index in range(len(pieces)):
         piece = _unsigned(pieces[index])
-        firsts[index] = total
+        firsts[index], sources[index] = total, entries[piece, _IDS]
         total += int(np.int64(entries[piece + _unsigned(1), _IDS] - entries[piece, _IDS]))
     firsts[-1] = total
     ids = np.empty(total + _USUAL_IDS, np.uint32)
     for index in range(len(pieces)):
-        source, target = entries[pieces[index], _IDS], _unsigned(firsts[index])
+        source, target = sources[index], _unsigned(firsts[index])
         for offset in range(_USUAL_IDS):
             ids[target + _unsigned(offset)] = known[source + _unsigned(offset)]
-        for offset in range(_USUAL_IDS, firsts[index + 1] - firsts[index]):
+        offset = _USUAL_IDS
+        while offset < firsts[index + 1] - firsts[index]:
             ids[target + _unsigned(offset)] = known[source + _unsigned(offset)]
+            offset += 1
     return ids[:total], firsts
