@@ -103,13 +103,17 @@ def median_rates(loaders, seconds, rounds):
 
 
 def time_images(batches):
-    """Seconds in all, and this process's own CPU seconds."""
-    start, cpu = time.perf_counter(), time.process_time()
+    """Seconds on the clock, of this process's CPU, and of its workers'."""
+
+    def clocks():
+        return np.array([time.perf_counter(), time.process_time(), sum(os.times()[2:4])])
+
+    start = clocks()
     for batch in batches:
         if isinstance(batch, packprep.PackedBatch):  # Shared memory is mapped only as it is read.
             for own in batch.pixels.values():
                 own.flatten()[::512].sum()
-    return time.perf_counter() - start, time.process_time() - cpu
+    return clocks() - start
 
 
 def image_rates(dataset, args):
@@ -129,10 +133,10 @@ def image_rates(dataset, args):
     rounds = [[time_images(start()) for start in loaders.values()] for _ in range(args.rounds)]
     print(f"{len(files):,} images in {len(dataset):,} rows\n")
     print_table(
-        ["", "images/s", "CPU ms an image in the training process"],
+        ["", "images/s", "CPU ms an image: training process", "workers"],
         [
-            [name, f"{len(files) / seconds:.1f}", f"{1000 * cpu / len(files):.1f}"]
-            for name, (seconds, cpu) in zip(loaders, np.median(rounds, axis=0), strict=True)
+            [name, f"{1 / each[0]:.1f}", *(f"{1000 * cpu:.1f}" for cpu in each[1:])]
+            for name, each in zip(loaders, np.median(rounds, axis=0) / len(files), strict=True)
         ],
     )
 
