@@ -60,7 +60,10 @@ class Unread:
             column, inner = [record.get(key) for record in objects], below(self._used, key)
             self._columns[key] = column
             if not (
-                inner or self._goes_with_ids(key) or _names_images(key) or needs_a_look(key, column)
+                inner
+                or self._goes_with_ids(key)
+                or self._names_images(key)
+                or needs_a_look(key, column)
             ):
                 continue
             for index, value in enumerate(column):
@@ -95,7 +98,7 @@ class Unread:
                     self._lose(index, path, _MARK, partial(Adviser.on_mark, name=path, value=mark))
             if self._goes_with_ids(name):
                 self._lose(index, name, _IDS, partial(_on_ids, name=name))
-            if _names_images(name) and looks_like_images(value):
+            if self._names_images(name) and looks_like_images(value):
                 self._lose(index, name, _IMAGES, partial(Adviser.on_images, name=name))
             # The text beside token ids is what they were made of.
             for path, text in passages(name, value) if self._shape.kind != "tokens" else ():
@@ -142,6 +145,12 @@ class Unread:
     def _goes_with_ids(self, name: str) -> bool:
         return self._shape.kind == "tokens" and _BESIDE_IDS.search(name) is not None
 
+    def _names_images(self, name: str) -> bool:
+        # A Hub image folder's metadata has the file_name of each.
+        if fold(name) in ("file_name", "filename"):
+            return self._shape.kind not in ("text", "tokens")
+        return not {"image", "img", "picture", "photo", "figure"}.isdisjoint(words_of(name))
+
     def _comes_late(self, name: str) -> bool:
         """Among the first records, a column of this name could have made them another shape."""
         shape = self._shape
@@ -167,10 +176,6 @@ class Unread:
         name = name[:80] or "(unnamed)"
         listed = name in self._holders or name in self._columns
         return name if listed or len(self._holders) < MOST_NAMES else OTHER_NAMES
-
-
-def _names_images(name: str) -> bool:
-    return not {"image", "img", "picture", "photo", "figure"}.isdisjoint(words_of(name))
 
 
 def _on_ids(_: Adviser, name: str) -> str:

@@ -364,3 +364,8 @@ def test_a_file_that_was_passed_over_is_a_loss(built, tmp_path):
     assert built(tmp_path / "in").clean
     (tmp_path / "in/more.docx").write_bytes(b"PK")
     assert "Nothing was lost" not in built(tmp_path / "in").summary
+
+
+def test_an_image_folder_s_file_name_is_told_of(built):
+    (warning,) = built([{"question": "q", "answer": "a", "file_name": "a.png"}]).told
+    assert "--field images=file_name" in warning
