@@ -66,7 +66,7 @@ class Shape:
     encoded: tuple[str, ...] = ()
     """Roles whose messages are stored as a JSON string."""
     prompt_repeated: bool = False
-    """The strings of a pair both start with the text of the prompt column."""
+    """The strings of a pair or a group all start with the text of the prompt column."""
     glued: bool = False
     """Plain text whose prompts run on into their answers, with no space between."""
     columnar: bool = True
@@ -123,7 +123,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     spares = _spares(known, survey, columns, named)
     if user_id is not None:
         columns["id"] = user_id
-    repeated = known.paired and _repeats_prompt(records, columns)
+    repeated = (known.paired or known.grouped) and _repeats_prompt(records, columns)
     return Shape(
         name=name,
         kind="preference" if known.paired else "chat" if templated else wanted,
@@ -344,5 +344,7 @@ def _glued(records: list[Any], columns: dict[str, str]) -> bool:
 def _repeats_prompt(records: list[Any], columns: dict[str, str]) -> bool:
     if "prompt" not in columns:
         return False
-    rows = _strings(records, [columns[role] for role in ("prompt", "chosen", "rejected")])
+    answers = [columns[role] for role in ("chosen", "rejected") if role in columns]
+    answers = answers or [f"{columns['completions']}.{number}" for number in (0, 1)]
+    rows = _strings(records, [columns["prompt"], *answers])
     return bool(rows) and all(a.startswith(p) and b.startswith(p) for p, a, b in rows)

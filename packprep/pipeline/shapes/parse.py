@@ -48,9 +48,7 @@ class Parser:
         values = self._values(record, reading)
         listed = read_images(values.pop("images"), reading) if "images" in values else ()
         if shape.prompt_repeated:
-            prompt = Values(values).take_text("prompt")
-            for role in ("chosen", "rejected"):
-                values[role] = values.take_text(role).removeprefix(prompt)
+            _remove_prompt(values)
         try:
             sides = (make_chats if shape.templated else make_completions)(shape, values, reading)
         except RecursionError:
@@ -133,6 +131,17 @@ class Parser:
                 f"the label in {self._shape.columns['label']!r} is {label!r}; use true or false"
             )
         return desirable
+
+
+def _remove_prompt(values: Values) -> None:
+    """From the start of each answer"""
+    prompt = Values(values).take_text("prompt")
+    if "completions" in values:
+        texts = [own.take_text("completion") for own in values.take_completions()]
+        values["completions"] = [text.removeprefix(prompt) for text in texts]
+    else:
+        for role in ("chosen", "rejected"):
+            values[role] = values.take_text(role).removeprefix(prompt)
 
 
 def _all_of(columns: str) -> Callable[[Any], list[Any]]:

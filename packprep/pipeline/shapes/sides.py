@@ -52,7 +52,7 @@ def make_chats(shape: Shape, values: Values, reading: Reading) -> tuple[Chat, ..
             reading.unread.append((values.columns["messages"], prompt[-1:]))
             prompt = prompt[:-1]
         replies = (_turns(own, "completion", reading, tools) for own in holders)
-        sides = tuple(_after(prompt, reply) for reply in replies)
+        sides = tuple(_after(prompt, _without(prompt, reply)) for reply in replies)
     elif shape.labelled:
         # The label judges the reply to the last user message, not the turns before it.
         start = _reply_start(lead.messages)
@@ -121,6 +121,15 @@ def _add_reasoning(values: Values, chat: Chat) -> None:
 
 def _after(prompt: list[Message], reply: Chat) -> Chat:
     return Chat(prompt + reply.messages, [False] * len(prompt) + reply.trainable, reply.tools)
+
+
+def _without(prompt: list[Message], reply: Chat) -> Chat:
+    """A reply may be the whole chat, or the chat without its system prompt."""
+    for start in range(len(prompt)):
+        size = len(prompt) - start
+        if prompt[start]["role"] != "assistant" and prompt[start:] == reply.messages[:size]:
+            return Chat(reply.messages[size:], reply.trainable[size:], reply.tools)
+    return reply
 
 
 def _ends_in_answer(messages: list[Message]) -> bool:

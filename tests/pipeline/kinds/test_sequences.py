@@ -137,3 +137,12 @@ def test_an_empty_completion_is_told_of_and_costs_its_group_nothing(built):
     assert "'completions' is empty" in result.told[-1]
     (row,) = read_rows(result.folder)
     assert np.diff(row["cu_seqlens"]).tolist()[1:] == [2, 1] and faults_in(result.folder) == []
+
+
+def test_completions_that_repeat_their_prompt_hold_it_once(built):
+    chats = [turns("q", answer) for answer in ANSWERS]
+    assert built([{"prompt": turns("q"), "completions": chats}]).clean == TEXTS
+    assert built([{"prompt": turns("q"), "completion": chats[0]}]).clean == TEXTS[:1]
+    assert built([{"prompt": "the", "generations": ["the row", "the river"]}]).clean == [
+        f"the⟦ {own}<|endoftext|>⟧" for own in ("row", "river")
+    ]
