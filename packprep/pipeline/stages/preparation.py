@@ -127,13 +127,15 @@ def _load(prepared: Prepared, raw: list[Source], settings: Settings) -> Prepared
             "--chat-template would not be used: the records are not chats. Leave it out, or pass "
             "--kind chat to put prompts and completions through it."
         )
-    family = spec.family if engine == "auto" else None
+    family, why_slow = (spec.family, spec.why_no_family) if engine == "auto" else (None, "")
+    if family == "unigram" and raw and all(s.shape and s.shape.kind != "text" for s in raw):
+        family, why_slow = None, "masks need offsets, which only the reference has for Unigram"
     used = "tokenizers"
     if family:
         used = f"{'fastokens' if family == 'bytes' else 'piece cache'}, checked against {used}"
-    elif engine == "auto":
-        used += f" (no fast engine serves this tokenizer: {spec.why_no_family})"
-        prepared = replace(prepared, why_slow=spec.why_no_family)
+    elif why_slow:
+        used += f" (no fast engine serves this tokenizer: {why_slow})"
+        prepared = replace(prepared, why_slow=why_slow)
     remark = f"Engine: {used}. EOS: {spec.named_tokens['eos_token']} (id {spec.info.eos_id})."
     recipe = replace(
         prepared.recipe, tokenizer=spec.info, family=family, named_tokens=spec.named_tokens

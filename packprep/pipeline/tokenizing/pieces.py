@@ -87,13 +87,15 @@ class PieceEngine:
         self._earlier = _EARLIER_TEXT * prefixed
         self._earlier_tokens = len(reference.encode([self._earlier], parse).ids)
         cuts = find_cuts(self._family, spec, reference, parse, prefixed)
-        added = [token.content for token in reference.active(parse)]
-        special = Controls([START, *(content.replace(METASPACE, " ") for content in added)])
+        active = reference.active(parse)
+        # A normalized token matches whichever way its spaces are written.
+        space = " " if any(token.normalized for token in active) else METASPACE
+        special = Controls([START, *(t.content.replace(METASPACE, space) for t in active)])
         # Without the step for digits, fastokens is several times as quick.
         pattern = special.pattern.pattern + (
             f"|[{_numerals()}]" if self._family == "digits" else ""
         )
-        learn = partial(self._learn, self._model(spec, parse), re.compile(pattern), parse)
+        learn = partial(self._learn, self._model(spec, parse), re.compile(pattern), space, parse)
         return PieceTable(cuts, learn)
 
     def _model(self, spec: dict[str, Any], parse: bool) -> _Encoding:
@@ -112,9 +114,9 @@ class PieceEngine:
             return partial(self._by_reference, parse=parse)
 
     def _learn(
-        self, model: _Encoding, special: re.Pattern[str], parse: bool, pieces: list[str]
+        self, model: _Encoding, special: re.Pattern[str], space: str, parse: bool, pieces: list[str]
     ) -> Tokens:
-        joined, index, at, chosen = _BETWEEN.join(pieces).replace(METASPACE, " "), 0, 0, {}
+        joined, index, at, chosen = _BETWEEN.join(pieces).replace(METASPACE, space), 0, 0, {}
         for found in special.finditer(joined):
             index, at = index + joined.count(_BETWEEN, at, found.start()), found.start()
             chosen[index] = pieces[index]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import packprep
-from tests.building import TINY, write_jsonl
+from tests.building import TINY, hub_file, write_jsonl
 
 
 @pytest.fixture
@@ -60,3 +60,8 @@ def test_the_two_sides_of_a_split_merge_without_a_word_but_not_in_place(told, tm
         assert not told(sides[1:]) and "not read with it" in caplog.text
     with pytest.raises(packprep.PackprepError, match="would be deleted"):
         told(sides[:1], "split")
+    unigram = hub_file("google-t5/t5-small")
+    [warning] = told(
+        [{"prompt": "the", "completion": " row"}], tokenizer=unigram, kind="completion"
+    )
+    assert "masks need offsets" in warning

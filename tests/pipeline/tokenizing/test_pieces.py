@@ -120,6 +120,16 @@ def test_a_real_unigram_model(parse):
     assert differing(json.loads(real("google-t5/t5-small")), "unigram", parse) == []
 
 
+def test_runs_of_spaces_and_line_breaks_as_added_tokens_as_in_gemma(parse):
+    spec = sentencepiece(*families.SENTENCEPIECE_FORMS[2])
+    size = len(spec["model"]["vocab"]) + len(spec["added_tokens"])
+    for content in ("\n", "\n\n\n", "▁▁", "▁▁▁", "\t"):
+        known = spec["model"]["vocab"].get(content)
+        spec["added_tokens"].append(FLAGS | {"content": content, "id": known or size})
+        size += not known
+    assert differing(spec, "sentencepiece", parse) == []
+
+
 def flagged(spec, flag):
     for token in spec["added_tokens"][::2]:
         token.update({flag: True} if flag else {})
