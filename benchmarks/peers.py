@@ -27,13 +27,19 @@ def datatrove(files, out, tokenizer, eos, seq_len, cores, template):
     LocalPipelineExecutor(steps, tasks=cores, workers=cores, logging_dir=f"{out}/logs").run()
 
 
-def trl(files, out, tokenizer, eos, seq_len, cores, template, masks=True):
+def trl(files, out, tokenizer, eos, seq_len, cores, template, patched=False):
     import datasets
     import msgspec
     from transformers import PreTrainedTokenizerFast
     from trl import pack_dataset
 
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer, eos_token=eos)
+    if patched:  # The patch takes effect only in `from_pretrained`.
+        tokenizer.save_pretrained(f"{out}/tokenizer")
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(f"{out}/tokenizer")
+        assert "fastokens" in type(tokenizer.backend_tokenizer).__module__, (
+            "the patch had no effect"
+        )
     # Arrow's JSON reader fails on very long lines, so they are parsed in `map`.
     data = datasets.Dataset.from_text(list(map(str, files)), cache_dir=out)
 
@@ -43,7 +49,7 @@ def trl(files, out, tokenizer, eos, seq_len, cores, template, masks=True):
 
     def chat(batch):
         records = list(map(msgspec.json.decode, batch["text"]))
-        names = ["input_ids", "assistant_masks"] if masks else ["input_ids"]
+        names = ["input_ids"] if patched else ["input_ids", "assistant_masks"]
         columns = {name: [] for name in names}
         # One call takes one list of tools.
         for tools, group in groupby(records, key=lambda record: record.get("tools")):
@@ -51,7 +57,7 @@ def trl(files, out, tokenizer, eos, seq_len, cores, template, masks=True):
                 [record["messages"] for record in group],
                 tools=tools,
                 chat_template=template,
-                return_assistant_tokens_mask=masks,
+                return_assistant_tokens_mask=not patched,
             )
             for name in names:
                 columns[name] += encoded[name]
@@ -72,7 +78,7 @@ def trl_fastokens(*arguments):
 
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
     fastokens.patch_transformers()
-    trl(*arguments, masks=False)
+    trl(*arguments, patched=True)
 
 
 def gigatoken(files, out, tokenizer, eos, seq_len, cores, template):
