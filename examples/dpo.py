@@ -26,7 +26,7 @@ def dpo_loss(policy, reference, batch, beta=0.1):
         baseline = margins(reference, batch)
     losses = -functional.logsigmoid(beta * (margins(policy, batch) - baseline))
     # The mean over the step's pairs, however they fall among ranks and batches.
-    return losses.sum() * batch.world_size / (batch.step_segments // 2)
+    return losses.sum() * batch.world_size / max(batch.step_segments // 2, 1)
 
 
 def main():
