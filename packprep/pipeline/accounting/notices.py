@@ -31,7 +31,7 @@ def notices(stats: Statistics, options: Options) -> Iterator[str]:
             f"{documents.truncated:,} of {documents.read:,} documents were truncated, "
             f"losing {tokens.truncated:,} tokens."
         )
-    if documents.truncated or _lost_to_length(stats.drop_reasons):
+    if needs_longer_rows(stats):
         keep = stats.seq_len_to_keep
         yield _length_advice(keep["99%"], keep["100%"], options)
     read = documents.read + stats.held_out
@@ -76,6 +76,10 @@ def why_no_rows(ledger: Ledger, options: Options) -> str:
     elif ledger.notes:
         advice = " ".join(f"{note[0].upper()}{note[1:]}." for note in ledger.notes)
     return f"Nothing to pack: every record was dropped ({list_reasons(reasons)}). {advice}"
+
+
+def needs_longer_rows(stats: Statistics) -> bool:
+    return bool(stats.documents.truncated) or _lost_to_length(stats.drop_reasons)
 
 
 def _lost_to_length(reasons: dict[str, int]) -> bool:

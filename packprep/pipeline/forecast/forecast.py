@@ -9,7 +9,7 @@ from pathlib import Path
 from packprep.errors import PackprepError
 from packprep.formats.statistics import DocumentCounts, TokenCounts
 from packprep.pipeline.accounting.ledger import document_counts, total_of
-from packprep.pipeline.accounting.notices import not_found
+from packprep.pipeline.accounting.notices import needs_longer_rows, not_found
 from packprep.pipeline.forecast.comparison import Comparison, Outcome, SampleSize
 from packprep.pipeline.forecast.margins import estimate_margins
 from packprep.pipeline.inputs.chunks import Chunks
@@ -116,9 +116,10 @@ class Forecast:
         if run.prepared.remark:
             observer.note(run.prepared.remark)
         if lost := sum(old.stats.tokens.truncated + old.stats.tokens.dropped for old in earlier):
+            advice = " Plan from the original files to see what a longer row would keep."
             observer.warn(
-                f"An earlier build lost {lost:,} tokens, which count as lost at every length. "
-                "Plan from the original files to see what a longer row would keep."
+                f"An earlier build lost {lost:,} tokens, which count as lost at every length."
+                + advice * any(needs_longer_rows(old.stats) for old in earlier)
             )
         if sampled and self.request.options.drop_duplicates:
             observer.warn(
