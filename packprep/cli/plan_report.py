@@ -25,7 +25,7 @@ def comparison(forecast: Comparison) -> str:
             [
                 plan.strategy,
                 plan.seq_len,
-                count(plan.rows, margins and margins.rows),
+                count(plan.rows, margins.rows if margins else None),
                 about + percent(plan.fill),
                 count(lost, margins.lost_tokens if margins and lost else None),
                 about + share_of(lost, tokens.input),
@@ -34,7 +34,7 @@ def comparison(forecast: Comparison) -> str:
             ]
         )
     first = plans[0]
-    given = count(first.tokens.input, first.margins and first.margins.input_tokens)
+    given = count(first.tokens.input, first.margins.input_tokens if first.margins else None)
     lines = [f"{about}{counted(first.documents.read, 'document')}, {given} tokens."]
     if sample:
         lines.append(

@@ -29,7 +29,7 @@ def find_ids(folder: Location, manifest: Manifest, ids: set[str]) -> FoundIds:
     ends = np.cumsum([shard.rows for shard in manifest.shards])
     doc_ids: list[int] = []
     shards: set[int] = set()
-    missing, copies = set(ids), set()
+    missing, copies = set(ids), set[str]()
     for group in iter_documents(folder, columns=["doc_id", "id", "reason", "rows"]):
         names = compute.utf8_trim_whitespace(group["id"].cast(wanted.type))
         listed = compute.is_in(names, wanted)

@@ -109,7 +109,7 @@ class _Verifier:
         if (images := per_token.get(IMAGE_IDS.name)) is not None:
             shown = images[images > 0].tolist()
             require(all(image in self.images for image in set(shown)), "an image is in no pack")
-            self.stored.update(uses=len(shown), tokens=np.count_nonzero(images))
+            self.stored.update(uses=len(shown), tokens=int(np.count_nonzero(images)))
 
         counts = count_rows(Segments(lengths, per_token, per_segment), row_offsets)
         for name in ("segments", "tokens", "targets"):

@@ -70,7 +70,8 @@ class Blend:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         parts, phases = map(cls.from_json, data["parts"]), map(converter(Phase), data["phases"])
-        return cls(**data | {"parts": tuple(parts), "phases": tuple(phases)})
+        data = data | {"parts": tuple(parts), "phases": tuple(phases)}
+        return cls(**data)
 
     @cached_property
     def paths(self) -> list[tuple[int, ...]]:

@@ -93,7 +93,8 @@ class Leg:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         cursors = tuple(map(converter(Cursor), data["cursors"]))
-        return cls(**data | {"blend": Blend.from_json(data["blend"]), "cursors": cursors})
+        data = data | {"blend": Blend.from_json(data["blend"]), "cursors": cursors}
+        return cls(**data)
 
     @property
     def fingerprints(self) -> list[str]:

@@ -287,7 +287,9 @@ class Options(_Checked):
 
     def to_json(self) -> dict[str, Any]:
         """A later option is left out unless used, so that a dataset from before it is current."""
-        unused = {f.name: (f.default, {}) for f in fields(self) if f.name not in _FIRST_OPTIONS}
+        unused: dict[str, Any] = {
+            f.name: (f.default, {}) for f in fields(self) if f.name not in _FIRST_OPTIONS
+        }
         used = {n: value for n, value in asdict(self).items() if value not in unused.get(n, ())}
         return dict(json.loads(json.dumps(used, sort_keys=True)))
 

@@ -22,7 +22,7 @@ def checksum_of_file(path: Location) -> str:
     import xxhash  # Loading local shards does without it.
 
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[call-overload]
     return f"xxh3_128:{digest.hexdigest()}"
 
 

@@ -81,9 +81,10 @@ def _needed(documents: Documents, options: Options, sharing: Sharing | None) -> 
     if documents.apart:
         return longest
     stored = whole.copy()
-    for doc in np.flatnonzero(documents.sequence_counts > 1).tolist() if sharing else ():
-        own = documents.sequences_of(doc)
-        stored[own] -= [link.prefix for link in sharing.links([*map(documents.span, own)])]
+    if sharing:
+        for doc in np.flatnonzero(documents.sequence_counts > 1).tolist():
+            own = documents.sequences_of(doc)
+            stored[own] -= [link.prefix for link in sharing.links([*map(documents.span, own)])]
     return np.maximum(longest, documents.per_document(np.add, aligned(stored, options.align)))
 
 
@@ -95,9 +96,9 @@ def _cut_each(
         return TOO_LONG
     windows, reason = [], TOO_LONG
     for sequence in sequences:
-        outcome: list[tuple[int, int]] | str = [(0, len(documents.tokens[sequence]))]
-        if not (cutter := Cutter(documents, [sequence], options, None)).fits(outcome):
-            outcome = cutter.cut(policy)
+        whole = [(0, len(documents.tokens[sequence]))]
+        cutter = Cutter(documents, [sequence], options, None)
+        outcome = whole if cutter.fits(whole) else cutter.cut(policy)
         reason = outcome if isinstance(outcome, str) else reason
         windows += [(0, 0)] if isinstance(outcome, str) else outcome
     return windows if any(stop for _, stop in windows) else reason
@@ -119,6 +120,7 @@ def _useless(documents: Documents) -> dict[int, str]:
     longest, shortest = (documents.per_document(end, lengths) for end in (np.maximum, np.minimum))
     alike = (documents.sequence_counts == 2) & (longest == shortest)
     for doc in np.flatnonzero(alike).tolist() if documents.kind == "preference" else ():
-        if np.array_equal(*(tokens[sequence] for sequence in documents.sequences_of(doc))):
+        chosen, rejected = documents.sequences_of(doc)
+        if np.array_equal(tokens[chosen], tokens[rejected]):
             reasons[doc] = IDENTICAL
     return reasons | dict.fromkeys(np.flatnonzero(longest == 0).tolist(), EMPTY)

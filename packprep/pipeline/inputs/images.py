@@ -33,7 +33,7 @@ def with_image_folders(sources: list[Source], options: Options) -> list[Source]:
     root = options.image_root and as_location(options.image_root)
     if root and not is_url(str(root)) and not root.is_dir():
         raise UsageError(f"--image-root {options.image_root}: no such folder. Check the path.")
-    return [_ready(source, root and str(root), options) for source in sources]
+    return [_ready(source, str(root) if root else None, options) for source in sources]
 
 
 def with_image_checksums(

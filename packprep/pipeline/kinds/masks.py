@@ -58,7 +58,7 @@ def mask_tokens(
         ends = np.fromiter((end == len(r.text) for r in rendered for _, end in r.spans), bool)
         stops[ends] = tokens.bounds[1:][owner[ends]]
     mask = _mask(starts, stops, len(tokens.ids))
-    images = []
+    images: list[tuple[int, int]] = []
     weights = np.ones(len(mask), np.float32) if any(rendered[i].weighted for i in marked) else None
     for i in marked:
         own = range(firsts[i] + len(rendered[i].places), firsts[i + 1], 2)

@@ -97,7 +97,7 @@ class _FlatRecords:
                 self.unusable[index] = str(error)
         self.records = np.array(records, np.int64)
         self.bounds = np.cumsum([0, *(len(row["input_ids"]) for row in rows)], dtype=np.int64)
-        self.flat = {
+        self.flat: dict[str, np.ndarray] = {
             role: np.concatenate(
                 [np.empty(0, int), *(row[role] for row in rows)],
                 dtype=np.float32 if _is_mask(role) else np.int64,

@@ -95,7 +95,8 @@ def _mismatch(found: str, listed: int) -> RecordError:
 def _edited(side: Chat | Completion, edits: list[Edits]) -> Chat | Completion:
     spliced = [splice(text, own) for text, own in zip(texts_of(side), edits, strict=True)]
     if isinstance(side, Completion):
-        return Completion(*(text for text, _ in spliced))
+        (prompt, _), (completion, _) = spliced
+        return Completion(prompt, completion)
     # The sides of a pair share their prompt's messages, so those are copied.
     chat = replace(side, messages=side.messages.copy(), trainable=side.trainable.copy())
     for i, (text, move) in enumerate(spliced):

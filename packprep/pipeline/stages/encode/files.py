@@ -124,7 +124,8 @@ class RecordTexts(msgspec.Struct):
         def renumbered(texts: dict[int, str]) -> dict[int, str]:
             return {new: texts[old] for new, old in enumerate(indexes) if old in texts}
 
-        ids, codes = (own and [own[i] for i in indexes] for own in (self.ids, self.source_codes))
+        ids = self.ids and [self.ids[i] for i in indexes]
+        codes = self.source_codes and [self.source_codes[i] for i in indexes]
         reasons, details = renumbered(self.reasons), renumbered(self.details)
         return RecordTexts(len(indexes), self.kind, ids, reasons, details, self.sources, codes)
 

@@ -17,7 +17,7 @@ def share_within_documents(
     Sequences that may lie `apart` are one item for as long as that fits a row.
     """
     spans = [slice(a, a + n) for a, n in segments[["start", "length"]].tolist()]
-    rows, marks = [], []
+    rows, marks = [], list[int]()
     for first, last in pairwise([*np.flatnonzero(segments["first"]).tolist(), len(spans)]):
         tree, place, room = Tree(), 0, options.row_capacity
         for span in spans[first:last]:

@@ -90,9 +90,9 @@ def write_all(
     files = [documents, _write_row_counts(runtime, writes, counts)]
     places = {s.name: f"{task.name}/{s.name}" for task, s in zip(writes, shards, strict=True)}
     places |= {DOCUMENTS: f"{table.name}/{DOCUMENTS}", ROW_COUNTS: counts}
-    for task, own in zip(images, packs, strict=True):
-        files += own.files
-        places |= {file.name: f"{task.name}/{file.name}" for file in own.files}
+    for task, stored in zip(images, packs, strict=True):
+        files += stored.files
+        places |= {file.name: f"{task.name}/{file.name}" for file in stored.files}
     totals = ImageCounts(
         files=sum(own.images for own in packs),
         bytes=sum(own.files[0].bytes for own in packs),
