@@ -54,7 +54,7 @@ def read_rows(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int = 20 << 30,
 ) -> Rows:
-    """A built dataset with `len` and indexing, which needs no torch.
+    """The built dataset at `path`, with `len` and indexing. It needs no torch.
 
     A row is a dict of int64 [seq_len] arrays, as one row of `batch.as_rows()`:
 
