@@ -65,10 +65,11 @@ def test_a_stranger_among_the_working_files_stays_and_an_earlier_releases_go(sou
 
 
 @pytest.mark.parametrize("work_dir", ["out", "out/deep/er", "in", "."])
-def test_the_working_files_may_lie_anywhere(tmp_path, source, clean, monkeypatch, work_dir):
+def test_the_working_files_may_lie_anywhere(tmp_path, source, monkeypatch, work_dir):
     monkeypatch.chdir(tmp_path)
+    build_in_pieces(source.parent, tmp_path / "usual")
     build_in_pieces(source.parent, tmp_path / "out", work_dir=work_dir)
-    assert stored_bytes(tmp_path / "out") == clean
+    assert stored_bytes(tmp_path / "out") == stored_bytes(tmp_path / "usual")
     assert not (tmp_path / "out/deep").exists() and not list(tmp_path.rglob(".*"))
 
 
