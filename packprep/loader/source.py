@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from packprep.formats.columns import IMAGE_IDS, Column, dataset_columns
 from packprep.formats.manifest import TokenizerInfo
@@ -14,6 +13,9 @@ from packprep.formats.rows import copy_rows
 from packprep.formats.segments import Segments
 from packprep.formats.shard import Shard
 from packprep.order.blend import Blend
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,10 +87,12 @@ class RowSource(ABC):
     @abstractmethod
     def read_image(self, image: int) -> bytes: ...
 
-    def make_pixels(self, rows: Segments) -> dict[str, torch.Tensor] | None:
+    def make_pixels(self, rows: Segments) -> "dict[str, Tensor] | None":
         """The processor's outputs for these rows' images. None where the dataset has no images."""
         if (processor := self.layout.processor) is None:
             return None
+        import torch  # Only here, since read_rows must work without it.
+
         from packprep.vision.pixels import blank_pixels, make_pixels
 
         ids = rows.per_token.get(IMAGE_IDS.name, np.zeros(0))
