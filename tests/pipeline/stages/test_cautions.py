@@ -50,6 +50,11 @@ def test_a_large_build_on_the_reference_says_why_and_at_what_cost(told, tmp_path
     assert "it has the normalizer NFKC" in warning and "minutes of CPU time" in warning
     assert not told([{"text": "the row"}], tokenizer=slow, engine="hf")
     assert not told([{"text": "the row"}])
+    unigram = hub_file("google-t5/t5-small")
+    [warning] = told(
+        [{"prompt": "the", "completion": " row"}], tokenizer=unigram, kind="completion"
+    )
+    assert "masks need offsets" in warning
 
 
 def test_the_two_sides_of_a_split_merge_without_a_word_but_not_in_place(told, tmp_path, caplog):
@@ -60,8 +65,3 @@ def test_the_two_sides_of_a_split_merge_without_a_word_but_not_in_place(told, tm
         assert not told(sides[1:]) and "not read with it" in caplog.text
     with pytest.raises(packprep.PackprepError, match="would be deleted"):
         told(sides[:1], "split")
-    unigram = hub_file("google-t5/t5-small")
-    [warning] = told(
-        [{"prompt": "the", "completion": " row"}], tokenizer=unigram, kind="completion"
-    )
-    assert "masks need offsets" in warning
