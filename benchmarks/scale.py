@@ -69,7 +69,7 @@ def builds(cases, scratch):
 def repeated(files, copies, scratch):
     (corpus := scratch / f"corpus{copies}").mkdir()
     for number, file in enumerate(files * copies):
-        (corpus / f"{number:04}.jsonl").symlink_to(file.absolute())
+        shutil.copy(file, corpus / f"{number:04}.jsonl")  # A folder's links would be read once.
     return corpus
 
 
