@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import threading
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any
 
 from packprep.errors import PackprepError
@@ -51,6 +53,8 @@ class Processor:
 
 def _image_processor(kind: str, settings: Settings) -> Any:
     """Always Pillow's variant, so that the pixels do not depend on what else is installed."""
+    if find_spec("torch") is None:  # A build needs none, but transformers would tell of it.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         import PIL  # noqa: F401
         import transformers

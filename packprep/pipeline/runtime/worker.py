@@ -16,7 +16,6 @@ def serve() -> None:
     become_worker()
     # transformers counts an image's tokens without torch, but spends seconds on importing it.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     connection = Connection(int(sys.argv[1]))
     for module in sys.argv[2:]:
         import_module(module)
