@@ -14,9 +14,9 @@ from itertools import pairwise
 import pytest
 
 import packprep
-from packprep.cli.main import run
 from packprep.formats.documents import read_documents
 from packprep.storage.paths import Url
+from tests.cli.calling import call
 from tests.support import ROOT
 
 V1 = ROOT / "tests/fixtures/v1"
@@ -128,8 +128,9 @@ def segments(batch):
 
 
 def printed(capsys, *arguments):
-    assert run(list(map(str, arguments))) == 0
-    return capsys.readouterr().out
+    result = call(capsys, *arguments)
+    assert result.status == 0
+    return result.stdout
 
 
 @each_dataset
