@@ -24,7 +24,7 @@ from packprep.formats.columns import (
 )
 from packprep.formats.documents import find_id, read_documents
 from packprep.formats.images import INSIDE_IMAGE
-from packprep.formats.lookup import FoundSegment, find_documents, find_row
+from packprep.formats.lookup import FoundSegment, find_document, find_row
 from packprep.formats.manifest import TOKENIZER, VALIDATION, read_manifest
 from packprep.formats.segments import Segments
 from packprep.storage.paths import Location
@@ -85,7 +85,7 @@ class Viewer:
         yield printable(f"Doc {doc_id}, {_origin(document)}: {document['length']:,} tokens, {fate}")
         if document["fate"] != "dropped":
             yield self._legend
-            segments = find_documents(self._folder, self._manifest, [doc_id])
+            segments = find_document(self._folder, self._manifest, doc_id, document.get("rows"))
             for segment in sorted(segments, key=self._order):
                 shared = (segment.whole.lengths - segment.stored.lengths).item()
                 context = f"row {segment.row}" + f", after {shared:,} shared" * bool(shared)

@@ -1,12 +1,11 @@
 """Finds stored segments by row or by document."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from packprep.formats.columns import DOC_IDS
-from packprep.formats.documents import read_documents
 from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.prefixes import take_whole
 from packprep.formats.segments import Segments, starts_of
@@ -32,18 +31,15 @@ def find_row(folder: Location, manifest: Manifest, row: int) -> Iterator[FoundSe
             yield from _found(shard, np.arange(*shard.segment_offsets[row - first :][:2]), first)
 
 
-def find_documents(
-    folder: Location, manifest: Manifest, doc_ids: Collection[int]
+def find_document(
+    folder: Location, manifest: Manifest, doc_id: int, rows: list[int] | None
 ) -> Iterator[FoundSegment]:
-    """Reads only the shards that hold them. The first release did not record which those are."""
-    entries = read_documents(folder, doc_ids).values()
-    recorded = all("rows" in entry for entry in entries)
-    rows = np.unique([row for entry in entries for row in entry.get("rows", ())])
+    """Reads only the shards with its `rows`. The first release did not record which those are."""
     for first, info in _with_first_rows(manifest):
-        if not recorded or np.diff(np.searchsorted(rows, [first, first + info.rows])).item():
+        if rows is None or any(first <= row < first + info.rows for row in rows):
             shard = _fetch(folder, manifest, info)
-            own = np.isin(shard.per_segment[DOC_IDS.name], list(doc_ids))
-            yield from _found(shard, np.flatnonzero(own), first)
+            own = np.flatnonzero(shard.per_segment[DOC_IDS.name] == doc_id)
+            yield from _found(shard, own, first)
 
 
 def _with_first_rows(manifest: Manifest) -> Iterator[tuple[int, ShardInfo]]:
