@@ -45,12 +45,6 @@ def varlen_attention(
         that is installed and can serve the call.
     """
     check_shapes(q, k, v, cu_seqlens, sinks)
-    options: dict[str, Any] = {
-        "causal": causal,
-        "scale": scale,
-        "window": window,
-        "softcap": softcap,
-    }
     return keyed_attention(
         q,
         k,
@@ -58,10 +52,13 @@ def varlen_attention(
         cu_seqlens,
         max_seqlen,
         None,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
         sinks=sinks,
         dropout=dropout,
         backend=backend,
-        **options,
     )
 
 

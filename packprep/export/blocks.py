@@ -13,7 +13,7 @@ from packprep.formats.prefixes import take_whole
 from packprep.formats.rows import copy_rows
 from packprep.formats.segments import Segments, ranges, starts_of
 from packprep.formats.shard import read_shard
-from packprep.storage.checksum import describe_file
+from packprep.storage.checksum import checksum_of_file
 from packprep.storage.paths import Location, on_disk
 
 IGNORE = -100
@@ -86,7 +86,7 @@ class Source:
 
     def _require_intact(self, file: Path, info: ShardInfo) -> None:
         """Nothing could find the damage in the exported files."""
-        if describe_file(file).checksum != info.checksum:
+        if checksum_of_file(file) != info.checksum:
             raise PackprepError(
                 f"{self.folder / info.name}: the shard is damaged (its checksum differs). "
                 "Copy it again, or build the dataset again."
