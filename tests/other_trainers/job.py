@@ -21,6 +21,19 @@ from tests.training import VOCAB, tiny_model
 # Steps of plain SGD, each over all rows, so that their order does not matter
 STEPS, RATE = 3, 0.1
 ROWS, ROWS_PER_BATCH, ACCUMULATION, SEQ_LEN = 4, 2, 2, 64
+# Those steps, under the names that transformers' Trainer gives its settings
+TRAINING_ARGUMENTS = {
+    "per_device_train_batch_size": ROWS_PER_BATCH,
+    "gradient_accumulation_steps": ACCUMULATION,
+    "num_train_epochs": STEPS,
+    "optim": "sgd",
+    "learning_rate": RATE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "use_cpu": True,
+    "logging_steps": 1,
+    "report_to": "none",
+}
 
 
 @dataclass

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from tests.other_trainers.job import ACCUMULATION, RATE, ROWS_PER_BATCH, STEPS, make_job
+from tests.other_trainers.job import TRAINING_ARGUMENTS, make_job
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "disabled"])
@@ -14,16 +14,7 @@ def test_the_printed_settings_take_the_unpacked_steps(tmp_path, attention):
         "do_train": True,
         "finetuning_type": "full",
         "output_dir": job.output,
-        "per_device_train_batch_size": ROWS_PER_BATCH,
-        "gradient_accumulation_steps": ACCUMULATION,
-        "num_train_epochs": STEPS,
-        "optim": "sgd",
-        "learning_rate": RATE,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0,
-        "use_cpu": True,
-        "logging_steps": 1,
-        "report_to": "none",
+        **TRAINING_ARGUMENTS,
     }
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings))
     job.run("llamafactory-cli", "train", "config.yaml")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.other_trainers.job import ACCUMULATION, RATE, ROWS_PER_BATCH, STEPS, make_job
+from tests.other_trainers.job import TRAINING_ARGUMENTS, make_job
 
 
 def command(job, mode="sft", **changes):
@@ -15,20 +15,11 @@ def command(job, mode="sft", **changes):
         "check_model": False,
         "output_dir": job.output,
         "tuner_type": "full",
-        "per_device_train_batch_size": ROWS_PER_BATCH,
-        "gradient_accumulation_steps": ACCUMULATION,
-        "num_train_epochs": STEPS,
-        "optim": "sgd",
-        "learning_rate": RATE,
-        "lr_scheduler_type": "constant",
+        **TRAINING_ARGUMENTS,
         "weight_decay": 0,
-        "max_grad_norm": 0,
         "torch_dtype": "float32",
         "bf16": False,
         "fp16": False,
-        "use_cpu": True,
-        "logging_steps": 1,
-        "report_to": "none",
     }
     flags = [word for name, value in (settings | changes).items() for word in (f"--{name}", value)]
     return "swift", mode, *flags

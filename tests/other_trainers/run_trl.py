@@ -6,22 +6,13 @@ import trl
 
 import packprep
 from packprep.errors import UsageError
-from tests.other_trainers.job import ACCUMULATION, RATE, ROWS_PER_BATCH, STEPS, make_job
+from tests.other_trainers.job import TRAINING_ARGUMENTS, make_job
 from tests.trainers.words import word_tokenizer
 from tests.training import tiny_model
 
 SETTINGS = {
-    "per_device_train_batch_size": ROWS_PER_BATCH,
-    "gradient_accumulation_steps": ACCUMULATION,
-    "num_train_epochs": STEPS,
-    "optim": "sgd",
-    "learning_rate": RATE,
-    "lr_scheduler_type": "constant",
-    "max_grad_norm": 0,
-    "use_cpu": True,
+    **TRAINING_ARGUMENTS,
     "bf16": False,
-    "logging_steps": 1,
-    "report_to": "none",
 }
 UNPREPARED = {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
 
