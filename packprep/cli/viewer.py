@@ -22,7 +22,8 @@ from packprep.formats.columns import (
     PREFIX_PARENTS,
     Column,
 )
-from packprep.formats.documents import find_id, read_documents
+from packprep.formats.documents import read_documents
+from packprep.formats.id_lookup import find_ids
 from packprep.formats.images import INSIDE_IMAGE
 from packprep.formats.lookup import FoundSegment, find_document, find_row
 from packprep.formats.manifest import TOKENIZER, VALIDATION, read_manifest
@@ -65,7 +66,8 @@ class Viewer:
 
     def records(self, own_id: str) -> Iterator[str]:
         """Several may have the same id."""
-        if not (found := find_id(self._folder, own_id)):
+        found = find_ids(self._folder, self._manifest, {own_id.strip()}).doc_ids.tolist()
+        if not found:
             held = self._manifest.stats.held_out
             raise PackprepError(
                 f"{self._folder}: no record has the id {own_id!r}. Ids come from the column `id`, "

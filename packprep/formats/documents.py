@@ -109,15 +109,6 @@ def read_documents(folder: Location, doc_ids: Iterable[int]) -> dict[int, dict[s
     return found
 
 
-def find_id(folder: Location, wanted: str) -> list[int]:
-    """The doc ids of the records that have this id of their own."""
-    found = []
-    for group in iter_documents(folder, columns=["doc_id", "id"]):
-        entries = zip(group["doc_id"].to_pylist(), group["id"].to_pylist(), strict=True)
-        found += [doc for doc, own in entries if own == wanted]
-    return found
-
-
 @contextmanager
 def _open(folder: Location, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     try:

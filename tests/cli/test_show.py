@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from packprep import PackprepError
@@ -29,6 +31,15 @@ def test_a_split_document_is_shown_in_order_and_a_dropped_one_with_its_reason(tm
     assert "dropped: empty" in shown(viewer.document(1))
     with pytest.raises(PackprepError, match="has 0 to 1"):
         list(viewer.document(2))
+
+
+def test_spaces_around_an_id_do_not_count_as_they_do_not_for_exclude(tmp_path):
+    records = [{"id": own, "text": "the row"} for own in (" a\t", "a b", "a", None)]
+    viewer = Viewer(build(tmp_path, records)[0], colour=False)
+    for wanted in ("a", " a\n"):
+        assert re.findall(r"^Doc (\d)", shown(viewer.records(wanted)), re.M) == ["0", "2"]
+    with pytest.raises(PackprepError, match="no record has the id ''"):
+        list(viewer.records(""))
 
 
 def test_content_can_neither_drive_the_terminal_nor_forge_marks(tmp_path):
