@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from packprep.adapters.transformers_inputs import refuse_accelerate_context_parallelism
-from packprep.errors import UsageError
 
 
 def hf_view(dataset: Any, fingerprint: str) -> Any:
@@ -17,11 +16,6 @@ def hf_view(dataset: Any, fingerprint: str) -> Any:
         raise ImportError("to_hf_dataset() needs datasets. Run: pip install datasets") from error
     from packprep.adapters.hf_view import COLUMNS, PackedView
 
-    if features := dataset._source.layout.features:
-        raise UsageError(
-            f"to_hf_dataset() has no place for this dataset's {min(features).replace('_', ' ')}. "
-            "Give the dataset itself to packprep.trl.SFTTrainer."
-        )
     table = pa.table(dict.fromkeys(COLUMNS, pa.array(np.arange(len(dataset)))))
     numbers = datasets.Dataset(table, fingerprint=fingerprint)
     return PackedView(numbers.with_transform(partial(_read, dataset)))

@@ -69,8 +69,5 @@ def read_rows(
     location = location if isinstance(location, Url) else location.absolute()
     folder = Path(cache_dir).expanduser() if cache_dir else None
     source = StoredRows(location, None, folder, int(cache_bytes))
-    layout = source.layout
-    require_supervised(
-        "read_rows", ranked=layout.pairs or layout.labelled, features=layout.features
-    )
+    require_supervised("read_rows", source.layout)
     return Rows(source)

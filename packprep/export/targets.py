@@ -76,12 +76,7 @@ TARGETS = {
 
 def check(name: str, manifest: Manifest, output: Path) -> None:
     """Refuses what the trainer would learn wrongly, and an output that is in use."""
-    require_supervised(
-        f"An export to {name}",
-        ranked=manifest.pairs or manifest.labelled,
-        features=manifest.required_features,
-        but=TARGETS[name].features,
-    )
+    require_supervised(f"An export to {name}", manifest, but=TARGETS[name].features)
     TARGETS[name].check(manifest)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UsageError(f"{output} exists already. Remove it, or give another folder.")

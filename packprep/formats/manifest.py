@@ -114,6 +114,10 @@ class Manifest:
         return dataset_columns(self.labelled, self.kept_columns, self.required_features)
 
     @property
+    def features(self) -> frozenset[str]:
+        return frozenset(self.required_features)
+
+    @property
     def file_checksums(self) -> list[str]:
         """Of every input that its records came from, however often they were repacked."""
         own = [entry.checksum for entry in self.inputs if entry.records]

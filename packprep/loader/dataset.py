@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from packprep.adapters.hf_dataset import hf_view
+from packprep.adapters.supervised import require_supervised
 from packprep.errors import UsageError
 from packprep.formats.columns import SHARED_PREFIXES
 from packprep.formats.id_lookup import FoundIds
@@ -57,16 +58,7 @@ class PackedDataset(Dataset[PackedBatch]):
 
     def to_hf_dataset(self) -> Any:
         """A `datasets.Dataset` of `input_ids`, `labels` and `seq_lengths`, for TRL's SFTTrainer."""
-        if self._source.layout.pairs:
-            raise UsageError(
-                "SFTTrainer would learn these pairs' rejected answers, and DPOTrainer takes no "
-                "packed input. Use packprep.trl.DPOTrainer, or PackedLoader and segment_logprobs."
-            )
-        if self._source.layout.labelled:
-            raise UsageError(
-                "SFTTrainer would learn these records' undesirable answers too. "
-                "Use packprep.trl.KTOTrainer, or segment_logprobs and batch.desirable."
-            )
+        require_supervised("to_hf_dataset()", self._source.layout)
         return hf_view(self, self._source.content_fingerprint)
 
 

@@ -57,7 +57,7 @@ class StoredRows(RowSource):
             pairs=manifest.pairs,
             labelled=manifest.labelled,
             kept=manifest.kept_columns,
-            features=frozenset(manifest.required_features),
+            features=manifest.features,
             processor=manifest.processor if IMAGES in manifest.required_features else None,
             max_row_keys=manifest.max_row_keys,
         )

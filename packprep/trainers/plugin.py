@@ -26,12 +26,8 @@ class JoinedRows(ConcatDataset[PackedBatch]):
         super().__init__([PackedArrowDataset(path, shared_prefixes=True) for path in paths])
         layouts = [dataset._source.layout for dataset in self.datasets]
         self.features = {name for layout in layouts for name in layout.features}
-        require_supervised(
-            trainer,
-            ranked=any(layout.pairs or layout.labelled for layout in layouts),
-            features=self.features,
-            but=(SHARED_PREFIXES, WEIGHTS),
-        )
+        for layout in layouts:
+            require_supervised(trainer, layout, but=(SHARED_PREFIXES, WEIGHTS))
 
 
 def attach(trainer: Any, tokenizer: Any) -> None:

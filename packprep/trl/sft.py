@@ -5,6 +5,7 @@ from typing import Any
 
 import trl
 
+from packprep.adapters.supervised import refuse_preferences
 from packprep.errors import UsageError
 from packprep.formats.columns import WEIGHTS
 from packprep.loader.batch import PackedBatch
@@ -21,11 +22,7 @@ class SFTTrainer(PackedTrainer, trl.SFTTrainer):
         """Packed rows always have labels."""
 
     def _check_layout(self, layout: RowLayout) -> None:
-        if layout.pairs or layout.labelled:
-            raise UsageError(
-                "SFTTrainer would learn this dataset's rejected or undesirable answers too. "
-                f"Use {'DPOTrainer' if layout.pairs else 'KTOTrainer'} from packprep.trl."
-            )
+        refuse_preferences("SFTTrainer", layout.pairs, layout.labelled)
         if WEIGHTS in layout.features and self.args.loss_type != "nll":
             raise UsageError(
                 f"loss_type={self.args.loss_type!r} has no place for this dataset's loss weights. "

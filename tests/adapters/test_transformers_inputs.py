@@ -39,7 +39,7 @@ def test_the_view_for_trl_holds_no_tokens(tmp_path):
         "labels": flat(map(labels_of, rows[0])),
         "seq_lengths": [50_000, 2],
     }
-    with pytest.raises(UsageError, match="rejected answers"):
+    with pytest.raises(UsageError, match="Use DPOTrainer"):
         stored(tmp_path / "pairs", rows[:1], 2**16, kind="preference").to_hf_dataset()
 
 
