@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from packprep.errors import PackprepError
 from packprep.formats.columns import INPUT_IDS, LOSS_MASK, SHARED_PREFIXES
 from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.prefixes import take_whole
 from packprep.formats.rows import copy_rows
 from packprep.formats.segments import Segments, ranges, starts_of
 from packprep.formats.shard import read_shard
-from packprep.storage.checksum import checksum_of_file
+from packprep.storage.checksum import require_intact
 from packprep.storage.paths import Location, on_disk
 
 IGNORE = -100
@@ -67,7 +65,7 @@ class Source:
         manifest = self.manifest
         with on_disk(self.folder, info.name) as local:
             shard = read_shard(local, info, manifest.columns)
-            self._require_intact(local / info.name, info)
+            require_intact(local / info.name, info, self.folder)
             size = max(BLOCK_TOKENS // max(manifest.seq_len, manifest.max_row_keys), 1)
             for start in range(0, info.rows, size):
                 rows = range(start, min(start + size, info.rows))
@@ -83,11 +81,3 @@ class Source:
     def __iter__(self) -> Iterator[Block]:
         for info in self.manifest.shards:
             yield from self.blocks(info)
-
-    def _require_intact(self, file: Path, info: ShardInfo) -> None:
-        """Nothing could find the damage in the exported files."""
-        if checksum_of_file(file) != info.checksum:
-            raise PackprepError(
-                f"{self.folder / info.name}: the shard is damaged (its checksum differs). "
-                "Copy it again, or build the dataset again."
-            )

@@ -15,7 +15,7 @@ from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import Column
 from packprep.formats.manifest import ShardInfo
 from packprep.formats.shard import Shard, read_shard
-from packprep.storage.checksum import describe_file
+from packprep.storage.checksum import checksum_of_file
 from packprep.storage.paths import Url
 
 # Named by checksum and size, so a rebuilt dataset never meets a stale copy.
@@ -78,7 +78,7 @@ class ShardCache:
         try:
             for _ in range(_DOWNLOADS):
                 source.download(part)
-                if describe_file(part).checksum == info.checksum:
+                if checksum_of_file(part) == info.checksum:
                     part.rename(path)
                     return
             cause = "damaged (its checksum differs)"

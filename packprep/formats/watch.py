@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packprep.errors import PackprepError
 from packprep.formats.manifest import MANIFEST, Manifest, read_manifest
-from packprep.storage.checksum import FileInfo, describe_file
+from packprep.storage.checksum import FileInfo, checksum_of_file
 
 
 class Watch:
@@ -41,7 +41,7 @@ class Watch:
         stamp, known = (status.st_size, status.st_mtime_ns), self._stamps.get(path)
         if stamp != known:
             written = known or status.st_mtime_ns > self._opened
-            if written and describe_file(Path(path)).checksum != info.checksum:
+            if written and checksum_of_file(Path(path)) != info.checksum:
                 raise self._changed(info.name)
             self._stamps[path] = stamp
 

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from packprep.errors import PackprepError
 from packprep.storage.paths import Location
 
 
@@ -30,3 +31,12 @@ def checksum_of(data: bytes) -> str:
     import xxhash
 
     return f"xxh3_128:{xxhash.xxh3_128_hexdigest(data)}"
+
+
+def require_intact(file: Location, info: FileInfo, folder: object) -> None:
+    """Before a copy in which no one could find the damage. `folder` is where the file came from."""
+    if checksum_of_file(file) != info.checksum:
+        raise PackprepError(
+            f"{folder}/{info.name} is damaged (its checksum differs). "
+            "Copy it again, or build the dataset again."
+        )

@@ -37,7 +37,7 @@ from packprep.pipeline.runtime.work import (
     make_folder,
     names_in,
 )
-from packprep.storage.checksum import FileInfo, describe_file
+from packprep.storage.checksum import FileInfo, checksum_of_file
 from packprep.storage.paths import Location, copy, move, on_disk, write_whole
 
 # Once this exists the new dataset is complete, and any later run finishes moving it into place.
@@ -215,7 +215,7 @@ def _joined(*names: str) -> str:
 
 def _require_unchanged(folder: Location, file: FileInfo) -> None:
     with on_disk(folder, file.name) as local:
-        if describe_file(local / file.name).checksum != file.checksum:
+        if checksum_of_file(local / file.name) != file.checksum:
             raise PackprepError(
                 f"{folder / file.name} has changed since it was built, so it will not be "
                 "replaced. Move it away and pass --overwrite, or choose another output folder."

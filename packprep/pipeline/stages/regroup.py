@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from packprep.errors import PackprepError
 from packprep.formats.columns import DOC_IDS, Column
 from packprep.formats.manifest import ShardInfo, read_manifest
 from packprep.pipeline.inputs.chunks import Chunks
@@ -23,7 +22,7 @@ from packprep.pipeline.runtime.work import (
     read_shared,
     write_shared,
 )
-from packprep.storage.checksum import FileInfo, checksum_of_file
+from packprep.storage.checksum import require_intact
 from packprep.storage.paths import Location, as_location, on_disk, write_whole
 
 
@@ -51,7 +50,7 @@ class Regroup(Task[list[tuple[int, int]]]):
 
         with on_disk(as_location(self.folder), self.shard.name) as local:
             if self.checked:
-                _require_unchanged(local, self.shard, self.folder)
+                require_intact(local / self.shard.name, self.shard, self.folder)
             shard = read_shard(local, self.shard, self.columns)
         edges = keep(
             "spans", self.spans, lambda: np.array(read_shared(work, self.spans, list[int]))
@@ -93,7 +92,7 @@ def _copy_shards(runtime: Runtime, parts: list[Part], checked: bool) -> list[Pie
         receipts = runtime.map(tasks, advance)
         for file in manifest.files if checked else ():
             if not file.name.endswith(".bin"):  # An image is checked whenever it is read.
-                _require_unchanged(folder, file, source.location)
+                require_intact(folder / file.name, file, source.location)
         for task, receipt in zip(tasks, receipts, strict=True):
             numbers, sizes = np.array(receipt, np.int64).reshape(-1, 2).T
             own = np.empty(len(sizes), PIECE)
@@ -110,9 +109,3 @@ def _copy_shards(runtime: Runtime, parts: list[Part], checked: bool) -> list[Pie
     write_whole(work / index, np.concatenate(entries)[owner.argsort(kind="stable")].tobytes())
     ends = [0, *np.bincount(owner, minlength=len(parts)).cumsum().tolist()]
     return [Pieces(str(work), index, *ends[n : n + 2]) for n in range(len(parts))]
-
-
-def _require_unchanged(folder: Location, file: FileInfo, shown: str) -> None:
-    """Or damage would come out under fresh checksums."""
-    if checksum_of_file(folder / file.name) != file.checksum:
-        raise PackprepError(f"{shown}/{file.name}: its checksum differs. Copy the file again.")
