@@ -1,17 +1,14 @@
 """Rows of one shape, for frameworks that have a loader of their own."""
 
-import operator
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from packprep.adapters.supervised import require_supervised
 from packprep.export.blocks import IGNORE, Block
 from packprep.formats.segments import ranges, starts_of
-from packprep.loader.stored import StoredRows
-from packprep.storage.paths import Url, as_location
+from packprep.loader.stored import CACHE_BYTES, StoredRows
 
 
 class Rows:
@@ -28,10 +25,7 @@ class Rows:
         return len(self._source)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        index, rows, align = operator.index(index), len(self), self._source.layout.align
-        if not -rows <= index < rows:
-            raise IndexError(f"There is no row {index:,}: the dataset has {rows:,} rows.")
-        (row,) = self._source.read_rows([index % rows])
+        row, align = self._source.row_at(index), self._source.layout.align
         block = Block(row, np.array([0, len(row.lengths)]))
         places = ranges(starts_of(row.lengths + -row.lengths % align), row.lengths)
         arrays = {}
@@ -52,7 +46,7 @@ def read_rows(
     path: str | os.PathLike[str],
     *,
     cache_dir: str | os.PathLike[str] | None = None,
-    cache_bytes: int = 20 << 30,
+    cache_bytes: int = CACHE_BYTES,
 ) -> Rows:
     """The built dataset at `path`, with `len` and indexing. It needs no torch.
 
@@ -65,9 +59,6 @@ def read_rows(
 
     cache_dir, cache_bytes: where a URL's shards are kept, as in `PackedArrowDataset`.
     """
-    location = as_location(path)
-    location = location if isinstance(location, Url) else location.absolute()
-    folder = Path(cache_dir).expanduser() if cache_dir else None
-    source = StoredRows(location, None, folder, int(cache_bytes))
+    source = StoredRows(path, None, cache_dir, cache_bytes)
     require_supervised("read_rows", source.layout)
     return Rows(source)

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -18,8 +17,7 @@ from packprep.formats.id_lookup import FoundIds
 from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.mixed import Source
-from packprep.loader.stored import StoredRows
-from packprep.storage.paths import Url, as_location
+from packprep.loader.stored import CACHE_BYTES, StoredRows
 
 
 class PackedDataset(Dataset[PackedBatch]):
@@ -47,10 +45,8 @@ class PackedDataset(Dataset[PackedBatch]):
         return len(self._source)
 
     def __getitem__(self, index: int) -> PackedBatch:
-        index, source, rows = operator.index(index), self._source, len(self._source)
-        if not -rows <= index < rows:
-            raise IndexError(f"There is no row {index:,}: the dataset has {rows:,} rows.")
-        (row,) = source.read_rows([source.row_id_at(index % rows)])
+        source = self._source
+        row = source.row_at(index)
         return assemble(row, source.layout, pixels=source.make_pixels(row))
 
     def __iter__(self) -> Iterator[PackedBatch]:
@@ -83,16 +79,13 @@ class PackedArrowDataset(PackedDataset):
         exclude: Iterable[str | int] = (),
         shuffle_window: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_bytes: int = 20 << 30,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
         window = None if shuffle_window is None else operator.index(shuffle_window)
         if window is not None and window < 1:
             raise UsageError(f"shuffle_window is {window}. Give 1 or more shards, or None.")
-        location = as_location(path)
-        location = location if isinstance(location, Url) else location.absolute()
-        folder = Path(cache_dir).expanduser() if cache_dir else None
-        self._path = str(location)
-        self._source = source = StoredRows(location, window, folder, int(cache_bytes))
+        self._source = source = StoredRows(path, window, cache_dir, cache_bytes)
+        self._path = location = str(source.path)
         if SHARED_PREFIXES in source.layout.features and not shared_prefixes:
             raise UsageError(
                 f"{location} was built with --share-prefixes, so some segments start with tokens "
@@ -124,7 +117,7 @@ def _as_ids(exclude: Any) -> set[str]:
     )
 
 
-def _warn_of_leftovers(location: object, listed: int, found: FoundIds) -> None:
+def _warn_of_leftovers(location: str, listed: int, found: FoundIds) -> None:
     if missing := found.missing:
         warnings.warn(
             f"{location}: {len(missing):,} of the {listed:,} ids to exclude were not found, "

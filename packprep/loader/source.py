@@ -1,5 +1,6 @@
 """Stored rows, and all that the loader asks of a dataset or a mix to get them."""
 
+import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -100,6 +101,13 @@ class RowSource(ABC):
         # A rank whose vision tower did not run would leave the others waiting for its gradients.
         made = make_pixels(processor, files) if files else blank_pixels(processor)
         return {name: torch.from_numpy(own) for name, own in made.items()}
+
+    def row_at(self, index: int) -> Segments:
+        """A copy of the row that indexing gives."""
+        index, rows = operator.index(index), len(self)
+        if not -rows <= index < rows:
+            raise IndexError(f"There is no row {index:,}: the dataset has {rows:,} rows.")
+        return self.read_rows([self.row_id_at(index % rows)])[0]
 
     def read_rows(self, *batches: list[int]) -> list[Segments]:
         """For each list of row ids, a copy of those rows end to end."""

@@ -1,5 +1,6 @@
 """The rows of one built dataset, memory-mapped: any of them in constant time."""
 
+import os
 import warnings
 from bisect import bisect_right
 from collections import OrderedDict
@@ -27,8 +28,9 @@ from packprep.formats.watch import Watch
 from packprep.loader.source import RowLayout, RowSource
 from packprep.order.blend import Blend
 from packprep.order.shuffle import WindowedPass, shuffled
-from packprep.storage.paths import Location, Url
+from packprep.storage.paths import Location, Url, as_location
 
+CACHE_BYTES = 20 << 30
 # For all datasets of a process together. A mapping holds no descriptor, but Linux allows only
 # 65,530 of them, and their page tables take up to a 500th of what is mapped.
 MAX_MAPPED_SHARDS, MAX_MAPPED_BYTES = 32_768, 128 << 30
@@ -40,9 +42,14 @@ class StoredRows(RowSource):
     sources = ()
 
     def __init__(
-        self, path: Location, shuffle_window: int | None, cache_dir: Path | None, cache_bytes: int
+        self,
+        path: str | os.PathLike[str],
+        shuffle_window: int | None,
+        cache_dir: str | os.PathLike[str] | None,
+        cache_bytes: int,
     ) -> None:
-        self.path = path
+        location = as_location(path)
+        self.path: Location = location if isinstance(location, Url) else location.absolute()
         self.manifest = manifest = read_manifest(self.path)
         self._first_rows = [0, *accumulate(shard.rows for shard in manifest.shards)]
         self.stored_rows = self._first_rows[-1]
@@ -64,7 +71,8 @@ class StoredRows(RowSource):
         self._largest = max(shard.bytes for shard in manifest.shards)
         self._cache = self._watch = None
         if isinstance(self.path, Url):  # Every download is held to its checksum.
-            self._cache = ShardCache(self.path, cache_dir, cache_bytes, self._largest)
+            folder = Path(cache_dir).expanduser() if cache_dir else None
+            self._cache = ShardCache(self.path, folder, int(cache_bytes), self._largest)
         else:
             self._watch = Watch(self.path, manifest)
         self._reset()
