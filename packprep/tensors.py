@@ -9,11 +9,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.errors import UsageError
-from packprep.formats.columns import COLUMNS, DOC_IDS, DOC_OFFSETS, IMAGES, SHARED_PREFIXES, WEIGHTS
+from packprep.formats.columns import (
+    COLUMNS,
+    DOC_IDS,
+    DOC_OFFSETS,
+    IGNORE,
+    IMAGES,
+    SHARED_PREFIXES,
+    SOURCE_IDS,
+    WEIGHTS,
+)
 
-IGNORE = -100
 PADDING_DOC = DOC_IDS.padding
-SOURCE_IDS = "source_ids"
 # What a column holds where a batch is padded. Any other column holds 0.
 PADDING = {column.name: column.padding for column in COLUMNS}
 

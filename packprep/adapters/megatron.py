@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.errors import UsageError
+from packprep.formats.columns import IGNORE
 from packprep.parallel.layouts import padded_bounds
-from packprep.tensors import IGNORE, BatchTensors, PartTensors, refuse_features, shifted_labels
+from packprep.tensors import BatchTensors, PartTensors, refuse_features, shifted_labels
 
 
 def megatron_batch(batch: BatchTensors) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.errors import UsageError
-from packprep.tensors import IGNORE, PADDING_DOC, BatchTensors, refuse_features, token_segments
+from packprep.formats.columns import IGNORE
+from packprep.tensors import PADDING_DOC, BatchTensors, refuse_features, token_segments
 
 
 def padded_rows(batch: BatchTensors) -> dict[str, Tensor]:

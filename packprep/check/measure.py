@@ -17,9 +17,9 @@ from packprep.adapters.prepared.heads import is_classifier
 from packprep.adapters.transformers_attention import NAME
 from packprep.check.images import image_inputs
 from packprep.errors import PackprepError
+from packprep.formats.columns import IGNORE
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowSource
-from packprep.tensors import IGNORE
 
 # Gradients are compared for the smallest parameters, up to this many numbers. That takes in every
 # layer's norms, through which all of the backward pass flows, and costs no copy of a large model.

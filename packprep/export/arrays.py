@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from packprep.adapters.supervised import require_supervised
-from packprep.export.blocks import IGNORE, Block
+from packprep.export.blocks import Block
+from packprep.formats.columns import IGNORE
 from packprep.formats.segments import ranges, starts_of
 from packprep.loader.stored import CACHE_BYTES, StoredRows
 

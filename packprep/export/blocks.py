@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from packprep.formats.columns import INPUT_IDS, LOSS_MASK, SHARED_PREFIXES
+from packprep.formats.columns import IGNORE, INPUT_IDS, LOSS_MASK, SHARED_PREFIXES
 from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.prefixes import take_whole
 from packprep.formats.rows import copy_rows
@@ -14,7 +14,6 @@ from packprep.formats.shard import read_shard
 from packprep.storage.checksum import require_intact
 from packprep.storage.paths import Location, on_disk
 
-IGNORE = -100
 BLOCK_TOKENS = 1 << 20
 
 

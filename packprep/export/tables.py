@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packprep.errors import UsageError
-from packprep.export.blocks import IGNORE, Block, Source
-from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, Column
+from packprep.export.blocks import Block, Source
+from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, IGNORE, Column
 from packprep.formats.manifest import digest
 
 Columns = dict[str, pa.Array]

@@ -58,7 +58,9 @@ COLUMNS = [
 
 # A kept column gets the first of these that holds all its values.
 KEPT_DTYPES = ("bool", "int64", "float32")
-RESERVED_NAMES = ("cu_seqlens", "source_ids", *(column.name for column in COLUMNS))
+# A batch also has these, which no shard holds: the label of no target, and a mix's column.
+IGNORE, SOURCE_IDS = -100, "source_ids"
+RESERVED_NAMES = ("cu_seqlens", SOURCE_IDS, *(column.name for column in COLUMNS))
 
 
 def dataset_columns(

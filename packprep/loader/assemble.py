@@ -21,6 +21,7 @@ import torch
 from packprep.errors import PackprepError
 from packprep.formats.columns import (
     DOC_IDS,
+    IGNORE,
     IMAGE_IDS,
     IMAGES,
     INPUT_IDS,
@@ -33,7 +34,7 @@ from packprep.formats.columns import (
 from packprep.formats.segments import Segments, ranges
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowLayout
-from packprep.tensors import IGNORE, PADDING, Images, Keys
+from packprep.tensors import PADDING, Images, Keys
 
 # Filler comes in short segments: attention over them is cheap, and any model has their positions.
 _FILLER_SEGMENT = 64

@@ -18,11 +18,10 @@ from packprep.adapters.ulysses import ulysses_inputs
 from packprep.attention import masks
 from packprep.attention.varlen import check_shapes, keyed_attention
 from packprep.errors import UsageError
-from packprep.formats.columns import COLUMNS, DOC_IDS
+from packprep.formats.columns import COLUMNS, DOC_IDS, SOURCE_IDS
 from packprep.parallel.parts import cut_part
 from packprep.tensors import (
     PADDING_DOC,
-    SOURCE_IDS,
     BatchTensors,
     Images,
     Keys,

@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.errors import UsageError
+from packprep.formats.columns import IGNORE
 from packprep.loader.batch import PackedBatch
-from packprep.tensors import IGNORE, shifted_labels, token_segments
+from packprep.tensors import shifted_labels, token_segments
 
 
 def segment_logprobs(logits: Tensor, batch: PackedBatch) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from packprep.errors import PackprepError
-from packprep.formats.columns import DOC_IDS, Column, wider
+from packprep.formats.columns import DOC_IDS, SOURCE_IDS, Column, wider
 from packprep.formats.exclusion import blank_segments
 from packprep.formats.manifest import digest
 from packprep.formats.row_counts import ROW_DTYPE
@@ -93,7 +93,7 @@ class MixedRows(RowSource):
     def _amend(self, rows: Segments, row_ids: list[int], row_segments: list[int]) -> None:
         of_rows = [bisect_right(self.first_ids, row_id) - 1 for row_id in row_ids]
         numbers = np.array(of_rows, np.int64).repeat(row_segments)
-        rows.per_segment["source_ids"] = source_ids = self._source_ids[numbers]
+        rows.per_segment[SOURCE_IDS] = source_ids = self._source_ids[numbers]
         for number in set(of_rows):
             if exclusion := self.datasets[number].exclusion:
                 excluded = (numbers == number) & exclusion.holds(rows.per_segment[DOC_IDS.name])

@@ -5,10 +5,9 @@ import operator
 import torch
 
 from packprep.errors import UsageError
-from packprep.formats.columns import WEIGHTS
+from packprep.formats.columns import IGNORE, WEIGHTS
 from packprep.parallel.layouts import chunk_order, misaligned, padded_bounds, segment_multiple
 from packprep.tensors import (
-    IGNORE,
     PADDING_DOC,
     BatchTensors,
     PartTensors,

@@ -24,11 +24,11 @@ from transformers import Trainer
 from trl.trainer.utils import use_adapter
 
 from packprep.errors import UsageError
-from packprep.formats.columns import WEIGHTS
+from packprep.formats.columns import IGNORE, WEIGHTS
 from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import source_of
 from packprep.loader.source import RowLayout
-from packprep.tensors import IGNORE, PADDING_DOC
+from packprep.tensors import PADDING_DOC
 from packprep.trainers.fit import fit_model
 from packprep.trl import settings
 from packprep.trl.epochs import Epochs

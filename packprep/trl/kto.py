@@ -18,12 +18,12 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from packprep.errors import UsageError
-from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, IMAGES, INPUT_IDS, LOSS_MASK
+from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, IGNORE, IMAGES, INPUT_IDS, LOSS_MASK
 from packprep.formats.segments import Segments
 from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowLayout
-from packprep.tensors import IGNORE, PADDING_DOC
+from packprep.tensors import PADDING_DOC
 from packprep.trl.base import PackedTrainer
 from packprep.trl.replay import completions
 from packprep.trl.step import Outline, Scores, Step

@@ -7,10 +7,9 @@ import trl
 
 from packprep.adapters.supervised import refuse_preferences
 from packprep.errors import UsageError
-from packprep.formats.columns import WEIGHTS
+from packprep.formats.columns import IGNORE, WEIGHTS
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowLayout
-from packprep.tensors import IGNORE
 from packprep.trl.base import PackedTrainer
 from packprep.trl.step import Outline, Scores, Step
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from packprep.adapters.transformers_guards import WEIGHTS_KEYWORD, unguarded
-from packprep.tensors import IGNORE
+from packprep.formats.columns import IGNORE
 
 
 def honour_weights(model: Any) -> None:

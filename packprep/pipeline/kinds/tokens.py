@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from packprep.errors import RecordError
-from packprep.formats.columns import LOSS_MASK, LOSS_WEIGHTS
+from packprep.formats.columns import IGNORE, LOSS_MASK, LOSS_WEIGHTS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.kept import narrowest, read_per_token
 from packprep.pipeline.kinds.recipe import Recipe
@@ -26,7 +26,6 @@ from packprep.pipeline.tokenizing.encoder import Encoder
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 PADDING = "padding under an attention_mask of 0 was removed"
-_IGNORED = -100
 _PACKED = "shows that the record holds several documents. Give one document a record."
 
 
@@ -172,7 +171,7 @@ class _FlatRecords:
         """The product of all the masks"""
         masks = []
         if (labels := self.flat.get("labels")) is not None:
-            masks.append(labels != _IGNORED)
+            masks.append(labels != IGNORE)
             self.refuse(masks[0] & real & (labels != self.flat["input_ids"]), "labels", self._shift)
         for role in sorted(filter(_is_mask, self.flat)):
             masks.append(own := self.flat[role])
@@ -182,7 +181,7 @@ class _FlatRecords:
 
     def _shift(self, record: slice) -> str:
         ids, labels = self.flat["input_ids"][record], self.flat["labels"][record]
-        if len(ids) > 1 and ((labels[:-1] == ids[1:]) | (labels[:-1] == _IGNORED)).all():
+        if len(ids) > 1 and ((labels[:-1] == ids[1:]) | (labels[:-1] == IGNORE)).all():
             return "is shifted by one token. Give each label at its own token's place."
         return "differs from the ids. Each label must be its own token's id, or -100."
 
