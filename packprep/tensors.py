@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -237,6 +238,19 @@ def token_segments(batch: BatchTensors) -> Tensor:
     """int32 [T]: the index of each token's segment."""
     tokens = torch.arange(len(batch.input_ids), dtype=torch.int32, device=batch.input_ids.device)
     return torch.searchsorted(batch.cu_seqlens[1:], tokens, right=True, out_int32=True)
+
+
+def batch_keys(batch: BatchTensors) -> Keys:
+    """Also of a batch without shared prefixes, where each segment's keys are its own tokens."""
+    if batch._keys is not None:
+        return batch._keys
+    return Keys(torch.arange(len(batch.input_ids), device=batch.input_ids.device), batch.cu_seqlens)
+
+
+def sequence_places(batch: BatchTensors) -> list[Tensor]:
+    """For each segment, the places of its whole sequence: any shared prefix, then its own."""
+    keys = batch_keys(batch)
+    return [keys.places[start:stop] for start, stop in pairwise(keys.bounds.tolist())]
 
 
 def shifted_labels(batch: BatchTensors) -> Tensor:

@@ -20,6 +20,7 @@ from packprep.errors import PackprepError
 from packprep.formats.columns import IGNORE
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowSource
+from packprep.tensors import sequence_places
 
 # Gradients are compared for the smallest parameters, up to this many numbers. That takes in every
 # layer's norms, through which all of the backward pass flows, and costs no copy of a large model.
@@ -33,7 +34,7 @@ class OneScoreError(PackprepError):
 def measure(model: Any, batch: PackedBatch, source: RowSource) -> dict[str, float]:
     real = [number for number, doc in enumerate(batch.doc_ids.tolist()) if doc >= 0]
     spans = [slice(*span) for span in pairwise(batch.cu_seqlens.tolist())]
-    paths = _paths(batch, spans)
+    paths = sequence_places(batch)
     # Where each segment's logits lie: a classifier has one row for it.
     rows = [slice(n, n + 1) for n in range(len(spans))] if is_classifier(model) else spans
     watched = _watched_parameters(model)
@@ -99,14 +100,6 @@ def _packed(model: Any, batch: PackedBatch, real: list[int]) -> tuple[Tensor, Te
     if len(scores) != len(batch.doc_ids):
         raise OneScoreError
     return scores.detach(), scores[real].float().square().mean()
-
-
-def _paths(batch: PackedBatch, spans: list[slice]) -> list[Tensor]:
-    """The places of each segment's whole sequence."""
-    if (keys := batch._keys) is not None:
-        return list(keys.places.split(keys.bounds.diff().tolist()))
-    places = torch.arange(len(batch.input_ids), device=batch.input_ids.device)
-    return [places[span] for span in spans]
 
 
 def _other_words(batch: PackedBatch, span: slice) -> Tensor:

@@ -26,6 +26,7 @@ from packprep.tensors import (
     Images,
     Keys,
     PartTensors,
+    batch_keys,
     stored_columns,
     token_segments,
 )
@@ -213,11 +214,10 @@ def _join_keys(batches: Sequence[PackedBatch]) -> Keys | None:
         return None
     tokens, keys, places, bounds = 0, 0, [], [batches[0].cu_seqlens[:1]]
     for batch in batches:
-        length = len(batch.input_ids)
-        own = batch._keys or Keys(torch.arange(length).to(batch.input_ids), batch.cu_seqlens)
+        own = batch_keys(batch)
         places.append(own.places[: own.bounds[-1]] + tokens)
         bounds.append(own.bounds[1:] + keys)
-        tokens, keys = tokens + length, keys + len(places[-1])
+        tokens, keys = tokens + len(batch.input_ids), keys + len(places[-1])
     return Keys(torch.cat(places), torch.cat(bounds))
 
 

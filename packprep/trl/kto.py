@@ -8,7 +8,7 @@ TRL gives each prompt the completion of the record before it. So does this, over
 
 import zlib
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from packprep.formats.segments import Segments
 from packprep.loader.assemble import assemble
 from packprep.loader.batch import PackedBatch
 from packprep.loader.source import RowLayout
-from packprep.tensors import PADDING_DOC
+from packprep.tensors import PADDING_DOC, sequence_places
 from packprep.trl.base import PackedTrainer
 from packprep.trl.replay import completions
 from packprep.trl.step import Outline, Scores, Step
@@ -131,18 +131,12 @@ def mismatched(sequences: list[Sequence], seq_len: int) -> list[Sequence]:
 
 def _whole_sequences(batch: PackedBatch) -> list[Sequence]:
     """Those of the real segments, each with its prefix."""
-    ids, masks, bounds = batch.input_ids, batch.labels != IGNORE, batch.cu_seqlens
-    if keys := batch._keys:
-        ids, bounds = ids[keys.places], keys.bounds
-    sequences = []
-    spans = zip(pairwise(bounds.tolist()), pairwise(batch.cu_seqlens.tolist()), strict=True)
-    for ((start, stop), (first, last)), doc in zip(spans, batch.doc_ids.tolist(), strict=True):
-        if doc != PADDING_DOC:
-            shared = (stop - start) - (last - first)
-            sequences.append(
-                (ids[start:stop].numpy(), np.pad(masks[first:last].numpy(), (shared, 0)))
-            )
-    return sequences
+    masks = (batch.labels != IGNORE).split(batch.cu_seqlens.diff().tolist())
+    return [
+        (batch.input_ids[places].numpy(), np.pad(mask.numpy(), (len(places) - len(mask), 0)))
+        for places, mask, doc in zip(sequence_places(batch), masks, batch.doc_ids, strict=True)
+        if doc != PADDING_DOC
+    ]
 
 
 def _batch_of(sequences: list[Sequence], seq_len: int) -> PackedBatch:
