@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from packprep.loader.dataset import PackedDataset
@@ -21,6 +22,11 @@ class Epochs:
         self.epoch = epoch
 
     def __len__(self) -> int:
+        return self._batches
+
+    @cached_property
+    def _batches(self) -> int:
+        """Trainer asks at each batch of an evaluation, and a new loader sums over all shards."""
         return len(PackedLoader(self.dataset, **self.options))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
