@@ -13,18 +13,18 @@ from axolotl.integrations.base import BasePlugin
 
 from packprep.adapters.prepared.model import find_models
 from packprep.errors import UsageError
-from packprep.trainers.plugin import JoinedRows, attach, refuse_settings
+from packprep.trainers.plugin import JoinedRows, attach
+from packprep.trainers.refusals import CUTS_ROWS, NEFTUNE, PACKED, refuse_settings
 
 _TYPE = "packprep"
-_PACKED = "The rows are packed already."
 _SUPERVISED = "The plugin is for supervised training; see packprep.trl."
 _REFUSED = {
-    **dict.fromkeys(("sample_packing", "batch_flattening", "group_by_length"), _PACKED),
+    **dict.fromkeys(("sample_packing", "batch_flattening", "group_by_length"), PACKED),
     **dict.fromkeys(("pretraining_dataset", "streaming"), "List the data under `datasets`."),
     **dict.fromkeys(("rl", "reward_model", "process_reward_model", "orpo_alpha"), _SUPERVISED),
     "val_set_size": "Build with --validation, and list that folder under `test_datasets`.",
     "train_on_inputs": "Build with --train-on all.",
-    "neftune_noise_alpha": "Its noise would shrink with the whole batch's length.",
+    "neftune_noise_alpha": NEFTUNE,
     "fix_untrained_tokens": "It reads only datasets of its own.",
 }
 
@@ -40,7 +40,7 @@ class PackprepPlugin(BasePlugin):
             raise UsageError(f"Some datasets have `type: {_TYPE}` and some do not. Pack them all.")
         refused = [(name, why) for name, why in _REFUSED.items() if cfg.get(name)]
         if (cfg.context_parallel_size or 1) > 1:
-            refused.append(("context_parallel_size", "It would cut the boundaries apart."))
+            refused.append(("context_parallel_size", CUTS_ROWS))
         for name in ("shards", "shards_idx", "preprocess_shards"):
             if any(entry.get(name) for entry in listed):
                 refused.append((name, "A packed dataset is read whole."))

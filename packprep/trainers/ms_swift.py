@@ -12,17 +12,17 @@ from swift.pipelines.train.sft import SwiftSft
 
 from packprep.errors import UsageError
 from packprep.formats.columns import WEIGHTS
-from packprep.trainers.plugin import JoinedRows, attach, refuse_settings
+from packprep.trainers.plugin import JoinedRows, attach
+from packprep.trainers.refusals import CUTS_ROWS, NEFTUNE, PACKED, refuse_settings
 
-_PACKED = "The rows are packed already."
 _REFUSED = {
-    **dict.fromkeys(("packing", "padding_free", "group_by_length", "streaming"), _PACKED),
+    **dict.fromkeys(("packing", "padding_free", "group_by_length", "streaming"), PACKED),
     **dict.fromkeys(("cached_dataset", "cached_val_dataset"), "Give packed datasets only."),
     "split_dataset_ratio": "Build with --validation, and give that folder as --val_dataset.",
     "interleave_prob": "The datasets are joined, and each row is trained once an epoch.",
     "predict_with_generate": "Packed rows hold no prompts to generate from.",
     "enable_channel_loss": "Packed rows have no channels.",
-    "neftune_noise_alpha": "Its noise would shrink with the whole batch's length.",
+    "neftune_noise_alpha": NEFTUNE,
 }
 _train = SwiftSft.train
 
@@ -39,7 +39,7 @@ def _prepare_dataset(pipeline: Any) -> list[JoinedRows | None]:
         )
     refused = [(name, why) for name, why in _REFUSED.items() if getattr(args, name, None)]
     if args.sequence_parallel_size > 1:
-        refused.append(("sequence_parallel_size", "It would cut the boundaries apart."))
+        refused.append(("sequence_parallel_size", CUTS_ROWS))
     if args.loss_scale not in ("default", "all" if type(pipeline) is not SwiftSft else None):
         refused.append(("loss_scale", "What is trained was settled by --train-on, in the build."))
     if args.tuner_backend == "unsloth" or args.tuner_type == "longlora":

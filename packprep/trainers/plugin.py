@@ -1,6 +1,6 @@
 """What the plugins share. Their trainers are built on transformers', and order rows themselves."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,6 @@ from torch.utils.data import ConcatDataset
 
 from packprep.adapters.prepared.model import find_models
 from packprep.adapters.supervised import require_supervised
-from packprep.errors import UsageError
 from packprep.formats.columns import SHARED_PREFIXES, WEIGHTS
 from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import PackedArrowDataset
@@ -36,11 +35,3 @@ def attach(trainer: Any, tokenizer: Any) -> None:
     fit_model(trainer.model, tokenizer, [own for part in parts if part for own in part.datasets])
     config = find_models(trainer.model)[0].config
     trainer.data_collator = partial(collate_for_transformers, config=config)
-
-
-def refuse_settings(trainer: str, found: Iterable[tuple[str, str]]) -> None:
-    """Each is a setting that was given, and why it cannot be honoured."""
-    if reasons := [f"{name}: {why}" for name, why in found]:
-        raise UsageError(
-            f"With packed datasets, {trainer} must do without these settings. {' '.join(reasons)}"
-        )

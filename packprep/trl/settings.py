@@ -5,6 +5,7 @@ from typing import Any
 
 from packprep.errors import UsageError
 from packprep.loader.dataset import PackedDataset, source_of
+from packprep.trainers.refusals import NEFTUNE
 
 _NO_LOGITS = "It needs all of the logits, which are never made. Leave it out."
 _ARGUMENTS = {
@@ -30,7 +31,7 @@ _SETTINGS = {
     "packing_strategy": _at_build("--strategy"),
     "truncation_mode": _at_build("--overflow"),
     "label_smoothing_factor": _NO_LOGITS,
-    "neftune_noise_alpha": "Its noise would shrink with the whole batch's length. Leave it out.",
+    "neftune_noise_alpha": f"{NEFTUNE} Leave it out.",
     "precompute_ref_log_probs": "Leave it out. With PEFT, no second model is needed either.",
 }
 
