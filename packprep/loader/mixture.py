@@ -17,7 +17,7 @@ _MANY_REPEATS, _FAR_OFF = 4, 0.05
 
 
 def mix(
-    datasets: Sequence[PackedDataset],
+    datasets: Iterable[PackedDataset],
     weights: Weights,
     *,
     by: str = "rows",
@@ -32,7 +32,7 @@ def mix(
         rows: The length of an epoch. By default it is just enough to show every row of every
             dataset, or under a schedule, to do that within the last phase.
     """
-    if isinstance(datasets, PackedDataset) or not datasets:
+    if isinstance(datasets, PackedDataset) or not (datasets := list(datasets)):
         raise UsageError("mix takes a list of one or more datasets.")
     if by not in UNITS:
         raise UsageError(f"by is {by!r}. Give one of {', '.join(map(repr, UNITS))}.")
@@ -40,7 +40,7 @@ def mix(
     _check_compatible(sources)
     sizes = [own.row_size(by) for source in sources for own in source.datasets]
     blend = plan_blend([source.blend for source in sources], sizes, weights, by, rows)
-    mixture = Mixture(list(datasets), blend)
+    mixture = Mixture(datasets, blend)
     for surprise in mixture._surprises():
         warnings.warn(surprise, stacklevel=2)
     return mixture

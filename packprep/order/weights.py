@@ -65,16 +65,22 @@ def _read_schedule(weights: Weights, datasets: int, by: str) -> dict[int, list[F
             f"A schedule's keys are the whole numbers of {by} at which its phases start, and one "
             f"of them is 0, as in {{0: [7, 3], 10**9: [4, 6]}}. These are {list(given)}."
         )
-    schedule = {}
-    for count in sorted(given):
-        own = list(given[count])
-        if len(own) != datasets or not all(0 <= weight < math.inf for weight in own):
-            raise UsageError(f"mix needs one weight of 0 or more per dataset, not {own}.")
-        if not any(own):
-            raise UsageError("Every weight is 0. Give at least one dataset a positive weight.")
-        exact = [Fraction(str(float(weight))) for weight in own]
-        schedule[int(count)] = [weight / sum(exact) for weight in exact]
-    return schedule
+    return {int(count): _read_shares(given[count], datasets) for count in sorted(given)}
+
+
+def _read_shares(weights: Any, datasets: int) -> list[Fraction]:
+    """[3, 1] -> [3/4, 1/4]"""
+    try:
+        weights = list(weights)
+        usable = len(weights) == datasets and all(0 <= weight < math.inf for weight in weights)
+    except TypeError:
+        usable = False
+    if not usable:
+        raise UsageError(f"mix needs a list of one weight per dataset, 0 or more, not {weights}.")
+    if not any(weights):
+        raise UsageError("Every weight is 0. Give at least one dataset a positive weight.")
+    exact = [Fraction(str(float(weight))) for weight in weights]
+    return [weight / sum(exact) for weight in exact]
 
 
 def _phase(start: int, quotas: list[int], count: int, shares: list[Fraction]) -> Phase:

@@ -131,6 +131,8 @@ def test_printing_shows_shares_and_repeats_and_surprises_are_warned_of(part, tmp
         ({0: [1, 1], 0.9: [1, 2]}, {}, "whole numbers of rows"),
         ({0: [1, 1], -4: [1, 2]}, {}, "whole numbers of rows"),
         ({0: [1, 1], 4: [1]}, {}, "one weight"),
+        ({0: 3, 1: 1}, {}, "a list of one weight per dataset, 0 or more, not 3"),
+        (["3", "1"], {}, "one weight"),
         ({"web": 1, "code": 2}, {}, "A schedule's keys"),
         ([1, 1], {"by": "bytes"}, "by is 'bytes'"),
         ([1, 1], {"rows": 0}, "Set rows="),
@@ -140,6 +142,11 @@ def test_printing_shows_shares_and_repeats_and_surprises_are_warned_of(part, tmp
 def test_impossible_schedules_are_refused(part, weights, options, message):
     with pytest.raises(UsageError, match=message):
         mix([part(0, 2), part(1, 2)], weights, **options)
+
+
+def test_the_datasets_may_come_from_a_generator(part):
+    parts = [part(0, 2), part(1, 4)]
+    assert mix((own for own in parts), [1, 1]).repeats == [2, 1]
 
 
 @pytest.mark.parametrize(
