@@ -63,6 +63,10 @@ def build(folder, records, **options):
     return folder / "out", packprep.build(path, folder / "out", **options)
 
 
+def build_from(inputs, out, **options):
+    return packprep.build(inputs, out, tokenizer=TINY, seq_len=64, **options)
+
+
 def build_in_pieces(inputs, out, *, sizes=None, observer=None, **keywords):
     """A build whose work is divided as a large corpus's would be."""
     options, settings = read_keywords(**{"seq_len": 64, "workers": 1, "tokenizer": TINY} | keywords)

@@ -6,15 +6,10 @@ import tarfile
 
 import pytest
 
-import packprep
 from packprep import PackprepError
 from packprep.pipeline.readers.base import Unreadable
-from tests.building import TINY, expected_documents, read_documents, write_jsonl
+from tests.building import build_from, expected_documents, read_documents, write_jsonl
 from tests.pipeline.readers.reading import COMPRESSORS, read, save, texts
-
-
-def build(given, out, **options):
-    return packprep.build(given, out, tokenizer=TINY, seq_len=64, **options)
 
 
 @pytest.mark.parametrize("pattern", ["", "/*.txt"])
@@ -70,7 +65,7 @@ def test_a_tail_of_zeros_or_utf16_is_not_trained(tmp_path, tail):
 def test_zeros_are_named_with_their_line(tmp_path):
     path = save(tmp_path / "a.txt", ("\n".join(LINES) + "\ncut of").encode() + bytes(99))
     with pytest.raises(PackprepError, match=r"a\.txt, line 501: it holds zero bytes"):
-        build(path, tmp_path / "out")
+        build_from(path, tmp_path / "out")
 
 
 def test_zeros_that_pad_fields_stay_text(tmp_path):
@@ -80,9 +75,9 @@ def test_zeros_that_pad_fields_stay_text(tmp_path):
 
 def test_raw_files_beside_a_built_dataset_are_mentioned(tmp_path, caplog):
     folder = tmp_path / "in/built"
-    build([{"text": "old"}], folder)
+    build_from([{"text": "old"}], folder)
     save(folder / "README.md", "no")
-    build(folder, tmp_path / "quiet")
+    build_from(folder, tmp_path / "quiet")
     assert not caplog.text
 
     new = write_jsonl(folder / "new.jsonl", ["new"])
@@ -90,10 +85,10 @@ def test_raw_files_beside_a_built_dataset_are_mentioned(tmp_path, caplog):
     warning = f"1 file(s) lie in the folder of a finished dataset and were not read, such as {new}"
     for given, expected in [(folder, ["old"]), (folder.parent, ["a"])]:
         caplog.clear()
-        build(given, tmp_path / "out", overwrite=True)
+        build_from(given, tmp_path / "out", overwrite=True)
         assert read_documents(tmp_path / "out") == expected_documents(expected)
         assert warning in caplog.text
-    build([folder, new], tmp_path / "both")
+    build_from([folder, new], tmp_path / "both")
     assert read_documents(tmp_path / "both") == expected_documents(["old", "new"])
 
 
@@ -131,7 +126,7 @@ def test_the_advice_for_one_file_in_another_encoding_spares_the_others(tmp_path)
     save(tmp_path / "in/a.txt", "naïve")
     odd = save(tmp_path / "in/b.txt", "café".encode("cp1252"))
     with pytest.raises(PackprepError, match=r"b\.txt, line 1: .*iconv -f cp1252 -t utf-8") as error:
-        build(tmp_path / "in", tmp_path / "out")
+        build_from(tmp_path / "in", tmp_path / "out")
     assert "--encoding is for inputs that all have one encoding" in str(error.value)
     save(odd, odd.read_text("cp1252"))
     assert texts(tmp_path / "in") == ["naïve", "café"]

@@ -9,6 +9,7 @@ import packprep
 from packprep import PackprepError
 from tests.building import (
     TINY,
+    build_from,
     build_in_pieces,
     expected_documents,
     random_texts,
@@ -18,10 +19,6 @@ from tests.building import (
 )
 
 TEXTS = random_texts(120)
-
-
-def build_from(inputs, out, **options):
-    return packprep.build(inputs, out, tokenizer=TINY, seq_len=64, **options)
 
 
 def test_parquet_by_row_group(tmp_path):

@@ -19,6 +19,7 @@ from packprep.pipeline.progress.observer import Observer
 from packprep.storage.paths import Url
 from tests.building import (
     TINY,
+    build_from,
     build_in_pieces,
     expected_documents,
     random_texts,
@@ -39,10 +40,6 @@ from tests.pipeline.readers.reading import (
 
 TEXTS = [f"x{text}" for text in random_texts(80)]
 RECORDS = [{"text": text} for text in TEXTS]
-
-
-def build(given, out, **options):
-    return packprep.build(given, out, tokenizer=TINY, seq_len=64, **options)
 
 
 def fill(folder, files):
@@ -83,12 +80,12 @@ def test_a_test_split_beside_the_training_data_is_mentioned(tmp_path, caplog):
 
 def test_built_datasets_are_read_only_when_named(tmp_path, caplog):
     corpus = fill(tmp_path / "in", {"a.parquet": as_parquet(RECORDS)})
-    build(corpus, corpus / "old")
+    build_from(corpus, corpus / "old")
     assert texts(corpus) == texts(f"{corpus}/**/*.parquet") == TEXTS
     assert "old is a built dataset" in caplog.text
     for given in (corpus / "old", corpus / "old/documents.parquet"):
         with pytest.raises(UsageError, match="output"):
-            build(given, corpus / "old", overwrite=True)
+            build_from(given, corpus / "old", overwrite=True)
     packprep.build(corpus / "old", tmp_path / "new", seq_len=32)
     assert read_documents(tmp_path / "new") == expected_documents(TEXTS)
 
@@ -98,7 +95,7 @@ def test_the_output_does_not_depend_on_where_the_corpus_lies(tmp_path, monkeypat
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     for name in "ab":
         monkeypatch.chdir(tmp_path / name)
-        build("in", "out")
+        build_from("in", "out")
     assert stored_bytes(tmp_path / "a/out") == stored_bytes(tmp_path / "b/out")
     assert read_table("out")[0]["source"] == "in/x.csv.gz"
     assert chunks_of("in", tmp_path)[0][0].span.path == str(tmp_path / "b/in/x.csv.gz")
@@ -175,14 +172,14 @@ def test_a_named_pipe(tmp_path):
 def test_python_objects_alone_and_mixed_with_paths(tmp_path):
     odd = ({"text": text, "image": object(), "x": float("nan")} for text in TEXTS[:20])
     path = save(tmp_path / "a.jsonl", as_jsonl(RECORDS[20:40]))
-    build(
+    build_from(
         [odd, path, pa.Table.from_pylist(RECORDS[40:60]), RECORDS[60:]], tmp_path / "a", workers=1
     )
-    build(RECORDS, tmp_path / "b")
+    build_from(RECORDS, tmp_path / "b")
     for out in "ab":
         assert read_documents(tmp_path / out) == expected_documents(TEXTS)
     with pytest.raises(PackprepError, match="differs in its inputs"):
-        build(RECORDS[::-1], tmp_path / "b")
+        build_from(RECORDS[::-1], tmp_path / "b")
 
 
 @pytest.mark.parametrize(
@@ -197,7 +194,7 @@ def test_python_objects_alone_and_mixed_with_paths(tmp_path):
 )
 def test_unusable_python_objects(tmp_path, given, message):
     with pytest.raises(PackprepError, match=message):
-        build(given, tmp_path / "out")
+        build_from(given, tmp_path / "out")
 
 
 @pytest.fixture
