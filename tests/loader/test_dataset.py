@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 import packprep
 from packprep.errors import PackprepError, UsageError
 from packprep.loader import stored as stored_module
-from tests.parallel.processes import in_new_process
 from tests.support import segment, write_dataset
 from tests.training import flat, labels_of, random_rows, real_segments, stored
 
@@ -233,19 +232,15 @@ def test_a_used_dataset_pickles_without_its_tokens(tmp_path):
     assert len(pickle.dumps(dataset)) < 5_000
 
 
-def through_a_worker(dataset, method):
-    dataset[0]  # A fork inherits what is mapped.
-    loader = DataLoader(
-        dataset, 2, collate_fn=packprep.collate, num_workers=1, multiprocessing_context=method
-    )
-    return flat(map(real_segments, loader))
-
-
-def test_workers_deliver_the_stored_rows(tmp_path):
+def test_a_spawned_worker_delivers_the_stored_rows(tmp_path):
+    """test_loader.py and test_streaming.py have forked ones."""
     rows = random_rows(9)
-    dataset, expected = stored(tmp_path, rows, 32, rows_per_shard=2), [p["ids"] for p in flat(rows)]
-    assert through_a_worker(dataset, "spawn") == expected
-    assert in_new_process(through_a_worker, dataset, "fork") == expected
+    dataset = stored(tmp_path, rows, 32, rows_per_shard=2)
+    dataset[0]  # What is mapped must stay behind.
+    loader = DataLoader(
+        dataset, 2, collate_fn=packprep.collate, num_workers=1, multiprocessing_context="spawn"
+    )
+    assert flat(map(real_segments, loader)) == [piece["ids"] for piece in flat(rows)]
 
 
 @pytest.mark.gpu

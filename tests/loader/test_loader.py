@@ -150,6 +150,7 @@ def test_resuming_after_any_batch_continues_exactly(tmp_path, drop_last, mixed):
 
 def interrupted_with_workers(dataset):
     """The documents of an epoch that a new loader finishes, and that the first one does."""
+    dataset[0]  # A fork inherits what is mapped.
     loader, resumed = (PackedLoader(dataset, 1, num_workers=workers) for workers in (2, 1))
     head = docs_of(islice(loader, 3))
     resumed.load_state_dict(loader.state_dict())

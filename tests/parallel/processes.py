@@ -80,3 +80,4 @@ if __name__ == "__main__":
     file = Path(sys.argv[1])
     function, args = pickle.loads(file.read_bytes())
     file.write_bytes(pickle.dumps(function(*args)))
+    gc.freeze()  # Or the exit spends a second on collecting what torch and the rest imported.
