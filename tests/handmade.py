@@ -51,13 +51,13 @@ def batch_of(rows, *, align=1, static_rows=None, step=None, pixels=None, **layou
     return assemble(segments, layout, static_rows, step, pixels, list(map(len, rows)))
 
 
-def random_trees(count, seed=0, longest=12):
+def random_trees(count, seed=0):
     """Rows of 3 to 5 segments, most of which start with some of an earlier one's sequence."""
     rng, rows = np.random.default_rng(seed), []
     for _ in range(count):
         row, sizes = [], []
         for number in range(rng.integers(3, 6)):
-            length = int(rng.integers(1, longest + 1))
+            length = int(rng.integers(1, 13))
             parent = int(rng.integers(1, number + 1)) if number and rng.random() < 0.85 else 0
             prefix = int(rng.integers(1, sizes[-parent] + 1)) if parent else 0
             mask = [False, *(rng.random(length - 1) < 0.7)]

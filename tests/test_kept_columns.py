@@ -43,8 +43,8 @@ def teacher(doc, place):
     return -(doc * 512 + place + 1) / 2
 
 
-def tokenized(count, seed=0, masked=False):
-    rng = random.Random(seed)
+def tokenized(count, masked=False):
+    rng = random.Random(0)
     records = []
     for doc in range(count):
         places = range(rng.randint(2, 100))

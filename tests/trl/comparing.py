@@ -35,14 +35,14 @@ SETTINGS = {
 _UNCOMPARED = ("runtime", "per_second", "flos", "time", "epoch", "mfu")
 
 
-def records(kind, count=11, seed=0):
-    rng = np.random.default_rng(seed)
+def records(kind):
+    rng = np.random.default_rng(0)
 
     def words(most):
         return "".join(f" t{n}" for n in rng.integers(1, VOCAB - 1, rng.integers(2, most))) + " "
 
     answers = ("chosen", "rejected") if kind in ("DPO", "Reward") else ("completion",)
-    made = [{"prompt": words(9)} | {name: words(7) for name in answers} for _ in range(count)]
+    made = [{"prompt": words(9)} | {name: words(7) for name in answers} for _ in range(11)]
     return [own | {"label": n % 3 > 0} for n, own in enumerate(made)] if kind == "KTO" else made
 
 

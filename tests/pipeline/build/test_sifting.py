@@ -27,8 +27,8 @@ from tests.vision import tiny as vision
 PIECES = {"group_segments": 50, "block_chunks": 4}
 
 
-def with_copies(count=300, seed=0):
-    texts = random.Random(seed).choices(random_texts(count // 2, seed), k=count)
+def with_copies(count=300):
+    texts = random.Random(0).choices(random_texts(count // 2), k=count)
     return [{"id": f"r{n}", "text": text} for n, text in enumerate(texts)]
 
 
