@@ -104,17 +104,18 @@ def read_documents(folder: Location, doc_ids: Iterable[int]) -> dict[int, dict[s
     with _open(folder) as file:
         for index, first, last in _groups(file):
             if own := [doc for doc in wanted if first <= doc < last]:
-                group = file.read_row_group(index)
+                group = file.read_row_group(index, use_threads=False)
                 found |= {doc: group.slice(doc - first, 1).to_pylist()[0] for doc in own}
     return found
 
 
 @contextmanager
 def _open(folder: Location, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+    """Read it without threads: one that still holds a Python buffer at exit aborts the process."""
     try:
         with (
             (folder / DOCUMENTS).open("rb") as stream,
-            pq.ParquetFile(stream, metadata=footer) as file,
+            pq.ParquetFile(stream, metadata=footer, pre_buffer=False) as file,
         ):
             yield file
     except (OSError, pa.ArrowException) as error:

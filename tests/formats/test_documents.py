@@ -1,0 +1,21 @@
+import io
+import threading
+from pathlib import Path
+
+from packprep.formats.documents import iter_documents, read_documents
+from tests.support import ROOT
+
+
+def test_the_table_is_read_in_the_calling_thread(monkeypatch):
+    """A thread of pyarrow's that still holds a Python buffer at exit aborts the process."""
+    folder, readers = ROOT / "tests/fixtures/v1/text", set()
+
+    class Watched(io.FileIO):
+        def read(self, size=-1):
+            readers.add(threading.get_ident())
+            return super().read(size)
+
+    monkeypatch.setattr(Path, "open", lambda path, mode: Watched(path))
+    assert read_documents(folder, [1])[1]["id"] == "frost"
+    assert sum(map(len, iter_documents(folder))) == 8
+    assert readers == {threading.get_ident()}
