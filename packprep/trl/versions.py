@@ -3,6 +3,8 @@
 from importlib.metadata import PackageNotFoundError, version
 
 _LEAST = {"trl": (1, 20), "transformers": (5, 27)}
+# The extra also has an upper limit for trl.
+_INSTALL = "Run: pip install 'packprep[trl]'."
 
 
 def require_versions() -> None:
@@ -10,9 +12,9 @@ def require_versions() -> None:
         try:
             found = tuple(map(int, version(name).split(".")[:2]))
         except PackageNotFoundError:
-            found = ()
+            raise ImportError(f"packprep.trl needs {name}. {_INSTALL}") from None
         if found < least:
             raise ImportError(
-                f"packprep.trl needs a newer {name}. Run: pip install '{name}>={least[0]}."
-                f"{least[1]}'. To keep an older one, give TRL's own SFTTrainer to_hf_dataset()."
+                f"packprep.trl needs a newer {name}, {least[0]}.{least[1]} or later. {_INSTALL} "
+                "To keep an older one, give TRL's own SFTTrainer to_hf_dataset()."
             )

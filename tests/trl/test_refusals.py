@@ -1,10 +1,14 @@
 """What a packed trainer cannot honour, it refuses."""
 
+from importlib.metadata import PackageNotFoundError
+from unittest.mock import Mock
+
 import datasets
 import pytest
 
 import packprep
 from packprep.errors import UsageError
+from packprep.trl import versions
 from tests.building import build
 from tests.trl.comparing import models, packed, packed_trainer, records
 
@@ -72,3 +76,12 @@ def test_the_ids_of_another_tokenizer(tmp_path):
     out, _ = build(tmp_path, ["the river"], workers=1)
     with pytest.raises(UsageError, match="is not the model's"):
         packed_trainer("SFT", packprep.PackedArrowDataset(out), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("found", "message"), [(PackageNotFoundError, "needs trl"), ("1.15.0", "needs a newer trl")]
+)
+def test_a_missing_or_old_trl_is_sent_to_the_extra(monkeypatch, found, message):
+    monkeypatch.setattr(versions, "version", Mock(side_effect=[found]))
+    with pytest.raises(ImportError, match=rf"{message}.*'packprep\[trl\]'"):
+        versions.require_versions()
