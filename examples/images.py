@@ -25,9 +25,8 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForImageTextToText.from_pretrained(args.model, dtype="float32")
     packprep.prepare(model).to(device).train()
-    model.get_encoder("image").requires_grad_(
-        False
-    )  # Leave this out to train the vision tower too.
+    # Leave this out to train the vision tower too.
+    model.get_encoder("image").requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.rate)
     dataset = packprep.PackedArrowDataset(args.dataset)
     loader = packprep.PackedLoader(dataset, rows_per_batch=1, num_workers=args.workers)

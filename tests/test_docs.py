@@ -231,6 +231,16 @@ def test_the_reference_has_every_public_name_with_its_arguments_and_members(name
     assert wanted - quoted(text) == set()
 
 
+def test_the_reference_gives_signatures_as_they_are():
+    calls = re.findall(r"`(\w+)\((.*?)\)`", prose(REFERENCE).split("## Python")[1])
+    written = {name: own for name, own in calls if name in packprep.__all__ and name != "build"}
+    assert written
+    for name, parameters in written.items():
+        real = inspect.signature(getattr(packprep, name)).parameters.values()
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in real]
+        assert inspect.signature(eval(f"lambda {parameters}: 0")) == inspect.Signature(bare), name
+
+
 def test_every_stored_key_is_described(tmp_path):
     corpus = ROOT / "examples/data/corpus.jsonl"
     stats = packprep.build(corpus, tmp_path, tokenizer=TINY, seq_len=256)

@@ -26,7 +26,8 @@ def build(inputs: StrPath | Iterable[Any], output: StrPath, **keywords: Any) -> 
     mistakes raise `PackprepError`.
 
     The keywords are the flags of `packprep build`. A flag that can be repeated takes a list,
-    `field` and `template_var` also take a dict, and `scheduler` a dask.distributed Client.
+    `field`, `template_var` and `processor_option` also take a dict, and `scheduler` a
+    dask.distributed Client.
     """
     options, settings = read_keywords(**keywords)
     folder = as_location(check_path("output", output))
