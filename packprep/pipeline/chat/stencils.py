@@ -50,7 +50,7 @@ class Stencil:
             for number, characters in never.items()
         ]
         self._holds = [(n, part) for n, parts in assumed.never_holds.items() for part in parts]
-        self._suspects = {part[0] for _, part in self._holds} | control.prefixes.keys()
+        self._suspects = {part[0] for _, part in self._holds} | control.initials
         self._parts = BLANK.split(blanked.text)
         self._order = list(map(number_of, self._parts[1::2]))
         # A place is known by the blanks before it, and the other characters before it.

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from itertools import groupby
-from os.path import commonprefix
 
 
 class Controls:
@@ -14,18 +13,13 @@ class Controls:
         groups = [list(group) for _, group in groupby(self.tokens, key=lambda token: token[:2])]
         branches = [f"(?:{'|'.join(map(re.escape, group))})" for group in groups]
         self.pattern = re.compile("|".join(branches) or "(?!)")
-        # What each group starts with, by its first character
-        self.prefixes: dict[str, list[str]] = {}
-        for prefix in map(commonprefix, groups):
-            self.prefixes.setdefault(prefix[0], []).append(prefix)
+        self.initials = {token[0] for token in self.tokens}
 
     def occur_in(self, text: str) -> bool:
-        # Substring searches are many times faster than the pattern, and rarely find anything.
-        for first in self.prefixes:
-            if first in text:
-                for prefix in self.prefixes[first]:
-                    if prefix in text:
-                        return self.pattern.search(text) is not None
+        # Looking for one character is many times faster than the pattern.
+        for initial in self.initials:
+            if initial in text:
+                return self.pattern.search(text) is not None
         return False
 
     def find(self, text: str) -> list[tuple[int, int]]:
