@@ -156,6 +156,13 @@ def _fastokens_loads_each_tokenizer_once():
 
 
 @pytest.fixture(autouse=True, scope="session")
+def _tiny_builds_use_the_engines_of_large_ones():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("packprep.pipeline.stages.preparation._WORTH_KERNELS", 0)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
 def _one_worker_renders_the_chats_of_all_tiny_builds():
     """Starting one takes longer than such a build. test_confine.py starts its own."""
     from packprep.pipeline.runtime import confine

@@ -10,6 +10,7 @@ import pytest
 
 from packprep import jit
 from packprep.binpack.pack import STRATEGIES, pack
+from tests.building import hub_file
 from tests.support import ROOT
 
 # Reaches every kernel, with arguments of several types.
@@ -80,7 +81,10 @@ def test_interpreted_kernels_give_the_same_rows(strategy):
 
 def test_a_small_build_does_not_load_numba(tmp_path):
     code = (
-        "import sys, packprep; packprep.build([{'input_ids': [1] * n} for n in range(1, 99)], "
-        "sys.argv[1], seq_len=512); print('numba' in sys.modules)"
+        "import sys, packprep; packprep.build([{'text': 'a ' * n} for n in range(1, 99)], "
+        "sys.argv[1], seq_len=512, tokenizer=sys.argv[2]); print('numba' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT) == b"False\n"
+    # A large build would use the piece cache for it.
+    tokenizer = hub_file("HuggingFaceTB/SmolLM2-135M-Instruct")
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path, tokenizer], cwd=ROOT)
+    assert printed == b"False\n"

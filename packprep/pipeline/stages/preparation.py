@@ -18,6 +18,9 @@ from packprep.pipeline.tokenizing.spec import load_spec, read_template
 from packprep.storage.checksum import checksum_of
 from packprep.storage.paths import as_location
 
+# The reference is through less input than this about as soon as the piece cache has loaded.
+_WORTH_KERNELS = 1 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
@@ -131,7 +134,10 @@ def _load(prepared: Prepared, raw: list[Source], settings: Settings) -> Prepared
     if family == "unigram" and raw and all(s.shape and s.shape.kind != "text" for s in raw):
         family, why_slow = None, "masks need offsets, which only the reference has for Unigram"
     used = "tokenizers"
-    if family:
+    if family not in (None, "bytes") and sum(source.bytes for source in raw) < _WORTH_KERNELS:
+        family = None
+        used += " (the quickest for so little input)"
+    elif family:
         used = f"{'fastokens' if family == 'bytes' else 'piece cache'}, checked against {used}"
     elif why_slow:
         used += f" (no fast engine serves this tokenizer: {why_slow})"
