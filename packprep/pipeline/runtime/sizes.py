@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# A task's own files and receipt cost as much as encoding a quarter of a megabyte.
+_WORTH_A_TASK = 8 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
@@ -17,7 +20,6 @@ class Sizes:
 
     def chunk_bytes(self, input_bytes: int) -> int:
         """Enough chunks to keep many workers level, few enough to keep the working files few."""
+        wanted = max(input_bytes // 256, min(input_bytes // 32, _WORTH_A_TASK - 1))
         # A power of two, so that mending one file does not move the chunks of the others.
-        return min(
-            max(1 << (input_bytes // 256).bit_length(), self.min_chunk_bytes), self.max_chunk_bytes
-        )
+        return min(max(1 << wanted.bit_length(), self.min_chunk_bytes), self.max_chunk_bytes)
