@@ -31,7 +31,7 @@ def confined(function: Callable[[], _T]) -> _T:
         return _run(function)
     worker = keep("worker", None, Worker)
     try:
-        return worker.call(partial(_run, function), print)
+        return worker.call(partial(_run, function))
     except BaseException:
         worker.close()
         forget_kept()

@@ -2,13 +2,14 @@
 
 import os
 import queue
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from packprep.pipeline.progress.observer import Advance
-from packprep.pipeline.runtime.process import Worker
+from packprep.pipeline.runtime.process import Fork, Worker
 from packprep.pipeline.runtime.tasks import Receipt, Task, is_done, perform
 from packprep.storage.paths import Location
 
@@ -35,32 +36,51 @@ def _cgroup(name: str) -> list[int]:
 
 
 class Pool:
-    """With no workers, tasks run in this process. Workers import `preload` as they start."""
+    """With no workers, tasks run in this process.
+
+    One process imports `preload` and loads what all tasks need. The workers are forks of it.
+    """
 
     def __init__(self, workers: int, preload: Sequence[str] = ()) -> None:
-        self._preload = preload
-        self._workers: list[Worker] = []
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._preload, self._count = preload, 0
+        self._parent: Worker | None = None
+        self._started: Future[None] | None = None
+        self._workers: list[Fork] = []
+        self._idle: queue.SimpleQueue[Fork] = queue.SimpleQueue()
         self.grow(workers)
 
     def grow(self, workers: int) -> None:
-        """To at least that many. Only before the first task."""
-        while len(self._workers) < workers:
-            self._workers.append(Worker(self._preload))
+        """To at least that many. Only before they start."""
+        self._count = max(self._count, workers)
+        self.parallel = self._count > 0
+        if self.parallel and not self._parent:
+            self._parent = Worker(self._preload)
+        self._threads = ThreadPoolExecutor(max(1, self._count))
+
+    def start(self, load: Callable[[], object] = object) -> None:
+        """Returns at once. The workers begin with whatever `load` gave to `keep`."""
+        if self._parent and not self._started:
+            self._started = self._threads.submit(self._start, self._parent, load)
+
+    def _start(self, parent: Worker, load: Callable[[], object]) -> None:
+        parent.call(partial(_try, load))
+        for _ in range(self._count):
+            self._workers.append(parent.fork())
             self._idle.put(self._workers[-1])
-        self.parallel = bool(self._workers)
-        self._threads = ThreadPoolExecutor(max(1, len(self._workers)))
 
     def map(
         self, tasks: Sequence[Task[Receipt]], work: Location, advance: Advance
     ) -> Iterator[Receipt]:
         if not self.parallel:
             return (perform(task, work, advance) for task in tasks)
+        self.start()
         return self._threads.map(lambda task: self._perform(task, work, advance), tasks)
 
     def _perform(self, task: Task[Receipt], work: Location, advance: Advance) -> Receipt:
         if is_done(task, work):
             return perform(task, work, advance)
+        assert self._started is not None
+        self._started.result()
         worker = self._idle.get()
         try:
             return worker.call(partial(perform, task, work), advance)
@@ -72,8 +92,19 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._parent and self._started and not (self._started.cancel() or self._started.done()):
+            self._parent.process.kill()
+            self._started.exception()
         for worker in self._workers:
-            worker.process.kill()
+            worker.kill()
         self._threads.shutdown()
         for worker in self._workers:
             worker.close()
+        if self._parent:
+            self._parent.close()
+
+
+def _try(load: Callable[[], object], _: Advance) -> None:
+    # The first task meets the same fault, in a stage that knows what to do about it.
+    with suppress(Exception):
+        load()

@@ -1,24 +1,30 @@
-"""A worker process, as its parent sees it.
+"""Worker processes, as the process that uses them sees them.
 
-multiprocessing does not fit: forking is unsafe beside torch and the tokenizers' threads, and
-spawning imports the caller's script again, so `packprep.build` would need a main guard.
+multiprocessing does not fit: forking the caller is unsafe beside torch and its threads, and
+spawning imports the caller's script again, so `packprep.build` would need a main guard. So a
+`Worker` is a fresh interpreter, and it is safe to make `Fork`s of that.
 """
 
 import os
 import signal
 import subprocess
 import sys
+import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
 from typing import TypeVar
 
 from packprep.errors import PackprepError
 from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.runtime.tasks import WorkerDied
 
-# Workers are the parallelism; threads inside them would only compete.
-ONE_THREAD = dict.fromkeys(
+# Workers are the parallelism. Threads inside them would only compete, and not outlive a fork.
+ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false"} | dict.fromkeys(
     ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
 )
 # Each batch would otherwise take fresh pages from the system, and return them.
@@ -32,10 +38,32 @@ _BOOT = (
     "import gc, signal; gc.set_threshold(100_000); signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "from packprep.pipeline.runtime.worker import serve; serve()"
 )
+# Sent in place of a function. The fork's end of its connection follows.
+FORK = "fork"
 _T = TypeVar("_T")
 
 
-class Worker:
+class _Process(ABC):
+    _connection: Connection
+
+    def call(self, function: Callable[[Advance], _T], advance: Advance = print) -> _T:
+        """Runs `function(advance)` there. Its result must be no int, since that is progress."""
+        try:
+            self._connection.send(function)
+            while isinstance(reply := self._connection.recv(), int):
+                advance(reply)
+        except (EOFError, ConnectionError):
+            raise _death(self.wait()) from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    @abstractmethod
+    def wait(self) -> int:
+        """Its exit status, once it has ended."""
+
+
+class Worker(_Process):
     """It imports `preload` as it starts, and ends once nothing refers to it."""
 
     def __init__(self, preload: Sequence[str] = ()) -> None:
@@ -49,18 +77,54 @@ class Worker:
                 env=ALLOCATOR | os.environ | ONE_THREAD | path,
             )
         self.close = weakref.finalize(self, _close, self.process, self._connection)
+        self._reaping = threading.Lock()
 
-    def call(self, function: Callable[[Advance], _T], advance: Advance) -> _T:
-        """Runs `function(advance)` there. Its result must be no int, since that is progress."""
+    def wait(self) -> int:
+        return self.process.wait()
+
+    def fork(self) -> "Fork":
+        ours, theirs = Pipe()
         try:
-            self._connection.send(function)
-            while isinstance(reply := self._connection.recv(), int):
-                advance(reply)
+            with theirs:
+                self._connection.send(FORK)
+                send_handle(self._connection, theirs.fileno(), self.process.pid)
+            return Fork(self, self._connection.recv(), ours)
         except (EOFError, ConnectionError):
-            raise _death(self.process.wait()) from None
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+            ours.close()
+            raise _death(self.wait()) from None
+
+    def reap(self, pid: int) -> int:
+        """Only a fork's parent can learn its exit status."""
+        with self._reaping:
+            return os.waitstatus_to_exitcode(self.call(partial(_wait_for, pid))[1])
+
+
+class Fork(_Process):
+    """A copy of a worker, with all that it had loaded. They share that memory."""
+
+    def __init__(self, parent: Worker, pid: int, connection: Connection) -> None:
+        self._parent, self._pid, self._connection = parent, pid, connection
+        self._ended = False
+
+    def wait(self) -> int:
+        self._ended = True  # From here on, its number may be another process's.
+        return self._parent.reap(self._pid)
+
+    def kill(self) -> None:
+        if not self._ended:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """After `kill`."""
+        if not self._ended:
+            with suppress(WorkerDied):
+                self.wait()
+        self._connection.close()
+
+
+def _wait_for(pid: int, _: Advance) -> tuple[int, int]:
+    return os.waitpid(pid, 0)
 
 
 def _close(process: subprocess.Popen, connection: Connection) -> None:

@@ -1,5 +1,6 @@
 """What a worker process does."""
 
+import gc
 import os
 import sys
 import threading
@@ -7,12 +8,14 @@ import traceback
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 
 from packprep.pipeline.runtime.confine import become_worker
+from packprep.pipeline.runtime.process import FORK
 
 
 def serve() -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    _die_with_driver()
     become_worker()
     # transformers counts an image's tokens without torch, but spends seconds on importing it.
     sys.modules["torch"] = None  # type: ignore[assignment]
@@ -21,7 +24,9 @@ def serve() -> None:
         import_module(module)
     with suppress(EOFError, ConnectionError):
         while True:
-            function = connection.recv()
+            if (function := connection.recv()) == FORK:
+                connection = _fork(connection)
+                continue
             try:
                 connection.send(function(connection.send))
             except Exception as error:
@@ -29,7 +34,23 @@ def serve() -> None:
                 connection.send(error)
 
 
-def _die_with_parent() -> None:
-    # Nothing is ever written here: the pipe just closes when the parent ends, however it ends.
-    os.read(0, 1)
-    os._exit(1)
+def _fork(connection: Connection) -> Connection:
+    """Returns in both processes, with the connection that each is to answer."""
+    new = Connection(recv_handle(connection))
+    gc.freeze()  # Or a collection would write to every shared page.
+    if pid := os.fork():
+        new.close()
+        connection.send(pid)
+        return connection
+    connection.close()
+    _die_with_driver()
+    return new
+
+
+def _die_with_driver() -> None:
+    def wait() -> None:
+        # Nothing is ever written here: the pipe just closes when the driver ends, however it ends.
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from packprep.jit import before_compiling
@@ -22,7 +23,7 @@ from packprep.pipeline.runtime.tasks import Runtime
 from packprep.pipeline.runtime.work import SHARED, make_folder
 from packprep.pipeline.stages.cautions import cautions
 from packprep.pipeline.stages.encode import Encoded, encode_all
-from packprep.pipeline.stages.encode.task import Encode
+from packprep.pipeline.stages.encode.task import Encode, load_encoder
 from packprep.pipeline.stages.preparation import Prepared, prepare
 from packprep.pipeline.stages.regroup import regroup
 from packprep.storage.paths import Location, write_whole
@@ -83,9 +84,14 @@ def start_run(
         prepared = prepare(sources, Recipe(options=options, kept=kept), request.settings)
         if prepared.recipe.processor:
             sources = with_image_folders(sources, options)
+        if not isinstance(executor, Cluster):
             # A small file may name many images.
-            if isinstance(executor, Pool) and _effort(sources) > _WORTH_WORKERS:
+            if prepared.recipe.processor and _effort(sources) > _WORTH_WORKERS:
                 executor.grow(_workers(request, _effort(sources)))
+            if prepared.tokenizer_json and any(source.needs_tokenizer for source in sources):
+                executor.start(
+                    partial(load_encoder, prepared.recipe, prepared.tokenizer_json, kind)
+                )
         if checksums:
             sources = with_image_checksums(add_checksums(sources, observer), options, observer)
         for caution in cautions(sources, prepared, request.settings):

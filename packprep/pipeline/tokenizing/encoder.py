@@ -28,26 +28,33 @@ def _quick_to_load(json: bytes) -> str:
     return msgspec.json.encode(spec | {"model": model | {"merges": merges}}).decode()
 
 
-def _engine(family: str | None, json: str, reference: Reference) -> Engine:
-    if family is None:
-        return reference
+def _load(family: str | None, name: str, json: str) -> tuple[Engine, Reference]:
     if family == "bytes":
-        return FastEngine(json, reference.encode)
+        # It loads in a thread, meanwhile.
+        engine = FastEngine(json, lambda texts, parse: reference.encode(texts, parse))
+        reference = Reference(name, json)
+        return engine.loaded(), reference
+    reference = Reference(name, json)
+    if family is None:
+        return reference, reference
     # Numba takes half a second to load.
     from packprep.pipeline.tokenizing.pieces import PieceEngine
 
-    return PieceEngine(family, json, reference)
+    return PieceEngine(family, json, reference), reference
 
 
 class Encoder:
     def __init__(self, data: bytes, info: TokenizerInfo, family: str | None) -> None:
         """With no `family`, the reference does all of the work."""
-        json = _quick_to_load(data)
-        self.reference = Reference(info.name, json)
-        self.family, self.engine = family, _engine(family, json, self.reference)
+        self.family = family
+        self.engine, self.reference = _load(family, info.name, _quick_to_load(data))
         self.checker = Checker(self.engine, self.reference)
         self._eos = info.eos_id or 0
         self.controls = self.reference.controls
+
+    def warm_up(self, parse: bool) -> None:
+        """Has the engine build its tables. On a long text, it might also start threads."""
+        self.engine.encode(["a b"], parse)
 
     def refuses(self, text: str) -> bool:
         """Whether it holds a huge word. The answer is the same for every engine."""

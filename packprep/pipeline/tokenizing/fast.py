@@ -1,6 +1,7 @@
 """fastokens, for BPE."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 
 import fastokens
@@ -25,14 +26,20 @@ class FastEngine:
         spec = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
         # Neither is used, and fastokens refuses some kinds of each.
         bare = msgspec.json.encode({**spec, "post_processor": None, "decoder": None})
-        try:
-            self._tokenizer = fastokens.Tokenizer.from_json_str(bare.decode())
-        except ValueError as error:
+        self._thread = ThreadPoolExecutor(1)
+        self._loading = self._thread.submit(fastokens.Tokenizer.from_json_str, bare.decode())
+
+    def loaded(self) -> "FastEngine":
+        """Waits for the tokenizer, which can take seconds."""
+        self._thread.shutdown()
+        if isinstance(error := self._loading.exception(), ValueError):
             raise EngineMismatch(f"it cannot load this tokenizer ({error})") from error
+        return self
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
+        tokenizer = self._loading.result()
         try:
-            ids, bounds = self._tokenizer.encode_batch_flat(texts, split_special_tokens=not parse)
+            ids, bounds = tokenizer.encode_batch_flat(texts, split_special_tokens=not parse)
         except BaseException as error:
             # Its regex engine gives up on very long runs.
             if not is_failure(error):

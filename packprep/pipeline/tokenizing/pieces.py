@@ -109,7 +109,7 @@ class PieceEngine:
             spec = without_prefix(spec)
         json = msgspec.json.encode(spec | {"added_tokens": []}).decode()
         try:
-            return partial(FastEngine(json, self._by_reference).encode, parse=parse)
+            return partial(FastEngine(json, self._by_reference).loaded().encode, parse=parse)
         except EngineMismatch:
             return partial(self._by_reference, parse=parse)
 

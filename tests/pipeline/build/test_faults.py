@@ -90,10 +90,10 @@ def assert_gone(processes):
 def test_a_killed_build_resumes_to_the_same_bytes(tmp_path, source, clean, runs, point, count, how):
     out = tmp_path / "out"
     with stalled_build(source, out, point, count) as process:
-        workers = psutil.Process(process.pid).children()
+        workers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(how)
         process.communicate()
-    assert len(workers) == (0 if point == "move" else 2)
+    assert len(workers) == (0 if point == "move" else 3)  # With the one that they are forks of
     assert_gone(workers)
     with pytest.raises(PackprepError, match="has not finished"):
         read_manifest(out)
@@ -107,7 +107,7 @@ def test_a_killed_build_resumes_to_the_same_bytes(tmp_path, source, clean, runs,
 def test_a_killed_worker_stops_the_build_and_costs_only_its_task(tmp_path, source, clean, runs):
     out = tmp_path / "out"
     with stalled_build(source, out, "Tokenizing", 4) as process:
-        psutil.Process(process.pid).children()[0].kill()
+        psutil.Process(process.pid).children()[0].children()[0].kill()
         _, errors = process.communicate()
     assert process.returncode == 1 and "A worker died" in errors and "Traceback" not in errors
     finished = finished_tasks(out)

@@ -1,5 +1,6 @@
 """One chunk of input to flat tokens, segments and a ledger."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -99,9 +100,20 @@ class Encode(Task[EncodeReceipt]):
         return columns
 
     def _encoder(self, work: Location) -> Encoder:
-        info, family = self.recipe.tokenizer, self.recipe.family
-        assert info is not None
-        file = work / SHARED / self.recipe.tokenizer_file
-        encoder = keep("encoder", (info, family), lambda: Encoder(file.read_bytes(), info, family))
+        encoder = _kept_encoder(
+            self.recipe, (work / SHARED / self.recipe.tokenizer_file).read_bytes
+        )
         encoder.checker.extra = _FIRST_CHECK if self.first else 0
         return encoder
+
+
+def load_encoder(recipe: Recipe, json: bytes, kind: str) -> None:
+    """Does ahead of the tasks what the first of them would."""
+    parse = kind != "text" or recipe.options.special_tokens == "parse"
+    _kept_encoder(recipe, lambda: json).warm_up(parse)
+
+
+def _kept_encoder(recipe: Recipe, read: Callable[[], bytes]) -> Encoder:
+    info, family = recipe.tokenizer, recipe.family
+    assert info is not None
+    return keep("encoder", (info, family), lambda: Encoder(read(), info, family))

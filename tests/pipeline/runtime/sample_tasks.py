@@ -1,0 +1,36 @@
+"""Tasks and loaders that a worker can import."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from packprep.pipeline.runtime.tasks import Task, keep
+
+
+@dataclass(frozen=True)
+class WhoLoaded(Task[tuple[int, int]]):
+    stage, receipt, weight = "encode", tuple[int, int], 1
+
+    number: int
+    exit_status: int = 0
+
+    def run(self, work, out, advance):
+        if self.exit_status:
+            os._exit(self.exit_status)
+        return load(), os.getpid()
+
+
+def load():
+    return keep("loader", None, os.getpid)
+
+
+def fail():
+    raise ValueError("cannot load")
+
+
+def die():
+    os._exit(9)
+
+
+def stall():
+    time.sleep(600)

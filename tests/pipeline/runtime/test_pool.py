@@ -1,0 +1,76 @@
+import json
+
+import psutil
+import pytest
+from tokenizers import Tokenizer
+
+from packprep.pipeline.runtime.pool import Pool
+from packprep.pipeline.runtime.tasks import WorkerDied
+from tests.building import EOS, TINY, build_in_pieces, read_documents, write_jsonl
+from tests.pipeline.runtime.sample_tasks import WhoLoaded, die, fail, load, stall
+
+TASKS = [WhoLoaded(number) for number in range(8)]
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def run(pool, tasks, work):
+    return list(pool.map(tasks, work, lambda amount: None))
+
+
+def test_one_process_loads_for_all_workers_and_reaps_them(tmp_path):
+    with Pool(2) as pool:
+        pool.start(load)
+        loaders, workers = map(set, zip(*run(pool, TASKS, tmp_path), strict=True))
+        assert len(loaders) == 1 and len(workers) == 2 and not loaders & workers
+        with pytest.raises(WorkerDied, match="exit status 7"):
+            run(pool, [WhoLoaded(8, exit_status=7)], tmp_path)
+    assert not any(map(psutil.pid_exists, loaders | workers))
+
+
+def test_workers_load_for_themselves_what_could_not_be_loaded_ahead(tmp_path):
+    with Pool(2) as pool:
+        pool.start(fail)
+        assert all(loader == worker for loader, worker in run(pool, TASKS, tmp_path))
+
+
+def test_a_death_while_loading_is_reported(tmp_path):
+    with Pool(2) as pool, pytest.raises(WorkerDied, match="exit status 9"):
+        pool.start(die)
+        run(pool, TASKS, tmp_path)
+
+
+def test_a_pool_closes_without_waiting_for_its_load():
+    with Pool(2) as pool:
+        pool.start(stall)
+
+
+def test_forks_encode_the_long_texts_for_which_fastokens_starts_threads(tmp_path):
+    # Threads that started before the fork would be waited for in vain.
+    spec = json.loads(TINY.read_text())
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": r"\p{L}+"},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    steps = [split, spec["pre_tokenizer"] | {"use_regex": False}]
+    spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    first = Tokenizer.from_file(str(TINY)).get_vocab_size()
+    spec["added_tokens"] += [
+        spec["added_tokens"][0] | {"id": first + n, "content": f"<{n}{'x' * 700}>"}
+        for n in range(100)
+    ]
+    (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    texts = ["the row " * 10_000, "a river " * 10_000]
+    source = write_jsonl(tmp_path / "data.jsonl", texts)
+    build_in_pieces(source, tmp_path / "out", tokenizer=tokenizer, workers=2, seq_len=1 << 17)
+    encode = Tokenizer.from_file(str(tokenizer)).encode
+    assert read_documents(tmp_path / "out") == {
+        n: [*encode(text).ids, EOS] for n, text in enumerate(texts)
+    }
