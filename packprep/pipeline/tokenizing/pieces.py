@@ -83,6 +83,7 @@ class PieceEngine:
 
     def _make_table(self, parse: bool) -> PieceTable:
         reference, spec = self._reference, msgspec.json.decode(self._json)
+        model = self._model(spec, parse)  # First, since fastokens loads beside the rest.
         prefixed = self._family == "sentencepiece" and adds_prefix(spec)
         self._earlier = _EARLIER_TEXT * prefixed
         self._earlier_tokens = len(reference.encode([self._earlier], parse).ids)
@@ -95,7 +96,7 @@ class PieceEngine:
         pattern = special.pattern.pattern + (
             f"|[{_numerals()}]" if self._family == "digits" else ""
         )
-        learn = partial(self._learn, self._model(spec, parse), re.compile(pattern), space, parse)
+        learn = partial(self._learn, model, re.compile(pattern), space, parse)
         return PieceTable(cuts, learn)
 
     def _model(self, spec: dict[str, Any], parse: bool) -> _Encoding:
@@ -108,10 +109,13 @@ class PieceEngine:
         else:
             spec = without_prefix(spec)
         json = msgspec.json.encode(spec | {"added_tokens": []}).decode()
+        return partial(self._by_fastokens, FastEngine(json, self._by_reference), parse)
+
+    def _by_fastokens(self, engine: FastEngine, parse: bool, pieces: list[str]) -> Tokens:
         try:
-            return partial(FastEngine(json, self._by_reference).loaded().encode, parse=parse)
+            return engine.loaded().encode(pieces, parse)
         except EngineMismatch:
-            return partial(self._by_reference, parse=parse)
+            return self._by_reference(pieces, parse)
 
     def _learn(
         self, model: _Encoding, special: re.Pattern[str], space: str, parse: bool, pieces: list[str]
