@@ -1,8 +1,10 @@
 """fastokens, for BPE."""
 
+import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
+from typing import Any
 
 import fastokens
 import msgspec
@@ -19,6 +21,22 @@ def diverges(text: str) -> bool:
     return ("ſ" in text and "'ſ" in text) or "\u180e" in text
 
 
+def _load(json: str) -> Any:
+    try:
+        return fastokens.Tokenizer.from_json_str(json)
+    except ValueError:
+        return fastokens.Tokenizer.from_json_str(_without_gaps(json))
+
+
+def _without_gaps(json: str) -> str:
+    """fastokens needs a token for every id, and conversions from tiktoken leave some out."""
+    spec, unguessable = msgspec.json.decode(json), secrets.token_hex(12)
+    vocab = spec["model"]["vocab"]
+    missing = set(range(min(max(vocab.values()), 2 * len(vocab)))).difference(vocab.values())
+    vocab |= {f"\U0010fffd{unguessable}{index}": index for index in missing}
+    return msgspec.json.encode(spec).decode()
+
+
 class FastEngine:
     def __init__(self, json: str, slow: Callable[[list[str], bool], Tokens]) -> None:
         """`slow` encodes what fastokens cannot, or would get wrong."""
@@ -27,7 +45,7 @@ class FastEngine:
         # Neither is used, and fastokens refuses some kinds of each.
         bare = msgspec.json.encode({**spec, "post_processor": None, "decoder": None})
         self._thread = ThreadPoolExecutor(1)
-        self._loading = self._thread.submit(fastokens.Tokenizer.from_json_str, bare.decode())
+        self._loading = self._thread.submit(_load, bare.decode())
 
     def loaded(self) -> "FastEngine":
         """Waits for the tokenizer, which can take seconds."""

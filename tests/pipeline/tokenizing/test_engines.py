@@ -87,6 +87,16 @@ def test_the_families_in_use_get_the_references_ids(name, normalizers):
         assert [tokens[i].tolist() for i in range(len(tokens))] == expected
 
 
+def test_a_vocabulary_may_leave_ids_out():
+    spec = pair_tokenizer(SPLITTERS["qwen2"], only="the row") | {"added_tokens": []}
+    spec["model"]["vocab"]["ow"] += 200
+    with pytest.raises(ValueError):
+        fastokens.Tokenizer.from_json_str(json.dumps(spec))
+    texts = ["ow", "the row", "\U0010fffd"]
+    tokens, reference = engine_for(spec).encode(texts, True), Tokenizer.from_str(json.dumps(spec))
+    assert [tokens[i].tolist() for i in range(3)] == [reference.encode(t).ids for t in texts]
+
+
 def test_whatever_the_rule_allows_gets_the_references_ids():
     letters, rng, allowed = "asSl0 \n'./-中²\u0301\xa0", random.Random(0), 0
     texts = ["".join(rng.choices(letters, k=rng.randint(0, 14))) for _ in range(200)]
