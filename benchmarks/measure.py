@@ -18,7 +18,7 @@ import psutil
 @dataclass
 class Run:
     seconds: float
-    # Peaks: the summed resident memory of the process tree, and the watched folder's size.
+    # Peaks: the process tree's memory, with shared pages once, and the watched folder's size
     memory: int
     disk: int = 0
     # Of all its processes. Unlike `seconds`, it hardly grows when the machine is shared.
@@ -30,7 +30,7 @@ class Run:
 
 
 def run(command, watch=None):
-    memory, disk, ended, sampled = 0, 0, [], {}
+    memory, resident, disk, ended, sampled = 0, 0, 0, [], {}
     before = os.times()
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
@@ -44,7 +44,10 @@ def run(command, watch=None):
             with suppress(psutil.Error, OSError):
                 root = psutil.Process(process.pid)
                 tree = [root, *root.children(recursive=True)]
-                memory = max(memory, sum(member.memory_info().rss for member in tree))
+                # Telling shared pages apart is slow enough to show in the times.
+                if (now := sum(member.memory_info().rss for member in tree)) > 1.03 * resident:
+                    memory = max(memory, sum(member.memory_full_info().pss for member in tree))
+                    resident = now
                 sampled |= {member.pid: sum(member.cpu_times()[:2]) for member in tree}
                 if watch:
                     disk = max(disk, folder_bytes(watch))
