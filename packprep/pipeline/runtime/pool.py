@@ -92,7 +92,8 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        if self._parent and self._started and not (self._started.cancel() or self._started.done()):
+        if self._parent and self._started and not self._started.done():
+            # Loading can take long. Once `_start` has ended, the list of workers is complete.
             self._parent.process.kill()
             self._started.exception()
         for worker in self._workers:

@@ -14,7 +14,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
 from typing import TypeVar
@@ -33,12 +33,13 @@ ALLOCATOR = {
     ":glibc.malloc.trim_threshold=0x8000000:glibc.malloc.top_pad=0x1000000"
 }
 # Imports and decoding make many containers and few cycles, so collecting often is wasted.
-# Ctrl-C reaches the whole process group, and is the parent's to handle.
+# Ctrl-C reaches the whole process group, and is the driver's to handle.
 _BOOT = (
     "import gc, signal; gc.set_threshold(100_000); signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "from packprep.pipeline.runtime.worker import serve; serve()"
 )
-# Sent in place of a function. The fork's end of its connection follows.
+# Sent in place of a function, before the fork's end of its connection. The reply is the fork's
+# process id, or an OSError.
 FORK = "fork"
 _T = TypeVar("_T")
 
@@ -88,10 +89,19 @@ class Worker(_Process):
             with theirs:
                 self._connection.send(FORK)
                 send_handle(self._connection, theirs.fileno(), self.process.pid)
-            return Fork(self, self._connection.recv(), ours)
+            # After socket.setdefaulttimeout, sending a handle leaves it non-blocking.
+            os.set_blocking(self._connection.fileno(), True)
+            reply = self._connection.recv()
         except (EOFError, ConnectionError):
             ours.close()
             raise _death(self.wait()) from None
+        if isinstance(reply, OSError):
+            ours.close()
+            raise WorkerDied(
+                f"The system would not start another worker ({reply.strerror}). "
+                "Run the same command with fewer --workers."
+            )
+        return Fork(self, reply, ours)
 
     def reap(self, pid: int) -> int:
         """Only a fork's parent can learn its exit status."""
@@ -103,12 +113,14 @@ class Fork(_Process):
     """A copy of a worker, with all that it had loaded. They share that memory."""
 
     def __init__(self, parent: Worker, pid: int, connection: Connection) -> None:
-        self._parent, self._pid, self._connection = parent, pid, connection
+        self._pid, self._connection = pid, connection
         self._ended = False
+        # Every task that it is given after its death asks, and the system answers only once.
+        self._reap = cache(partial(parent.reap, pid))
 
     def wait(self) -> int:
         self._ended = True  # From here on, its number may be another process's.
-        return self._parent.reap(self._pid)
+        return self._reap()
 
     def kill(self) -> None:
         if not self._ended:

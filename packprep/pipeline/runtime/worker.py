@@ -2,9 +2,11 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 import traceback
+import warnings
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -17,6 +19,8 @@ from packprep.pipeline.runtime.process import FORK
 def serve() -> None:
     _die_with_driver()
     become_worker()
+    # If the user's program ignores it, so would this one, and its forks would leave no exit status.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # transformers counts an image's tokens without torch, but spends seconds on importing it.
     sys.modules["torch"] = None  # type: ignore[assignment]
     connection = Connection(int(sys.argv[1]))
@@ -38,13 +42,20 @@ def _fork(connection: Connection) -> Connection:
     """Returns in both processes, with the connection that each is to answer."""
     new = Connection(recv_handle(connection))
     gc.freeze()  # Or a collection would write to every shared page.
-    if pid := os.fork():
-        new.close()
-        connection.send(pid)
-        return connection
-    connection.close()
-    _die_with_driver()
-    return new
+    reply: int | OSError
+    try:
+        # Python warns of any other thread, but that of `_die_with_driver` holds no lock.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            reply = os.fork()
+    except OSError as error:
+        reply = error
+    if reply == 0:
+        connection.close()
+        _die_with_driver()  # A fork has none of its parent's threads.
+        return new
+    new.close()
+    connection.send(reply)
+    return connection
 
 
 def _die_with_driver() -> None:

@@ -1,5 +1,6 @@
 """Tasks and loaders that a worker can import."""
 
+import errno
 import os
 import time
 from dataclasses import dataclass
@@ -30,6 +31,13 @@ def fail():
 
 def die():
     os._exit(9)
+
+
+def run_out_of_processes():
+    def fork():
+        raise OSError(errno.EAGAIN, "no more")
+
+    os.fork = fork
 
 
 def stall():

@@ -1,4 +1,6 @@
 import json
+import signal
+import socket
 
 import psutil
 import pytest
@@ -7,7 +9,14 @@ from tokenizers import Tokenizer
 from packprep.pipeline.runtime.pool import Pool
 from packprep.pipeline.runtime.tasks import WorkerDied
 from tests.building import EOS, TINY, build_in_pieces, read_documents, write_jsonl
-from tests.pipeline.runtime.sample_tasks import WhoLoaded, die, fail, load, stall
+from tests.pipeline.runtime.sample_tasks import (
+    WhoLoaded,
+    die,
+    fail,
+    load,
+    run_out_of_processes,
+    stall,
+)
 
 TASKS = [WhoLoaded(number) for number in range(8)]
 
@@ -43,6 +52,31 @@ def test_a_death_while_loading_is_reported(tmp_path):
     with Pool(2) as pool, pytest.raises(WorkerDied, match="exit status 9"):
         pool.start(die)
         run(pool, TASKS, tmp_path)
+
+
+def test_every_task_that_meets_a_dead_worker_is_told_so(tmp_path):
+    with Pool(1) as pool:
+        for task in WhoLoaded(0, exit_status=7), WhoLoaded(1):
+            with pytest.raises(WorkerDied, match="exit status 7"):
+                run(pool, [task], tmp_path)
+
+
+def test_a_refused_fork_is_explained(tmp_path, capfd):
+    with Pool(2) as pool, pytest.raises(WorkerDied, match=r"would not start .* \(no more\)"):
+        pool.start(run_out_of_processes)
+        run(pool, TASKS, tmp_path)
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_the_callers_socket_timeout_and_ignored_children_do_no_harm(tmp_path):
+    timeout, handler = socket.getdefaulttimeout(), signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    socket.setdefaulttimeout(30)
+    try:
+        with Pool(2) as pool:
+            assert len(run(pool, TASKS, tmp_path)) == len(TASKS)
+    finally:
+        socket.setdefaulttimeout(timeout)
+        signal.signal(signal.SIGCHLD, handler)
 
 
 def test_a_pool_closes_without_waiting_for_its_load():
