@@ -35,8 +35,9 @@ def run(*, dataset: str, output: str, to: str) -> int:
     manifest, target, observer = read_manifest(folder), targets.TARGETS[to], choose_observer()
     targets.check(to, manifest, destination)
     rows = manifest.stats.rows
+    title = f"Exporting in {target.passes} passes" if target.passes > 1 else "Exporting"
     with (
-        observer.stage("Exporting", rows * target.passes, "rows") as advance,
+        observer.stage(title, rows * target.passes, "rows") as advance,
         warnings.catch_warnings(record=True) as cautions,
     ):
         targets.export(to, Source(folder, manifest, advance), destination)

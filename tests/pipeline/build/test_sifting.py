@@ -128,7 +128,7 @@ def test_a_count_is_exact_and_an_impossible_one_is_refused(tmp_path):
     with pytest.raises(PackprepError, match="takes all 40 documents"):
         build(tmp_path / "b", texts, validation=40)
     with pytest.raises(PackprepError, match="takes none of the 40"):
-        build(tmp_path / "c", texts, validation="0.001%")
+        build(tmp_path / "c", [*texts, ""], validation="0.001%")
 
 
 def test_the_two_datasets_are_replaced_together(tmp_path):

@@ -54,8 +54,9 @@ def require_both_sides(sifted: Sifted) -> None:
             "prompt stay together. Give a smaller one."
         )
     if rest and not held.docs:
+        kept = sum(sifted.training.ledger.kept_lengths.counts.values())
         raise PackprepError(
-            f"--validation {asked} takes none of the {sifted.training.docs:,} documents. "
+            f"--validation {asked} takes none of the {kept:,} documents that are packed. "
             "Give a larger share, or a count."
         )
 
