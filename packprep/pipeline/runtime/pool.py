@@ -58,7 +58,7 @@ class Pool:
         self._threads = ThreadPoolExecutor(max(1, self._count))
 
     def start(self, load: Callable[[], object] = object) -> None:
-        """Returns at once. The workers begin with whatever `load` gave to `keep`."""
+        """Returns at once. `load` runs before the forks, so all of them have what it `keep`s."""
         if self._parent and not self._started:
             self._started = self._threads.submit(self._start, self._parent, load)
 

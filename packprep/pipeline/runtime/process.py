@@ -7,6 +7,7 @@ spawning imports the caller's script again, so `packprep.build` would need a mai
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import send_handle
+from multiprocessing.reduction import sendfds
 from typing import TypeVar
 
 from packprep.errors import PackprepError
@@ -84,24 +85,27 @@ class Worker(_Process):
         return self.process.wait()
 
     def fork(self) -> "Fork":
-        ours, theirs = Pipe()
         try:
+            ours, theirs = Pipe()
             with theirs:
-                self._connection.send(FORK)
-                send_handle(self._connection, theirs.fileno(), self.process.pid)
-            # After socket.setdefaulttimeout, sending a handle leaves it non-blocking.
-            os.set_blocking(self._connection.fileno(), True)
-            reply = self._connection.recv()
+                return Fork(self, self._ask_for_fork(theirs), ours)
         except (EOFError, ConnectionError):
-            ours.close()
             raise _death(self.wait()) from None
-        if isinstance(reply, OSError):
-            ours.close()
+        except OSError as error:
             raise WorkerDied(
-                f"The system would not start another worker ({reply.strerror}). "
+                f"The system would not start another worker ({error.strerror}). "
                 "Run the same command with fewer --workers."
-            )
-        return Fork(self, reply, ours)
+            ) from None
+
+    def _ask_for_fork(self, theirs: Connection) -> int:
+        # Opened first, so that a lack of descriptors cannot leave half a request.
+        with socket.fromfd(self._connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as line:
+            line.setblocking(True)  # A default timeout would make the connection non-blocking too.
+            self._connection.send(FORK)
+            sendfds(line, [theirs.fileno()])
+        if isinstance(reply := self._connection.recv(), OSError):
+            raise reply
+        return reply
 
     def reap(self, pid: int) -> int:
         """Only a fork's parent can learn its exit status."""

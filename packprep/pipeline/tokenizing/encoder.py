@@ -30,7 +30,7 @@ def _quick_to_load(json: bytes) -> str:
 
 def _load(family: str | None, name: str, json: str) -> tuple[Engine, Reference]:
     if family == "bytes":
-        # It loads in a thread, meanwhile.
+        # fastokens loads in a thread while the reference loads here, hence the lambda.
         engine = FastEngine(json, lambda texts, parse: reference.encode(texts, parse))
         reference = Reference(name, json)
         return engine.loaded(), reference
@@ -53,7 +53,7 @@ class Encoder:
         self.controls = self.reference.controls
 
     def warm_up(self, parse: bool) -> None:
-        """Has the engine build its tables. On a long text, it might also start threads."""
+        """Has the engine build its tables, without the threads that a long text would start."""
         self.engine.encode(["a b"], parse)
 
     def refuses(self, text: str) -> bool:
