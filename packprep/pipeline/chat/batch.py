@@ -18,9 +18,12 @@ Outcome = tuple[list[Rendered], Collection[str]] | str
 
 
 def render_all(
-    examples: dict[int, Example], key: str, make: Callable[[], Renderer]
+    examples: dict[int, Example], key: str, make: Callable[[], Renderer], skip: bool = True
 ) -> dict[int, Outcome]:
-    """`key` stands for the renderer that `make` gives, which is kept from batch to batch."""
+    """`key` stands for the renderer that `make` gives, which is kept from batch to batch.
+
+    Unless bad records are to be skipped, the first one's fault stands for all that follow it.
+    """
     renderer, results = keep("renderer", key, make), dict[int, Outcome]()
     for index, example in examples.items():
         try:
@@ -30,6 +33,8 @@ def render_all(
             results[index] = sides, _read(example, renderer) if example.passed_on else ()
         except RecordError as error:
             results[index] = str(error)
+            if not skip:  # Each might loop for as long as this one did.
+                return dict.fromkeys(examples, str(error)) | results
         except (MemoryError, OutOfTime) as error:
             results.clear()
             # What is too slow here may not be elsewhere, so skipping would not give equal bytes.

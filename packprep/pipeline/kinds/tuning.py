@@ -189,5 +189,6 @@ def _render(
     )
     if shape.takes_images:  # Their bytes need not go to another process.
         examples = {i: replace(own, images=(), listed_images=()) for i, own in examples.items()}
-    render = partial(render_all, examples, fingerprint(recipe), make)
+    skip = recipe.options.on_bad_record == "skip"
+    render = partial(render_all, examples, fingerprint(recipe), make, skip)
     return confined(render) if shape.templated else render()
