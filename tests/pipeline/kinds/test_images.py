@@ -344,7 +344,7 @@ def test_a_small_file_of_many_images_is_divided_among_the_workers(data, model, t
     options, settings = read_keywords(seq_len=64, tokenizer=model("llava"), workers=2)
     found = find_inputs([source], tmp_path / "out", options, Observer())
     with start_run(Request([source], options, settings), found, tmp_path, False) as run:
-        assert len(run.runtime.executor._workers) == 2
+        assert run.runtime.executor._count == 2
         assert len(run.chunks()) > 10
 
 
