@@ -44,7 +44,7 @@ def cautions(sources: list[Source], prepared: Prepared, settings: Settings) -> I
         yield (
             f"No fast engine serves {settings.tokenizer}: {prepared.why_slow}. The tokenizers "
             f"library will take roughly {size / _REFERENCE_BYTES / 60:,.0f} minutes of CPU time "
-            "for this input, 5 to 25 times as long. More --workers share that."
+            "for this input, 5 to 20 times as long. More --workers share that."
         )
 
     glued = [source for source in sources if source.shape and source.shape.glued]
