@@ -39,6 +39,12 @@ def sweep(cases, step):
     return cases[:: 1 if os.environ.get("THOROUGH") else step]
 
 
+def thorough(test):
+    """For a slow test. It is collected only under THOROUGH=1."""
+    test.__test__ = bool(os.environ.get("THOROUGH"))
+    return test
+
+
 def segment(ids, mask=None, doc=None, offset=0, desirable=None):
     return {"ids": ids, "mask": mask, "doc": doc, "offset": offset, "desirable": desirable}
 

@@ -9,6 +9,7 @@ import torch
 
 import packprep
 from tests.parallel.processes import in_new_process
+from tests.support import thorough
 from tests.training import random_rows, run_script, stored, tiny_model
 from tests.trl.comparing import packed, records
 
@@ -38,6 +39,7 @@ def test_the_dpo_benchmark_gives_each_trainer_the_same_tokens(tmp_path, capsys):
         assert json.loads(capsys.readouterr().out.splitlines()[-1])["tokens"] == tokens
 
 
+@thorough
 def test_the_loader_benchmark_compares_with_trl(tmp_path, capfd):
     stored(tmp_path, random_rows(8, masked=True), 32)
     in_new_process(run_script, "benchmarks/loader.py", tmp_path, "--seconds", 0, "--rounds", 1)

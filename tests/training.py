@@ -30,12 +30,6 @@ SIZES = {
 }
 
 
-def thorough(test):
-    """For one that takes a minute. It is collected only under THOROUGH=1."""
-    test.__test__ = bool(os.environ.get("THOROUGH"))
-    return test
-
-
 def stored(folder, rows, seq_len, **options):
     return packprep.PackedArrowDataset(write_dataset(folder, rows, seq_len, **options))
 

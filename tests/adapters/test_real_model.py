@@ -11,8 +11,8 @@ import transformers
 
 import packprep
 from tests.building import build, hub_file, read_segments, turns
-from tests.support import shared
-from tests.training import docs_of, thorough
+from tests.support import shared, thorough
+from tests.training import docs_of
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

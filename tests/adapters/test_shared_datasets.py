@@ -18,8 +18,8 @@ from tests.building import (
     tiny,
 )
 from tests.pipeline.build.test_sharing import random_tree
-from tests.support import ROOT, sweep
-from tests.training import docs_of, real_segments, thorough, tiny_model
+from tests.support import ROOT, sweep, thorough
+from tests.training import docs_of, real_segments, tiny_model
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

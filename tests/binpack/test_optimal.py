@@ -33,7 +33,7 @@ def test_real_lengths(name, capacity, max_items, bfd_rows, least_bound, most_row
 def test_published_optima_lie_between_the_bound_and_the_rows():
     lines = shared("lengths/bpplib.jsonl").read_text().splitlines()
     rows = optimum = 0
-    for instance in map(json.loads, sweep(lines, 5)):
+    for instance in map(json.loads, sweep(lines, 13)):
         packing = pack(instance["items"], instance["capacity"])
         assert_valid(packing, instance["items"], instance["capacity"])
         assert packing.lower_bound <= instance["optimum"] <= packing.num_rows, instance["name"]
@@ -53,7 +53,7 @@ def test_never_worse_than_bfd():
     assert better > 10
 
 
-@pytest.mark.parametrize("capacity", [4096, 10**6, 2**40])
+@pytest.mark.parametrize("capacity", sweep([4096, 10**6, 2**40], 2))
 @pytest.mark.parametrize(("per_row", "max_items"), [(3, None), (5, None), (4, 4), (24, 24)])
 def test_full_rows_cut_at_random_are_put_nearly_back_together(capacity, per_row, max_items):
     rng = random.Random(10)

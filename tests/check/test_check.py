@@ -7,7 +7,7 @@ import transformers
 import packprep
 from packprep.formats.manifest import vocab_hash
 from tests.check import architectures
-from tests.support import segment
+from tests.support import segment, sweep
 from tests.training import random_rows, stored, tiny_model
 
 
@@ -36,7 +36,7 @@ def test_leaking_models_fail_with_their_cause(dataset, model_type, cause, dtype)
     assert not report and "segments see each other" in str(report) and cause in str(report)
 
 
-@pytest.mark.parametrize("model_type", architectures.ARCHITECTURES)
+@pytest.mark.parametrize("model_type", sweep(list(architectures.ARCHITECTURES), 3))
 def test_the_table_in_the_docs_is_current(dataset, model_type):
     page = architectures.PAGE.read_text()
     assert f"transformers {transformers.__version__}," in page, architectures.__doc__

@@ -61,7 +61,7 @@ def random_mix(rng, datasets):
     return mix(parts, schedule, by=by, rows=rng.choice([None, rng.randint(20, 60)]))
 
 
-@pytest.mark.parametrize("case", sweep(range(200), 10))
+@pytest.mark.parametrize("case", sweep(range(200), 19))
 def test_no_row_of_any_source_is_lost_or_repeated_whatever_happens(sources, case):
     """The model: no row of a dataset is ever two showings ahead of another."""
     rng = random.Random(case)

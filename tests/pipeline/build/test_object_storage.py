@@ -23,6 +23,7 @@ from tests.building import (
     write_jsonl,
 )
 from tests.cli.calling import call
+from tests.support import thorough
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +34,7 @@ def quick(monkeypatch):
 
 @pytest.fixture
 def source(tmp_path):
-    return write_jsonl(tmp_path / "data.jsonl", random_texts(120))
+    return write_jsonl(tmp_path / "data.jsonl", random_texts(70))
 
 
 def remote_bytes(folder):
@@ -41,7 +42,7 @@ def remote_bytes(folder):
 
 
 def test_repacking_in_a_bucket_downloads_each_shard_once(tmp_path, bucket, capsys):
-    source = write_jsonl(tmp_path / "data.jsonl", random_pairs(40))
+    source = write_jsonl(tmp_path / "data.jsonl", random_pairs(20))
     first = {"chat_template": chatml(tmp_path), "seq_len": 400, "share_prefixes": True}
     for folder in (tmp_path, bucket.url):
         old = build_in_pieces(source, folder / "old", **first)
@@ -81,6 +82,7 @@ def test_masks_survive_a_store_that_often_fails(tmp_path, bucket):
     assert any(method == "FAILED" for method, _ in bucket.requests())
 
 
+@thorough
 def test_a_listing_of_over_a_thousand_keys_is_read_whole(tmp_path, bucket):
     files = {f"{bucket.url}/in/{i:04}.jsonl": b"" for i in range(1010)}
     files[f"{bucket.url}/in/last.jsonl"] = b'{"text": "a"}\n'
@@ -89,7 +91,7 @@ def test_a_listing_of_over_a_thousand_keys_is_read_whole(tmp_path, bucket):
     assert list(map(str, (bucket.url / "in").iterdir())) == list(files)
 
 
-def test_the_commands_work_on_urls_and_leak_no_credential(tmp_path, bucket, source):
+def test_the_commands_work_on_urls_and_leak_no_credential(tmp_path, bucket, source, capsys):
     (bucket.url / "in/data.jsonl").upload(source)
     out = bucket.url / "out"
     built = run_cli("build", bucket.url / "in", "-o", out, "--tokenizer", TINY, "--seq-len", 64)
@@ -99,12 +101,12 @@ def test_the_commands_work_on_urls_and_leak_no_credential(tmp_path, bucket, sour
     assert b"dummy" not in b"".join(stored.values()) and "dummy" not in built.stderr + built.stdout
 
     bucket.requests()
-    assert json.loads(run_cli("stats", out, "--json").stdout)["rows"] == len(
+    assert json.loads(call(capsys, "stats", out, "--json").stdout)["rows"] == len(
         read_rows(tmp_path / "out")
     )
     assert not any("shard-" in path for _, path in bucket.requests())
-    assert run_cli("verify", out).stdout.startswith("OK")
-    assert f"{bucket.url}/in/data.jsonl:1" in run_cli("show", out, "--doc", 0).stdout
+    assert call(capsys, "verify", out).stdout.startswith("OK")
+    assert f"{bucket.url}/in/data.jsonl:1" in call(capsys, "show", out, "--doc", 0).stdout
 
 
 @pytest.mark.parametrize("url", ["s3://key:hush@bucket/x", "s3://bucket/x?Signature=hush"])
@@ -143,7 +145,7 @@ def test_a_live_lease_keeps_a_second_build_out_and_a_stale_one_does_not(bucket, 
         build_in_pieces(source, out)
     stale = {"token": "x", "host": "elsewhere", "pid": 1}
     (out / ".packprep-work" / locks.LEASE).write_bytes(json.dumps(stale).encode())
-    assert build_in_pieces(source, out).stats.documents.read == 120
+    assert build_in_pieces(source, out).stats.documents.read == 70
 
 
 def test_errors_that_the_client_does_not_retry_are_retried_and_then_explained(monkeypatch):

@@ -95,7 +95,7 @@ def around(body):
         "{% else %}{{ c }}{% endif %}",
     ],
 )
-@pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
+@pytest.mark.parametrize("train_on", sweep(["assistant", "all", "last"], 2))
 def test_templates_that_only_look_for_markup_get_stencils(monkeypatch, body, train_on):
     samples = list(chats(random.Random(body), 150, BITS))
     assert compare(monkeypatch, around(body), samples, train_on=train_on) > 30

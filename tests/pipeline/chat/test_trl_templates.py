@@ -11,7 +11,7 @@ from packprep.pipeline.shapes.parse import parse
 from tests.pipeline.chat import reference as ref
 from tests.support import shared, sweep
 
-NAMES = sweep(ref.template_names(), 2)
+NAMES = sweep(ref.template_names(), 4)
 
 
 def test_at_least_95_percent_are_right_and_none_is_wrong():

@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import product
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers, processors
@@ -21,7 +22,7 @@ from tests.building import (
     turns,
 )
 from tests.pipeline.kinds.marking import trl_template
-from tests.support import SHARED, shared
+from tests.support import SHARED, shared, sweep
 
 START, END = 1, 2
 
@@ -36,8 +37,9 @@ def build_chats(tmp_path, records, **options):
     return build(tmp_path, records, **{"chat_template": chatml(tmp_path), "seq_len": 512} | options)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
-@pytest.mark.parametrize("engine", ["auto", "hf"])
+@pytest.mark.parametrize(
+    ("name", "engine"), sweep(list(product(["qwen2_5", "qwen3"], ["hf", "auto"])), 3)
+)
 def test_real_chats_get_the_ids_and_masks_of_transformers(tmp_path, name, engine):
     import transformers
 

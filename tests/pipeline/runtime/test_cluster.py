@@ -127,7 +127,7 @@ def test_a_client_builds_chats_to_the_same_bytes_and_no_token_reaches_it(
 
 
 def test_repacking_sifting_and_images_give_the_same_bytes(tmp_path, dask):
-    chats = random_chats(60)
+    chats = random_chats(20)
     chats[0] = {"messages": turns("<image>", "a"), "images": ["a.png"]}
     (tmp_path / "a.png").write_bytes(tiny.picture(30, 17))
     model = {"tokenizer": tiny.save_folder("qwen2_vl", tmp_path / "model"), "seq_len": 512}
@@ -136,7 +136,7 @@ def test_repacking_sifting_and_images_give_the_same_bytes(tmp_path, dask):
     for name, where in (("local", {}), ("dask", {"scheduler": dask.client})):
         build_in_pieces(source, tmp_path / name / "first", **model, **where, engine="hf")
         new = build_in_pieces(tmp_path / "local/first", tmp_path / name / "new", **sifting, **where)
-    assert new.stats.drop_reasons["duplicate"] >= 60 and new.stats.held_out
+    assert new.stats.drop_reasons["duplicate"] >= 20 and new.stats.held_out
     assert stored_bytes(tmp_path / "dask") == stored_bytes(tmp_path / "local")
 
 

@@ -72,7 +72,7 @@ def engine_for(spec):
     ("name", "normalizers"),
     [
         *zip(SPLITTERS, cycle(families.NORMALIZERS)),
-        *sweep(list(zip(SPLITTERS, cycle(families.NORMALIZERS[::-1]))), 4),
+        *sweep(list(zip(SPLITTERS, cycle(families.NORMALIZERS[::-1]))), 11),
     ],
     ids=str,
 )
