@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from packprep.attention.kernels import KERNELS, deterministic, loaded, optional_arguments
+from packprep.attention.kernels import KERNELS, deterministic, loaded
 from packprep.attention.segment_sdpa import AttentionOptions, repeat_heads
-from packprep.errors import UsageError
 
 # flash-attn 2's backward pass allocates for this many spare tokens in every segment.
 _SCRATCH_TOKENS = 128
@@ -28,8 +27,8 @@ def fused_attention(
 ) -> Tensor:
     """`key_bounds` is as in `segment_sdpa`."""
     bounds = [x.to(q.device, torch.int32) for x in (cu_seqlens, key_bounds) if x is not None]
-    if wastes_memory(name, q, cu_seqlens) and torch.is_grad_enabled() and _may_read(bounds[0]):
-        bounds = [_without_empty(own, own._version) for own in bounds]
+    if _should_drop_empty(name, q, cu_seqlens) and _may_read(bounds[0]):
+        bounds = [_without_empty(x, 0 if x.is_inference() else x._version) for x in bounds]
     scale = q.shape[2] ** -0.5 if options.scale is None else options.scale
 
     def call(q: Tensor, k: Tensor, v: Tensor, lse: bool = False) -> tuple[Tensor, ...]:
@@ -40,10 +39,19 @@ def fused_attention(
     if sinks is not None:
         return _with_sinks(call, q, k, v, sinks, scale)
     dims = (k.shape[2], v.shape[2])
-    if dims[0] == dims[1] or dims in KERNELS[name].unequal_dims:
+    if dims[0] == dims[1]:
         return call(q, k, v)[0]
+    if dims in KERNELS[name].unequal_dims:
+        # On Hopper, flash-attn 4's backward pass takes these only without grouped heads.
+        return call(q, *repeat_heads(q, k, v))[0]
     q, k, v = (functional.pad(x, (0, max(dims) - x.shape[2])) for x in (q, k, v))
     return call(q, k, v)[0][..., : dims[1]]
+
+
+def _should_drop_empty(name: str, q: Tensor, cu_seqlens: Tensor) -> bool:
+    if KERNELS[name].fails_on_empty:
+        return True
+    return wastes_memory(name, q, cu_seqlens) and torch.is_grad_enabled()
 
 
 def wastes_memory(name: str, q: Tensor, cu_seqlens: Tensor) -> bool:
@@ -67,11 +75,6 @@ def _without_empty(cu_seqlens: Tensor, version: int) -> Tensor:
 def _with_sinks(call: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float) -> Tensor:
     """A sink is one more score with no value, so it leaves sigmoid(lse - sink) of the output."""
     output, lse = call(q, k, v, lse=True)[:2]
-    if lse.shape != (q.shape[1], len(q)):
-        raise UsageError(
-            f"This kernel's log-sum-exp is {tuple(lse.shape)}, not [heads, tokens], so it cannot "
-            "serve sinks. Name another backend."
-        )
     lse = lse.detach().T
     if torch.is_grad_enabled():
         # The kernels give lse no gradient. The mean score under fixed weights has the same one.
@@ -98,7 +101,11 @@ def _call_flash(
     lse: bool,
 ) -> Any:
     """By keyword: the versions order their arguments differently."""
-    extra = optional_arguments(options)
+    extra: dict[str, Any] = {}
+    if options.softcap:
+        extra["softcap"] = options.softcap
+    if options.dropout:
+        extra["dropout_p"] = options.dropout
     if options.window is not None:
         extra["window_size"] = _window(options, None if name == "flash4" else -1, len(bounds) == 2)
     if lse:

@@ -6,15 +6,29 @@ import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from importlib import import_module, metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from packprep.attention.segment_sdpa import AttentionOptions
 from packprep.errors import UsageError
 
 Dims = tuple[int, int]  # The head sizes of the keys and of the values
+
+
+class Call(NamedTuple):
+    """All about an attention call that decides which kernels can serve it."""
+
+    device: torch.device
+    dtype: torch.dtype
+    dims: Dims
+    heads_per_key: int
+    # Whether the call uses each of these
+    causal: bool
+    window: bool
+    softcap: bool
+    dropout: bool
+    sinks: bool
+    prefixes: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +45,18 @@ class Kernel:
     lse_argument: str = "return_attn_probs"
     # Whether its backward pass allocates for every segment, even an empty one.
     pays_for_empty: bool = False
+    # flash-attn 2's Triton backend writes past the end of its memory for an empty segment.
+    fails_on_empty: bool = False
     # Given this, `module` is a repository of prebuilt kernels on the Hugging Face Hub.
     hub_version: int | None = None
 
 
 _FLASH2 = Kernel(
-    module="flash_attn", package="flash-attn", capabilities=range(8, 100), pays_for_empty=True
+    module="flash_attn",
+    package="flash-attn",
+    capabilities=range(8, 100),
+    pays_for_empty=True,
+    fails_on_empty=True,
 )
 _FLASH3 = Kernel(
     module="flash_attn_interface",
@@ -81,27 +101,16 @@ def loaded(name: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
     return function, parameters
 
 
-def optional_arguments(options: AttentionOptions) -> dict[str, Any]:
-    """Of the arguments that only some kernels take, those that are asked for."""
-    own = {"window_size": options.window, "softcap": options.softcap, "dropout_p": options.dropout}
-    return {parameter: value for parameter, value in own.items() if value}
-
-
-def needs(options: AttentionOptions, sinks: Tensor | None) -> tuple[str, ...]:
-    return (*optional_arguments(options), *(() if sinks is None else ("sinks",)))
-
-
 def deterministic() -> bool:
     """transformers' `full_determinism` sets both."""
     asked = os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
     return asked or torch.are_deterministic_algorithms_enabled()
 
 
-def obstacle(
-    name: str, device: torch.device, dtype: torch.dtype, dims: Dims, needed: tuple[str, ...]
-) -> str | None:
-    """Why the kernel cannot serve this call, or None."""
-    kernel, capability = KERNELS[name], _capability(device)
+def obstacle(name: str, call: Call) -> str | None:
+    """Why the kernel is known not to serve this call, or None. It must still pass its trial."""
+    kernel, capability = KERNELS[name], _capability(call.device)
+    device, dtype, dims = call.device, call.dtype, call.dims
     if capability is None:
         return f"it needs a CUDA device, and the tensors are on {device}"
     if capability not in kernel.capabilities:
@@ -111,9 +120,10 @@ def obstacle(
     most = min(kernel.max_head_dim, kernel.max_deterministic_head_dim if deterministic() else 256)
     if dims not in kernel.unequal_dims and (max(dims) % 8 or max(dims) > most):
         return f"it needs a head size that is a multiple of 8 up to {most}, not {max(dims)}"
-    if len(clash := sorted({"softcap", "dropout_p", "sinks"}.intersection(needed))) > 1:
-        return f"it cannot combine {clash[0]} with {clash[1]}"
-    if "sinks" in needed and dims[0] != dims[1]:
+    exclusive = [option for option in ("dropout", "sinks", "softcap") if getattr(call, option)]
+    if len(exclusive) > 1:
+        return f"it cannot combine {exclusive[0]} with {exclusive[1]}"
+    if call.sinks and dims[0] != dims[1]:
         return "it cannot combine sinks with unequal head sizes"
     if name not in _loaded:
         function = _download(kernel) if kernel.hub_version else _import(kernel)
@@ -121,8 +131,13 @@ def obstacle(
     function, parameters = _loaded[name]
     if function is None:
         return f"it needs {kernel.package}, which cannot be imported"
-    arguments = (kernel.lse_argument if need == "sinks" else need for need in needed)
-    lacking = [argument for argument in arguments if argument not in parameters]
+    arguments = {
+        "window_size": call.window,
+        "softcap": call.softcap,
+        "dropout_p": call.dropout,
+        kernel.lse_argument: call.sinks,
+    }
+    lacking = [name for name, needed in arguments.items() if needed and name not in parameters]
     return f"it has no {lacking[0]} option" if lacking else None
 
 

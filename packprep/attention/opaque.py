@@ -24,12 +24,13 @@ def attend(
     """`inputs` are q, k, v and perhaps the sinks."""
     if not torch.compiler.is_compiling():
         return _attend(name, inputs, cu_seqlens, key_bounds, longest, options)
-    if options.dropout:  # A second forward pass would draw another mask.
-        run = _attend_outside_graph if name == "sdpa" else _attend
-        return run(name, inputs, cu_seqlens, key_bounds, longest, options)
-    if name in ("sdpa", "flash4") or (
+    reads_boundaries = name == "sdpa" or (
         "flash" in name and wastes_memory(name, inputs[0], cu_seqlens)
-    ):
+    )
+    if options.dropout:  # A second forward pass would draw another mask.
+        run = _attend_outside_graph if reads_boundaries else _attend
+        return run(name, inputs, cu_seqlens, key_bounds, longest, options)
+    if reads_boundaries or name == "flash4":
         causal, scale, window, softcap, _ = options
         return torch.ops.packprep.attention(
             inputs, cu_seqlens, key_bounds, name, longest, causal, scale, window, softcap

@@ -1,16 +1,21 @@
 """Exact attention one segment at a time: for any device and dtype, and the tests' yardstick."""
 
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from packprep.errors import UsageError
 
 # Where a mask or scores must be written out, this many queries are taken at once.
 _QUERY_BLOCK = 256
+# cuDNN is left out. It plans anew for each length, and on an H100 under torch 2.11 it gave wrong
+# gradients with a mask.
+_GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class AttentionOptions(NamedTuple):
@@ -42,10 +47,11 @@ def segment_sdpa(
     sizes = lengths if key_bounds is None else _lengths(key_bounds.tolist())
     parts = [x.split([*sizes, len(k) - sum(sizes)])[:-1] for x in repeat_heads(q, k, v)]
     outputs = []
-    for segment in zip(q.split(lengths), *parts, strict=True):
-        query, key, value = (x.transpose(0, 1)[None] for x in segment)
-        output = _attend_segment(query, key, value, sinks, options, key_bounds is not None)
-        outputs.append(output[0].transpose(0, 1))
+    with sdpa_kernel(_GPU_KERNELS) if q.is_cuda else nullcontext():
+        for segment in zip(q.split(lengths), *parts, strict=True):
+            query, key, value = (x.transpose(0, 1)[None] for x in segment)
+            output = _attend_segment(query, key, value, sinks, options, key_bounds is not None)
+            outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packprep.attention.kernels import AUTOMATIC, KERNELS, Dims, needs, obstacle, on_gpu
+from packprep.attention.kernels import AUTOMATIC, KERNELS, Call, obstacle, on_gpu
 from packprep.attention.masks import check_window
 from packprep.attention.opaque import attend
-from packprep.attention.prefixes import aligns_last_tokens, gather
+from packprep.attention.prefixes import gather
 from packprep.attention.segment_sdpa import AttentionOptions
+from packprep.attention.trial import find_fault
 from packprep.errors import UsageError
 from packprep.tensors import Keys
 
@@ -85,8 +86,7 @@ def keyed_attention(
     if keys is not None:
         k, v = gather(k, keys.places), gather(v, keys.places)
     options = AttentionOptions(causal, scale, window, softcap or None, dropout)
-    dims = (k.shape[2], v.shape[2])
-    name = _choose_aloud(backend, q.device, dtype, dims, needs(options, sinks), keys is not None)
+    name = _choose_aloud(backend, *_describe_call(q, v, options, sinks, prefixes=keys is not None))
     inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
     key_bounds = None if keys is None else keys.bounds
     return attend(name, inputs, cu_seqlens, key_bounds, longest, options)
@@ -103,12 +103,31 @@ def attention_backend(
 ) -> str:
     """The name of the backend that `varlen_attention` picks for the same arguments.
 
-    Of `q`, only the device, the dtype and the head size matter. Give `v` if its heads have another
-    size. `window`, `softcap`, `sinks` and `dropout` rule out the kernels that lack them.
+    Of `q`, only the device, the dtype and the heads matter. Give `v` if it has other heads.
+    `window`, `softcap`, `sinks` and `dropout` rule out the kernels that lack them.
     """
-    needed = needs(AttentionOptions(window=window, softcap=softcap, dropout=dropout), sinks)
-    dims = (q.shape[-1], (q if v is None else v).shape[-1])
-    return _choose("auto", q.device, compute_dtype(q), dims, needed, False)
+    options = AttentionOptions(window=window, softcap=softcap or None, dropout=dropout)
+    return _choose(
+        "auto", *_describe_call(q, q if v is None else v, options, sinks, prefixes=False)
+    )
+
+
+def _describe_call(
+    q: Tensor, v: Tensor, options: AttentionOptions, sinks: Tensor | None, prefixes: bool
+) -> Call:
+    return Call(
+        device=q.device,
+        dtype=compute_dtype(q),
+        dims=(q.shape[-1], v.shape[-1]),
+        heads_per_key=q.shape[1] // v.shape[1] if q.ndim == v.ndim == 3 else 1,
+        causal=bool(options.causal),
+        window=options.window is not None,
+        softcap=options.softcap is not None,
+        # Under the compiler, only a branch turns a number into a constant.
+        dropout=True if options.dropout else False,  # noqa: SIM210
+        sinks=sinks is not None,
+        prefixes=prefixes,
+    )
 
 
 def check_backend(backend: str) -> None:
@@ -118,31 +137,26 @@ def check_backend(backend: str) -> None:
         )
 
 
-def _obstacle(
-    name: str, device: torch.device, dtype: torch.dtype, dims: Dims, needed: tuple, gathered: bool
-) -> str | None:
-    reason = obstacle(name, device, dtype, dims, needed)
-    if reason is None and gathered and not aligns_last_tokens(name, device, dtype, dims):
-        return "its causal mask is wrong where there are more keys than queries"
-    return reason
+def _why_not(name: str, call: Call) -> str | None:
+    return obstacle(name, call) or find_fault(name, call)
 
 
 @torch.compiler.assume_constant_result
-def _choose(backend: str, *call: Any) -> str:
-    """`call` is the rest of `_obstacle`'s arguments."""
+def _choose(backend: str, *fields: Any) -> str:
+    call = Call(*fields)  # The compiler cannot pass a named tuple whole.
     if backend == "auto":
-        return next((name for name in AUTOMATIC if not _obstacle(name, *call)), "sdpa")
+        return next((name for name in AUTOMATIC if not _why_not(name, call)), "sdpa")
     check_backend(backend)
-    if backend != "sdpa" and (reason := _obstacle(backend, *call)):
+    if backend != "sdpa" and (reason := _why_not(backend, call)):
         raise UsageError(f"The {backend} backend cannot run: {reason}. Use backend='auto'.")
     return backend
 
 
 @torch.compiler.assume_constant_result
-def _choose_aloud(backend: str, device: torch.device, *call: Any) -> str:
-    name = _choose(backend, device, *call)
-    if name == "sdpa" and backend == "auto" and on_gpu(device):
-        reasons = {kernel: _obstacle(kernel, device, *call) for kernel in AUTOMATIC}
+def _choose_aloud(backend: str, *fields: Any) -> str:
+    name, call = _choose(backend, *fields), Call(*fields)
+    if name == "sdpa" and backend == "auto" and on_gpu(call.device):
+        reasons = {kernel: _why_not(kernel, call) for kernel in AUTOMATIC}
         distinct = {reason: kernel for kernel, reason in reasons.items()}
         _warn_of_the_loop("; ".join(f"{kernel}: {reason}" for reason, kernel in distinct.items()))
     return name

@@ -1,10 +1,12 @@
-"""The calls to the fused kernels, checked without a GPU against stand-ins with their signatures."""
+"""The kernels that need a GPU, checked without one against stand-ins with their signatures."""
 
 import ast
 import inspect
 import sys
+import threading
 import types
 import warnings
+from functools import partial, update_wrapper
 from importlib.metadata import distributions
 from itertools import pairwise
 from pathlib import Path
@@ -13,9 +15,10 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import packprep
-from packprep.attention import kernels, prefixes, varlen
+from packprep.attention import kernels, trial, varlen
 from packprep.errors import UsageError
 from tests.attention.test_prefixes import assert_shares
 from tests.handmade import batch_of, random_trees
@@ -23,8 +26,6 @@ from tests.training import dense_attention, dense_scores, random_qkv, with_gradi
 
 # Each kernel's leading parameters, in order, up to the last one that packprep passes.
 SIGNATURES = {
-    "flash2": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k dropout_p softmax_scale "
-    "causal window_size softcap alibi_slopes deterministic return_attn_probs",
     "flash3": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k seqused_q seqused_k "
     "softmax_scale causal qv q_descale k_descale v_descale window_size attention_chunk softcap "
     "num_splits pack_gqa deterministic sm_margin return_attn_probs",
@@ -38,7 +39,6 @@ SIGNATURES = {
     "enable_gqa",
 }
 SOURCES = {
-    "flash2": "flash_attn/flash_attn_interface.py",
     "flash3": "flash_attn_interface.py",
     "flash4": "flash_attn/cute/interface.py",
     "torch": "torch/nn/attention/varlen.py",
@@ -69,7 +69,9 @@ def stand_in(version, last=True):
     )
 
     def kernel(*args, **kwargs):
-        CALLS.append(given := signature.bind(*args, **kwargs).arguments)
+        given = signature.bind(*args, **kwargs).arguments
+        if threading.current_thread() is threading.main_thread():  # A trial has its own thread.
+            CALLS.append(given)
         q, k, v, cu_q, cu_k, max_q, max_k = list(given.values())[:7]
         assert cu_q.dtype == cu_k.dtype == torch.int32
         assert version.startswith("flash") or given.get("enable_gqa") or q.shape[1] == k.shape[1]
@@ -77,6 +79,7 @@ def stand_in(version, last=True):
         unbounded = None if version == "flash4" else -1
         left, right = given.get("window_size", (unbounded, unbounded))
         assert right in (0, left)
+        assert version != "flash4" or k.shape == v.shape or q.shape[1] == k.shape[1]
         options = {
             "causal": bool(given.get("causal") or given.get("is_causal") or right == 0),
             "scale": given.get("softmax_scale") or given.get("scale"),
@@ -95,11 +98,12 @@ def stand_in(version, last=True):
                 q.float(), k.float(), v.float(), cu_q, cu_k, **options, last=last
             ).to(q.dtype)
         assert cu_q.tolist() == cu_k.tolist()
-        assert cu_q.unique().tolist() == BOUNDS and max_q == max_k == 12
-        output = dense_attention(*(x.float() for x in (q, k, v)), BOUNDS, **options).to(q.dtype)
+        assert max_q == max_k == cu_q.diff().max()
+        bounds = cu_q.tolist()
+        output = dense_attention(*(x.float() for x in (q, k, v)), bounds, **options).to(q.dtype)
         if any(given.get(name) for name in ("return_attn_probs", "return_lse", "return_aux")):
-            lse = dense_scores(q.float(), k.float(), BOUNDS, **options).logsumexp(-1).detach()
-            return (output, lse, None) if version == "flash2" else (output, lse)
+            lse = dense_scores(q.float(), k.float(), bounds, **options).logsumexp(-1).detach()
+            return output, lse
         return (output, None) if version == "flash4" else output
 
     kernel.__signature__ = signature
@@ -115,7 +119,7 @@ def machine(monkeypatch, tmp_path):
             monkeypatch.setitem(sys.modules, kernel.module, types.ModuleType(kernel.module))
         sys.modules["torch.nn.attention.varlen"].AuxRequest = types.SimpleNamespace
         varlen._warn_of_the_loop.cache_clear()
-        prefixes.aligns_last_tokens.cache_clear()
+        trial.find_fault.cache_clear()
         CALLS.clear()
         if "flash4" in versions:
             (tmp_path / "flash_attn_4-4.dist-info").mkdir()
@@ -175,7 +179,7 @@ def test_each_kernel_gets_the_keys_of_shared_prefixes(machine, version):
     qkv = random_qkv(128, dtype=torch.float16)
     for window in [None] if version == "torch-2.10" else [None, 3]:
         assert_shares(rows, batch.attention, qkv, 0.01, window=window)
-    assert len(CALLS) > 1
+    assert CALLS
 
 
 def test_a_kernel_that_lines_up_the_first_tokens_gets_no_prefixes(machine):
@@ -183,10 +187,54 @@ def test_a_kernel_that_lines_up_the_first_tokens_gets_no_prefixes(machine):
     sys.modules["torch.nn.attention.varlen"].varlen_attn = stand_in("torch-2.13", last=False)
     batch = batch_of(rows := random_trees(2))
     qkv = random_qkv(len(batch.input_ids), dtype=torch.float16)
-    with pytest.raises(UsageError, match="causal mask is wrong"):
+    with pytest.raises(UsageError, match="shared prefixes its output was"):
         batch.attention(*qkv, backend="torch")
-    with pytest.warns(UserWarning, match="causal mask is wrong"):
+    with pytest.warns(UserWarning, match="shared prefixes its output was"):
         assert_shares(rows, batch.attention, qkv, 0.01)
+
+
+def wrong_gradient(kernel, *args, **kwargs):
+    output = kernel(*args, **kwargs)
+    return 2 * output - output.detach()
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "reason"),
+    [
+        (lambda kernel, *a, **k: kernel(*a, **k | {"softmax_scale": None}), {}, "output"),
+        (lambda kernel, *a, **k: kernel(*a, **k | {"causal": True}), {"causal": False}, "two-way"),
+        (
+            lambda kernel, *a, **k: kernel(*a, **k | {"window_size": (5, 0)}),
+            {"window": 3},
+            "window",
+        ),
+        (lambda kernel, *a, **k: kernel(*a, **k) * torch.nan, {}, "nan%"),
+        (lambda kernel, *a, **k: kernel(*a, **k, unknown=1), {}, "raised TypeError"),
+        (wrong_gradient, {}, "queries' gradient"),
+    ],
+)
+def test_a_kernel_that_differs_from_the_plain_path_is_passed_over(machine, fault, options, reason):
+    machine(["torch-2.13"])
+    kernel = stand_in("flash3")
+    faulty = update_wrapper(partial(fault, kernel), kernel)
+    sys.modules["flash_attn_interface"].flash_attn_varlen_func = faulty
+    qkv = random_qkv(20, dtype=torch.float16)
+    assert_is_attention("auto", qkv, **options)
+    assert "query" in CALLS[-1]  # That is torch's name for it.
+    with pytest.raises(UsageError, match=reason):
+        assert_is_attention("flash3", qkv, **options)
+
+
+def test_a_trial_leaves_the_run_alone(machine):
+    machine(["flash3"])
+    qkv = random_qkv(20, dtype=torch.float16)
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        assert packprep.attention_backend(qkv[0], window=3) == "flash3"
+    # Checkpointing requires that both of its runs save the same tensors.
+    checkpointed = partial(checkpoint, packprep.varlen_attention, use_reentrant=False)
+    assert_is_attention("flash3", qkv, attend=lambda q, k, v, **rest: checkpointed(q, k, v, **rest))
+    assert torch.get_rng_state().equal(state)
 
 
 def half(*shape):
@@ -206,27 +254,25 @@ def test_sinks_get_their_gradients_from_kernels_that_have_no_sinks(machine, vers
 def test_unequal_head_sizes_stay_on_the_kernel_that_is_named(machine, version):
     machine([version])
     for keys, values in [(192, 128), (8, 16)]:
-        q, k, v = half(20, 2, keys), half(20, 2, keys), half(20, 2, values)
+        q, k, v = half(20, 4, keys), half(20, 2, keys), half(20, 2, values)
         CALLS.clear()
         assert_is_attention("auto", [q, k, v])
         assert len(CALLS) == 1 and packprep.attention_backend(q, v=v) == version.split("-")[0]
 
 
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
-@pytest.mark.parametrize("version", ["flash2", "flash4"])
-def test_static_shapes_and_whole_graphs(machine, version, compiler):
-    machine([version])
+def test_static_shapes_and_whole_graphs(machine, compiler):
+    machine(["flash4"])
     torch.compiler.reset()
     attend = packprep.varlen_attention
     if compiler:  # The stand-in reads values, so it cannot be traced, as flash-attn 4 cannot.
         attend = torch.compile(attend, backend=compiler, fullgraph=True)
     inputs = [*random_qkv(20, dtype=torch.float16), half(4)]
-    assert_is_attention(version, inputs, BOUNDS + [20] * 50, attend, window=3)
-    # The backward pass of flash-attn 2 allocates for each segment, so it gets no empty ones.
-    assert len(CALLS[-1]["cu_seqlens_q"]) == {"flash2": 4, "flash4": 54}[version]
+    assert_is_attention("flash4", inputs, BOUNDS + [20] * 50, attend, window=3)
+    assert len(CALLS[-1]["cu_seqlens_q"]) == 54
 
 
-@pytest.mark.parametrize("version", ["flash2", "flash3", "flash4"])
+@pytest.mark.parametrize("version", ["flash3", "flash4"])
 def test_determinism_is_passed_on(machine, monkeypatch, version):
     machine([version])
     qkv = random_qkv(20, dtype=torch.float16)
@@ -255,21 +301,28 @@ def test_a_prebuilt_kernel_is_downloaded_only_when_it_is_named(machine, monkeypa
 
     def get_kernel(repo_id, *, version):
         asked.append(repo_id)
-        if repo_id.endswith("3"):
+        if repo_id.endswith("2"):
             raise FileNotFoundError("no build for this torch")
-        return types.SimpleNamespace(flash_attn_varlen_func=stand_in("flash2"))
+        return types.SimpleNamespace(flash_attn_varlen_func=stand_in("flash3"))
 
     machine([])
     monkeypatch.setitem(sys.modules, "kernels", types.SimpleNamespace(get_kernel=get_kernel))
     qkv = random_qkv(20, dtype=torch.float16)
     assert packprep.attention_backend(qkv[0]) == "sdpa" and not asked
-    assert_is_attention("hub-flash2", qkv, window=3)
-    assert asked == ["kernels-community/flash-attn2"] and CALLS
+    assert_is_attention("hub-flash3", qkv, window=3)
+    assert asked == ["kernels-community/flash-attn3"] and CALLS
     with pytest.raises(UsageError, match="no build for this torch"):
-        assert_is_attention("hub-flash3", qkv)
+        assert_is_attention("hub-flash2", qkv)
 
 
-EVERYTHING = ["flash2", "flash3", "flash4", "torch-2.13"]
+def install_flash_attn_2(monkeypatch):
+    """Only for the choice among kernels. test_flash_attn.py runs the real one."""
+    parameters = ("dropout_p", "window_size", "softcap", "return_attn_probs")
+    kernels._loaded["flash2"] = (print, parameters)
+    monkeypatch.setattr(varlen, "find_fault", lambda name, call: None)
+
+
+EVERYTHING = ["flash3", "flash4", "torch-2.13"]
 
 
 @pytest.mark.parametrize(
@@ -290,9 +343,11 @@ EVERYTHING = ["flash2", "flash3", "flash4", "torch-2.13"]
     ],
 )
 def test_the_best_kernel_that_can_serve_is_chosen(
-    machine, installed, capability, options, expected
+    machine, monkeypatch, installed, capability, options, expected
 ):
     machine(installed, capability)
+    if installed is EVERYTHING:
+        install_flash_attn_2(monkeypatch)
     assert packprep.attention_backend(torch.zeros(1, 1, 64).half(), **options) == expected
     assert packprep.attention_backend(torch.zeros(1, 1, 64), **options) == "sdpa"
     assert packprep.attention_backend(torch.zeros(1, 1, 20).half(), **options) == "sdpa"
@@ -317,7 +372,8 @@ def test_a_broken_install_is_reported_and_passed_over(machine, monkeypatch, tmp_
 
 
 def test_the_early_cute_module_inside_flash_attn_2_is_not_taken_for_version_4(machine, monkeypatch):
-    machine(["flash2"])
+    machine([])
+    install_flash_attn_2(monkeypatch)
     monkeypatch.setattr(kernels.metadata, "distributions", lambda name: [])
     sys.modules["flash_attn.cute"].flash_attn_varlen_func = stand_in("flash4")
     assert packprep.attention_backend(torch.zeros(1, 1, 64).half()) == "flash2"
