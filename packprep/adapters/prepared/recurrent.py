@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from packprep.adapters.prepared.boundaries import Boundaries, Preparation
 from packprep.parallel.groups import has_process_group
@@ -20,6 +21,9 @@ from packprep.parallel.groups import has_process_group
 _MIXER = re.compile(r"(Mixer|MambaLayer|GatedDeltaNet|ShortConv)$")
 # More groups mean less padding and more calls.
 GROUPS = 6
+# The trial's boundaries fall inside a kernel's chunks of 64 tokens, and on the edge of one.
+_TRIAL_LENGTHS = (13, 9, 1, 7, 34, 8, 3, 5)
+_TRIAL_CHANGE = 8
 
 
 def find_mixers(text: nn.Module) -> list[nn.Module]:
@@ -119,23 +123,30 @@ def _derived(function: Any, boundaries: Boundaries, device: torch.device) -> Any
 
 @torch.no_grad()
 def honours_boundaries(mixer: nn.Module, like: Tensor) -> bool:
-    """Tries it, since some kernels and versions take boundaries and silently ignore them."""
-    # The second segment reaches past the convolution, where only a recurrent state can leak.
-    recurrent = any(True for _ in mixer.parameters(recurse=False))
-    first, second = 13, _convolutions(mixer)[0].kernel_size[0] - 1 + 2 * recurrent
-    generator = torch.Generator().manual_seed(0)
-    one, other = torch.randn(2, 1, first + second, like.shape[-1], generator=generator).to(like)
-    other[:, first:] = one[:, first:]
+    """Tries it, since some kernels and versions take boundaries and silently ignore them.
 
-    def run(hidden: Tensor, **arguments: Tensor) -> Tensor:
-        # Both runs draw the same dropout, and training goes on as if neither had happened.
+    Every second segment is changed, and the others must not move by a single bit.
+    """
+    lengths = torch.tensor(_TRIAL_LENGTHS)
+    cu_seqlens = functional.pad(lengths.cumsum(0), (1, 0)).to(like.device)
+    changed = (torch.arange(len(lengths)) % 2 == 0).repeat_interleave(lengths)
+    generator = torch.Generator().manual_seed(0)
+    hidden, noise = torch.randn(2, 1, len(changed), like.shape[-1], generator=generator)
+    # The change is large, so that even a state that fades quickly outlasts rounding.
+    other_hidden = torch.where(changed[:, None], _TRIAL_CHANGE * noise, hidden)
+
+    def unchanged_outputs(hidden: Tensor, **arguments: Tensor) -> Tensor:
+        # All runs draw the same dropout, and training goes on as if none had happened.
         devices = [] if like.is_cpu else [like.device]
         with torch.random.fork_rng(devices, device_type=like.device.type):
-            return mixer.forward(hidden, **arguments)[0, first:].float()
+            return mixer.forward(hidden.to(like), **arguments)[0].cpu()[~changed]
 
-    arguments = kernel_arguments(torch.tensor([0, first, first + second], device=like.device))
+    arguments = kernel_arguments(cu_seqlens)
     try:
-        leak = (run(one, **arguments) - run(other, **arguments)).norm(dim=-1)
+        before = unchanged_outputs(hidden, **arguments)
+        after = unchanged_outputs(other_hidden, **arguments)
     except Exception:  # Without its kernels, each version raises something else.
         return False
-    return bool((leak < 0.1 * (run(one) - run(other)).norm(dim=-1)).all())
+    # A layer that starts at zero moves under nothing, and so would pass with any kernel.
+    leak_would_show = not unchanged_outputs(hidden).equal(unchanged_outputs(other_hidden))
+    return leak_would_show and before.equal(after)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import packprep
-from packprep.adapters.prepared.recurrent import GROUPS, group_by_length
+from packprep.adapters.prepared.recurrent import GROUPS, group_by_length, honours_boundaries
 from tests.adapters.prepared.comparing import alone, assert_equal, batch_of, packed
 from tests.check.architectures import build
 
@@ -39,6 +39,8 @@ def with_kernels(model, mixer, honoured):
         apart = torch.cat([plain(piece) for piece in hidden.split(lengths, 1)], 1)
         if honoured == "everything":
             return apart
+        if honoured == "nearly everything":
+            return apart.lerp(plain(hidden), 0.01)
         # Only the tokens that the convolution reaches are mended: the state still leaks.
         places = torch.cat([torch.arange(length) for length in lengths])
         return apart.where(places[:, None] < convolution.kernel_size[0] - 1, plain(hidden))
@@ -47,7 +49,9 @@ def with_kernels(model, mixer, honoured):
     return shapes
 
 
-@pytest.mark.parametrize("honoured", ["everything", "the convolution", "nothing"])
+@pytest.mark.parametrize(
+    "honoured", ["everything", "nearly everything", "the convolution", "nothing"]
+)
 def test_kernels_get_the_whole_batch_only_if_they_honour_boundaries(tmp_path, honoured):
     model, batch = packprep.prepare(build("mamba2")), batch_of(tmp_path)
     shapes = with_kernels(model, model.backbone.layers[0].mixer, honoured)
@@ -56,6 +60,12 @@ def test_kernels_get_the_whole_batch_only_if_they_honour_boundaries(tmp_path, ho
     assert torch.get_rng_state().equal(state)
     assert_equal(actual, alone(build("mamba2")))
     assert ((1, len(batch.input_ids)) in shapes) == (honoured == "everything")
+
+
+def test_a_layer_in_which_no_leak_could_show_is_not_trusted():
+    mixer = build("mamba2").backbone.layers[0].mixer
+    torch.nn.init.zeros_(mixer.out_proj.weight)
+    assert not honours_boundaries(mixer, torch.zeros(1, 1, 32))
 
 
 def test_the_trial_of_the_kernels_costs_no_gradient_under_autocast(tmp_path):
