@@ -44,7 +44,10 @@ def main():
     print("| model | padded tokens/s | packed and isolated | packed and leaking |")
     print("|---|--:|--:|--:|")
     # With no boundaries at all, for the cost of the layers themselves.
-    leaking = [{name: b[name] for name in ("input_ids", "labels", "use_cache")} for b in packed]
+    leaking = [
+        {"input_ids": b["input_ids"].plain, "labels": b["labels"], "use_cache": False}
+        for b in packed
+    ]
     clock = time.perf_counter if DEVICE == "cuda" else time.process_time
 
     for family in args.family or FAMILIES:

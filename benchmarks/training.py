@@ -79,7 +79,7 @@ def seconds(model, optimizer, batches, clock=time.perf_counter):
 
 def load_rows(dataset, vocabulary, limit):
     rows = [dataset[index] for index in range(min(len(dataset), limit or len(dataset)))]
-    rows = [replace(r, input_ids=r.input_ids % vocabulary) for r in rows]
+    rows = [replace(r, input_ids=r.input_ids % vocabulary, _tokenizer=None) for r in rows]
     return [replace(r, labels=r.input_ids.where(r.labels >= 0, -100)) for r in rows]
 
 

@@ -15,8 +15,8 @@ import packprep
 
 def margins(model, batch):
     """Per pair, the chosen answer's log-probability less the rejected one's."""
-    inputs = batch.for_transformers(model.config) | {"labels": None}
-    logprobs = packprep.segment_logprobs(model(**inputs).logits, batch)
+    logits = model(**batch.for_transformers(model.config)).logits
+    logprobs = packprep.segment_logprobs(logits, batch)
     chosen, rejected = logprobs[batch.doc_ids >= 0].view(-1, 2).unbind(1)
     return chosen - rejected
 

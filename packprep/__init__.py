@@ -12,7 +12,6 @@ from packprep.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from packprep.adapters.prepared.model import prepare as prepare
-    from packprep.adapters.transformers_attention import register_attention as register_attention
     from packprep.attention.varlen import attention_backend as attention_backend
     from packprep.attention.varlen import varlen_attention as varlen_attention
     from packprep.binpack.pack import pack as pack
@@ -46,7 +45,6 @@ _HOMES = {
     "mix": "loader.mixture",
     "segment_logprobs": "loader.logprobs",
     "prepare": "adapters.prepared.model",
-    "register_attention": "adapters.transformers_attention",
     "check_model": "check.model",
     "PackedPart": "loader.batch",
     "context_parallel_attention": "parallel.attention",

@@ -14,7 +14,6 @@ _MOVED = {
     "loader.check": (["CheckReport", "check_model"], "check.model"),
     "loader.parallel_attention": (["context_parallel_attention"], "parallel.attention"),
     "loader.part": (["PackedPart"], "loader.batch"),
-    "loader.transformers_attention": (["register_attention"], "adapters.transformers_attention"),
     "loader.transformers_inputs": (["collate_for_transformers"], "trainers.transformers"),
     "loader.trl_view": (["_read"], "adapters.hf_dataset"),
 }

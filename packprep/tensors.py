@@ -20,6 +20,7 @@ from packprep.formats.columns import (
     SOURCE_IDS,
     WEIGHTS,
 )
+from packprep.formats.tokenizer import StoredTokenizer
 
 PADDING_DOC = DOC_IDS.padding
 # What a column holds where a batch is padded. Any other column holds 0.
@@ -102,6 +103,7 @@ class BatchTensors(_Movable):
     _source_ids: Tensor | None = None
     _keys: Keys | None = None
     _images: Images | None = None
+    _tokenizer: StoredTokenizer | None = None
 
     def __post_init__(self) -> None:
         if self.doc_offsets is None:  # Made by hand, or pickled before the field existed.
@@ -232,6 +234,11 @@ def refuse_features(batch: BatchTensors, taker: str, *, but: tuple[str, ...] = (
             raise UsageError(
                 f"{taker} cannot take this batch's {name.replace('_', ' ')}. {_WAYS_OUT[name]}"
             )
+
+
+def holds_preferences(batch: BatchTensors) -> bool:
+    """Whether some of its answers may be rejected or undesirable ones."""
+    return batch.pairs or batch.desirable is not None
 
 
 def token_segments(batch: BatchTensors) -> Tensor:

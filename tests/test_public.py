@@ -39,9 +39,8 @@ FUNCTIONS = {
     "context_parallel_attention": "q, k, v, part, group=None, **options",
     "mix": "datasets, weights, *, by='rows', rows=None",
     "pack": "lengths, capacity, strategy='optimal', max_items=None, seed=0",
-    "prepare": "model, backend='auto'",
+    "prepare": "model, backend='auto', *, check_tokenizer=True",
     "read_rows": "path, *, cache_dir=None, cache_bytes=21474836480",
-    "register_attention": "",
     "segment_logprobs": "logits, batch",
     "varlen_attention": (
         "q, k, v, cu_seqlens, max_seqlen, *, causal=True, scale=None, window=None, "

@@ -70,6 +70,10 @@ def tiny_model(model_type="llama", attention="sdpa", **overrides):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
+def prepared_model(model_type="llama", **overrides):
+    return packprep.prepare(tiny_model(model_type, "eager", **overrides))
+
+
 def unpacked_loss(model, pieces):
     """The mean loss over all targets, with each segment run alone."""
     total, targets = 0, 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from packprep.adapters.supervised import refuse_preferences
 from packprep.errors import UsageError
 from packprep.formats.columns import IGNORE
 from packprep.parallel.layouts import padded_bounds
@@ -31,6 +32,7 @@ def _megatron(
 ) -> dict[str, Any]:
     """The offsets are the whole batch's, on every rank."""
     refuse_features(batch, "Megatron")
+    refuse_preferences("Megatron", batch.pairs, batch.desirable is not None)
     bounds = batch.cu_seqlens.unique_consecutive()
     padded = padded_bounds(bounds, batch.align).unique_consecutive()
     # Filler counts as a real sequence without targets: kernels dislike sequences of no tokens.

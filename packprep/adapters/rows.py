@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from packprep.adapters.supervised import refuse_preferences
 from packprep.errors import UsageError
 from packprep.formats.columns import IGNORE
 from packprep.tensors import PADDING_DOC, BatchTensors, refuse_features, token_segments
@@ -17,6 +18,7 @@ from packprep.tensors import PADDING_DOC, BatchTensors, refuse_features, token_s
 
 def padded_rows(batch: BatchTensors) -> dict[str, Tensor]:
     refuse_features(batch, "as_rows")
+    refuse_preferences("A trainer of rows", batch.pairs, batch.desirable is not None)
     if not batch._seq_len:
         raise UsageError("This batch does not know its rows. Take it from a dataset or a loader.")
     device = batch.input_ids.device

@@ -36,22 +36,11 @@ _REFUSED = {
 
 
 def register_attention() -> None:
-    """Makes `attn_implementation="packprep"` available to transformers models.
-
-    Call it before loading one. Its attention layers then run `varlen_attention` on packed batches.
-    `prepare` does this and more.
-    """
+    """Tells transformers of this backend, to which `prepare` then switches a model."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, request_mask)
-
-
-def under_ulysses() -> bool:
-    """Whether DeepSpeed's Ulysses has put its exchange of tokens around this backend."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    return "ulysses" in ALL_ATTENTION_FUNCTIONS[NAME].__module__
 
 
 def attend(
@@ -187,6 +176,6 @@ def _window(stated: Any, request: dict[str, Any], causal: bool, longest: int) ->
 
 def _refusal(feature: str) -> UsageError:
     return UsageError(
-        f"The packprep attention backend cannot honour {feature}. Do without it, or use another "
-        'attn_implementation, such as "eager", and confirm that with `packprep check`.'
+        f"The packprep attention backend cannot honour {feature}. Do without it, or train on "
+        "padded batches."
     )

@@ -1,27 +1,142 @@
 """Arguments on which a model fails, where it would otherwise give a plausible but wrong loss.
 
-A transformers model ignores a keyword that it does not know. So what only a prepared model honours
-travels inside an argument that every model must use: its positions, `use_cache` or its labels.
+A transformers model ignores a keyword that it does not know. So the guards are arguments that every
+model must use: its ids, its positions and its labels. They can be moved, read and counted like any
+tensor. A prepared model takes the plain tensors out of them before it computes anything.
 """
 
+from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map
 
 from packprep.errors import UsageError
-from packprep.formats.columns import IMAGES, SHARED_PREFIXES
-from packprep.tensors import BatchTensors
+from packprep.tensors import BatchTensors, holds_preferences
 
 WEIGHTS_KEYWORD = "packprep_weights"
 
+NOT_PREPARED = (
+    "Only a prepared model takes a packed batch, since any other may let its documents see each "
+    "other. Call packprep.prepare(model) after loading it, and do so for a reference model too."
+)
+IGNORES_WEIGHTS = (
+    "This loss would ignore the batch's loss weights. Use a prepared model's own loss, without "
+    "label smoothing or a fused loss. A loss of your own takes labels=None, and then batch.labels "
+    "and batch.loss_weights."
+)
+TRAINS_REJECTED = (
+    "A next-token loss would train this batch's rejected or undesirable answers too. Use "
+    "DPOTrainer or KTOTrainer from packprep.trl, or make a loss of your own from "
+    "packprep.segment_logprobs(output.logits, batch)."
+)
 
-class Tripwire:
-    """Stands for a tensor, and raises `error` when it is used as one."""
 
-    def error(self) -> UsageError:
+class BatchInfo:
+    """What a prepared model needs to know of a batch. It travels with the ids and the positions."""
+
+    def __init__(self, batch: BatchTensors) -> None:
+        self.cu_seqlens = batch.cu_seqlens
+        self.longest = batch.max_seqlen
+        self.num_targets = batch.num_targets
+        self.keys = batch._keys
+        self.segments_per_row = batch._rows or (len(batch.doc_ids),)
+        self.tokenizer = batch._tokenizer
+        self.preferences = holds_preferences(batch)
+        images = batch._images
+        self.family = None if images is None else images.processor["family"]
+        self.blank = images is not None and images.blank
+
+
+class Guarded(Tensor):
+    """Integers that raise an error on one kind of use. Integers made from them are guarded too."""
+
+    # The same numbers. A compiled graph can take no subclass as its input.
+    plain: Tensor
+    guard: Any
+
+    @classmethod
+    def of(cls, plain: Tensor, guard: Any) -> Self:
+        guarded = plain.as_subclass(cls)
+        guarded.plain, guarded.guard = plain, guard
+        return guarded
+
+    def check_use(self, function: Any, with_floats: bool) -> None:
+        """Raises unless `function` may run. `with_floats` says whether it is also given floats."""
         raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        guards = [tensor for tensor in tensors if isinstance(tensor, Guarded)]
+        with_floats = any(unguarded(tensor).is_floating_point() for tensor in tensors)
+        for guarded in guards:
+            guarded.check_use(function, with_floats)
+        args, kwargs = tree_map(unguarded, (args, kwargs or {}))
+        result = function(*args, **kwargs)
+        if type(result) is Tensor and result.dtype == torch.int64:
+            return guards[0].of(result, guards[0].guard)
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return self.of, (self.plain, self.guard)
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self.of(self.plain.clone(), self.guard)
+
+
+class GuardedInput(Guarded):
+    """Ids or positions that no model can embed until `prepare`'s hooks have opened them."""
+
+    guard: BatchInfo
+
+    def check_use(self, function: Any, with_floats: bool) -> None:
+        # Rotary embeddings look nothing up, but begin by turning the positions into floats.
+        if function in (functional.embedding, torch.embedding, Tensor.float):
+            raise UsageError(NOT_PREPARED)
+
+
+class GuardedLabels(Guarded):
+    """Labels from which no plain loss can be made. The guard is the message that says why."""
+
+    guard: str
+
+    def check_use(self, function: Any, with_floats: bool) -> None:
+        # A loss brings labels and logits together. Triton kernels, such as Liger's, take addresses.
+        if with_floats or function is Tensor.data_ptr:
+            raise UsageError(self.guard)
+
+
+def unguarded(value: Any) -> Any:
+    return value.plain if isinstance(value, Guarded) else value
+
+
+def find_batch_info(arguments: Iterable[Any]) -> BatchInfo | None:
+    """That of a call's arguments, if `for_transformers` made them."""
+    for argument in arguments:
+        if isinstance(argument, GuardedInput):
+            return argument.guard
+    return None
+
+
+def open_inputs(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A call's arguments with plain ids and positions. Labels stay guarded."""
+
+    def opened(value: Any) -> Any:
+        return value.plain if isinstance(value, GuardedInput) else value
+
+    return tuple(map(opened, args)), {name: opened(value) for name, value in kwargs.items()}
+
+
+class Refusal:
+    """Stands where there is no right tensor to give, and raises an error when it is used as one."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         return self
@@ -29,42 +144,27 @@ class Tripwire:
     def pin_memory(self) -> Self:
         return self
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        raise self.error()
-
     def _refuse(self, *args: Any) -> NoReturn:
-        raise self.error()
+        raise UsageError(self.message)
 
-    __getitem__ = __add__ = __sub__ = _refuse
+    __getitem__ = __float__ = __format__ = __neg__ = __truediv__ = __lt__ = __gt__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        # accelerate asks everything in a model's output whether it has a dtype.
+        if name.startswith("_") or name == "dtype" or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        self._refuse()
+
+    def __repr__(self) -> str:
+        return f"<{self.message}>"
 
     @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise object.__new__(cls).error()
-
-
-class Sealed(Tripwire):
-    """The positions and boundaries of a batch with shared prefixes or images."""
-
-    feature = f"{SHARED_PREFIXES} or {IMAGES}"
-
-    def __init__(self, batch: BatchTensors, positions: Tensor) -> None:
-        self.positions, self.keys = positions, batch._keys
-        self.cu_seqlens, self.longest = batch.cu_seqlens, batch.max_seqlen
-        images = batch._images
-        self.family = None if images is None else images.processor["family"]
-        self.blank = images is not None and images.blank
-        self.feature = SHARED_PREFIXES if images is None else IMAGES
-
-    __bool__ = Tripwire._refuse
-
-    def error(self) -> UsageError:
-        return UsageError(
-            f"This batch has {self.feature.replace('_', ' ')}, which only a prepared model "
-            "honours. Call packprep.prepare(model). To read the positions or the boundaries "
-            "yourself, take them from the batch."
-        )
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> NoReturn:
+        refusals = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Refusal))
+        next(refusals)._refuse()
 
 
 class Weights:
@@ -72,43 +172,3 @@ class Weights:
 
     def __init__(self, shifted: Tensor) -> None:
         self.shifted = shifted
-
-
-class WeightedLabels(Tensor):
-    """Labels that can be moved, shifted and counted, but from which no plain loss can be made."""
-
-    # The same numbers. A compiled graph can take no subclass as its input.
-    plain: Tensor
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        given = tree_leaves((args, kwargs))
-        # A loss brings labels and logits together. Triton kernels, such as Liger's, take addresses.
-        if function is Tensor.data_ptr or any(map(_holds_scores, given)):
-            raise UsageError(
-                "This loss would ignore the batch's loss weights. Call packprep.prepare(model) and "
-                "use the model's own loss, without label smoothing or a fused loss. A loss of your "
-                "own takes labels=None, and then batch.labels and batch.loss_weights."
-            )
-        args, kwargs = tree_map(unguarded, (args, kwargs or {}))
-        result = function(*args, **kwargs)
-        return guarded(result) if type(result) is Tensor and result.dtype == torch.int64 else result
-
-    def __reduce_ex__(self, protocol: Any) -> tuple:
-        return guarded, (self.plain,)
-
-
-def guarded(labels: Tensor) -> Tensor:
-    own = labels.as_subclass(WeightedLabels)
-    own.plain = labels
-    return own
-
-
-def unguarded(labels: Any) -> Any:
-    return labels.plain if isinstance(labels, WeightedLabels) else labels
-
-
-def _holds_scores(value: Any) -> bool:
-    return isinstance(value, Tensor) and unguarded(value).is_floating_point()

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packprep.adapters.transformers_guards import WEIGHTS_KEYWORD, Sealed, Weights, guarded
+from packprep.adapters.transformers_guards import (
+    IGNORES_WEIGHTS,
+    TRAINS_REJECTED,
+    WEIGHTS_KEYWORD,
+    BatchInfo,
+    GuardedInput,
+    GuardedLabels,
+    Weights,
+)
 from packprep.errors import UsageError
 from packprep.formats.columns import IMAGES, WEIGHTS
 from packprep.tensors import BatchTensors, refuse_features, token_segments
@@ -21,24 +29,24 @@ _POSITIONS_AFTER_PAD_ID = frozenset(
 
 def model_inputs(batch: BatchTensors, config: Any) -> dict[str, Any]:
     refuse_accelerate_context_parallelism()
-    # Given a cache or an attention_mask, transformers stops looking for boundaries, silently.
+    info = BatchInfo(batch)
     inputs: dict[str, Any] = {
-        "input_ids": batch.input_ids[None],
+        "input_ids": GuardedInput.of(batch.input_ids[None], info),
         "labels": batch.labels[None],
-        "position_ids": model_positions(batch.position_ids[None], config),
+        "position_ids": GuardedInput.of(model_positions(batch.position_ids[None], config), info),
         "seq_idx": token_segments(batch)[None],
         "use_cache": False,
     }
     if batch._keys is None and batch._images is None:
         inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = batch.cu_seqlens
         inputs["max_length_q"] = inputs["max_length_k"] = batch.max_seqlen
-    else:  # Bloom and Mamba ignore positions.
-        inputs["position_ids"] = inputs["use_cache"] = Sealed(batch, inputs["position_ids"])
     if batch._images is not None:
         refuse_features(batch, "A model with images", but=(IMAGES, WEIGHTS))
         inputs |= model_pixels(batch._images.processor, batch._images.pixels)
-    if batch.loss_weights is not None:
-        inputs["labels"] = guarded(inputs["labels"])
+    if info.preferences:
+        inputs["labels"] = GuardedLabels.of(inputs["labels"], TRAINS_REJECTED)
+    elif batch.loss_weights is not None:
+        inputs["labels"] = GuardedLabels.of(inputs["labels"], IGNORES_WEIGHTS)
         inputs[WEIGHTS_KEYWORD] = Weights(batch.loss_weights.roll(-1))
     # The model's own mean over no targets is NaN. Static batches must all have the same keys.
     if batch.num_targets == 0 or batch.static_shapes:

@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from packprep.adapters.prepared.heads import is_classifier
+from packprep.adapters.prepared.heads import has_head, is_classifier
+from packprep.adapters.prepared.model import find_models, is_prepared
 from packprep.adapters.transformers_attention import NAME
+from packprep.adapters.transformers_guards import open_inputs
 from packprep.check.images import image_inputs
 from packprep.errors import PackprepError
 from packprep.formats.columns import IGNORE
@@ -92,7 +94,13 @@ def measure(model: Any, batch: PackedBatch, source: RowSource) -> dict[str, floa
 
 def _packed(model: Any, batch: PackedBatch, real: list[int]) -> tuple[Tensor, Tensor]:
     """The logits and the loss. A classifier's loss here is its mean squared score."""
+    # Rejected answers count here like any others, and the tokenizers have been compared already.
+    batch = replace(batch, pairs=False, desirable=None, _tokenizer=None)
     inputs = batch.for_transformers(model.config) | _without_balancing(model)
+    # Without its guards, a model that is not prepared runs as it would on exported rows, and a
+    # masked language model gives a loss.
+    if not is_prepared(model) or has_head(find_models(model)[0], "ForMaskedLM"):
+        _, inputs = open_inputs((), inputs)
     if not is_classifier(model):
         output = model(**inputs)
         return output.logits[0].detach(), output.loss

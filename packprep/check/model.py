@@ -9,16 +9,13 @@ import numpy as np
 import torch
 
 from packprep.adapters.prepared.heads import has_head
+from packprep.adapters.prepared.model import is_prepared
 from packprep.adapters.prepared.recurrent import find_mixers
-from packprep.adapters.transformers_attention import NAME, PREPARATION
-from packprep.adapters.transformers_inputs import model_positions
-from packprep.adapters.transformers_mask import UnbuiltPackprepMask
 from packprep.check.fit import compare_positions, compare_tokenizers, largest_id
 from packprep.check.images import compare_processors
 from packprep.check.measure import OneScoreError, measure
 from packprep.check.sample import longest_segment, sample_batch
 from packprep.errors import UsageError
-from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import PackedDataset, source_of
 from packprep.tensors import features
 
@@ -97,7 +94,7 @@ def check_model(
         )
         return CheckReport(problems=problems, notes=notes)
 
-    if (needs := features(batch)) and not _is_prepared(model):
+    if (needs := features(batch)) and not is_prepared(model):
         what = " and ".join(needs).replace("_", " ")
         problems.append(f"the dataset has {what}, which only a prepared model honours. {_PREPARE}")
         return CheckReport(problems=problems, notes=notes)
@@ -105,7 +102,7 @@ def check_model(
     problems, notes = problems + image_problems, notes + image_notes
 
     batch = batch.to(embeddings.device)
-    notes += _usage_notes(model, batch)
+    notes += _usage_notes(model)
     try:
         figures = measure(model, batch, source)
     except OneScoreError:
@@ -117,9 +114,7 @@ def check_model(
         ) from error
     except Exception as error:  # Whatever stops the model here would stop training too.
         problems.append(f"the model raised {type(error).__name__}: {error}")
-        if UnbuiltPackprepMask.__name__ in str(error):
-            problems.append(f"it computes attention itself, so it cannot use the {NAME} backend.")
-        elif not _is_prepared(model) and find_mixers(model):
+        if not is_prepared(model) and find_mixers(model):
             problems.append(f"its recurrent or convolution layers need isolating. {_PREPARE}")
         return CheckReport(problems=problems, notes=notes)
     return CheckReport(problems=problems + _diagnose(model, figures), notes=notes, figures=figures)
@@ -132,18 +127,12 @@ def _default_tokens(config: Any, seq_len: int) -> int:
     return tokens
 
 
-def _is_prepared(model: Any) -> bool:
-    return any(PREPARATION in vars(module) for module in model.modules())
-
-
-def _usage_notes(model: Any, batch: PackedBatch) -> Iterator[str]:
+def _usage_notes(model: Any) -> Iterator[str]:
     """Ways to go wrong with a model that passes."""
-    renumbered = model_positions(batch.position_ids, model.config) is not batch.position_ids
-    if renumbered and not _is_prepared(model):
+    if not is_prepared(model):
         yield (
-            "this model numbers positions its own way: use for_transformers(model.config), and "
-            "give collate_for_transformers the config. SFTTrainer cannot pass it, and may then "
-            "leak between segments unless the model is prepared."
+            "the model was checked as it would run exported rows. It takes packprep's own batches "
+            "only after packprep.prepare(model) (here: --prepare)."
         )
     if any(has_head(module, "ForMaskedLM") for module in model.modules()):
         yield (
@@ -159,7 +148,7 @@ def _diagnose(model: Any, figures: dict[str, float]) -> list[str]:
         return ["the model's output is not finite. Check its weights, or try float32."]
     if figures["leak"] > figures["leak_limit"]:
         return [f"segments see each other. {_why_it_leaks(model)}"]
-    remedy = "Train it on padded batches." if _is_prepared(model) else _PREPARE
+    remedy = "Train it on padded batches." if is_prepared(model) else _PREPARE
     if figures["logit_error"] > figures["tolerance"]:
         return [
             "no segment sees another, but packing changes the logits. The model may ignore or "
@@ -177,13 +166,13 @@ def _diagnose(model: Any, figures: dict[str, float]) -> list[str]:
 
 
 def _why_it_leaks(model: Any) -> str:
-    if _is_prepared(model):
+    if is_prepared(model):
         return "It has layers that packprep cannot isolate. Train it on padded batches."
     # GPT-2's Conv1D is a linear layer, and a vision tower's convolutions see no text.
     layers = {type(module).__name__ for module in model.modules()} - {"Conv1D", "Conv2d", "Conv3d"}
     if any(word in name.lower() for name in layers for word in _RECURRENT):
         return f"Its recurrent or convolution layers carry state across boundaries. {_PREPARE}"
     attention = model.config._attn_implementation
-    if attention != NAME and getattr(model, "_supports_attention_backend", False):
+    if getattr(model, "_supports_attention_backend", False):
         return f"Its {attention} attention gets no boundaries. {_PREPARE}"
     return "Its attention takes no boundaries from the batch. Train it on padded batches."

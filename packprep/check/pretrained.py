@@ -6,14 +6,12 @@ from typing import Any
 import torch
 import transformers
 
-from packprep.adapters.transformers_attention import register_attention
 from packprep.errors import PackprepError
 
 
 def load_model(name: str, attention: str | None, dtype: str, images: bool) -> Any:
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise PackprepError(f"{name}: no such folder. Give a model's folder or Hub name.")
-    register_attention()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         model = auto_class(config, images).from_pretrained(

@@ -18,7 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="NAME_OR_PATH", help="a transformers model")
     add("--prepare", action="store_true", help="check it after packprep.prepare")
-    add("--attention", metavar="NAME", help="its attn_implementation: packprep, sdpa, eager, ...")
+    add("--attention", metavar="NAME", help="its attn_implementation: sdpa, eager, ...")
     add(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),

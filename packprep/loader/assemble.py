@@ -126,6 +126,7 @@ def assemble(
         "_per_token": tuple(per_token),
         "_rows": rows,
         "_seq_len": layout.seq_len,
+        "_tokenizer": layout.tokenizer,
     }
     if SHARED_PREFIXES in layout.features:
         prefixes, parents = per_segment[PREFIX_LENGTHS.name], per_segment.pop(PREFIX_PARENTS.name)

@@ -19,6 +19,7 @@ from packprep.attention import masks
 from packprep.attention.varlen import check_shapes, keyed_attention
 from packprep.errors import UsageError
 from packprep.formats.columns import COLUMNS, DOC_IDS, SOURCE_IDS
+from packprep.formats.tokenizer import StoredTokenizer
 from packprep.parallel.parts import cut_part
 from packprep.tensors import (
     PADDING_DOC,
@@ -56,7 +57,7 @@ class PackedBatch(BatchTensors):
     """
 
     def for_transformers(self, config: Any = None) -> dict[str, Any]:
-        """Arguments for a transformers model. `config` adapts the positions to that model."""
+        """Arguments for a prepared transformers model. `config` adapts the positions to it."""
         return model_inputs(self, config)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -129,7 +130,7 @@ class PackedPart(PartTensors):
         return whole[: len(self.batch.input_ids)]
 
     def for_transformers(self, config: Any = None, *, group: Any = None) -> dict[str, Any]:
-        """Arguments for a transformers model that is prepared, or has the packprep backend."""
+        """Arguments for a prepared transformers model."""
         return part_inputs(self, config, group)
 
     def for_ring_flash_attn(self, *, group: Any = None) -> dict[str, Any]:
@@ -151,6 +152,8 @@ def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
     """
     if not batches or not all(isinstance(batch, PackedBatch) for batch in batches):
         raise UsageError("collate takes a list of one or more rows, such as [ds[0], ds[1]].")
+    if len({batch.pairs for batch in batches}) > 1:
+        raise UsageError("Some of these rows hold pairs and others do not. Batch them separately.")
     each = list(map(stored_columns, batches))
     per_token = batches[0]._per_token
     if any(
@@ -176,7 +179,8 @@ def collate(batches: Sequence[PackedBatch]) -> PackedBatch:
         "step_targets": targets,
         "step_segments": int(np.count_nonzero(doc_ids.cpu().numpy() != PADDING_DOC)),
         "align": math.gcd(*(batch.align for batch in batches)),
-        "pairs": any(batch.pairs for batch in batches),
+        "pairs": batches[0].pairs,
+        "_tokenizer": _common_tokenizer(batches),
         "_per_token": per_token,
         "_rows": tuple(n for batch in batches for n in batch._rows or (len(batch.doc_ids),)),
         "_seq_len": max(batch._seq_len for batch in batches),
@@ -207,6 +211,16 @@ def _fill_in_columns(
                     "Batch them separately."
                 )
     return per_token
+
+
+def _common_tokenizer(batches: Sequence[PackedBatch]) -> StoredTokenizer | None:
+    by_hash = {
+        batch._tokenizer.vocab_hash: batch._tokenizer for batch in batches if batch._tokenizer
+    }
+    if len(by_hash) > 1:
+        names = " and ".join(tokenizer.name for tokenizer in by_hash.values())
+        raise UsageError(f"These rows come from different tokenizers: {names}. Build with one.")
+    return next(iter(by_hash.values()), None)
 
 
 def _join_keys(batches: Sequence[PackedBatch]) -> Keys | None:

@@ -40,6 +40,7 @@ class MixedRows(RowSource):
             features=frozenset().union(*(layout.features for layout in layouts)),
             processor=next((layout.processor for layout in layouts if layout.processor), None),
             max_row_keys=_max_row_keys(layouts),
+            tokenizer=next((layout.tokenizer for layout in layouts if layout.tokenizer), None),
         )
         order: list[Any] = [blend.rows, [(phase.start, phase.quotas) for phase in blend.phases]]
         if len(blend.phases) == 1 and sum(blend.phases[0].quotas) == blend.rows:

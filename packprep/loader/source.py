@@ -13,6 +13,7 @@ from packprep.formats.manifest import TokenizerInfo
 from packprep.formats.rows import copy_rows
 from packprep.formats.segments import Segments
 from packprep.formats.shard import Shard
+from packprep.formats.tokenizer import StoredTokenizer
 from packprep.order.blend import Blend
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class RowLayout:
     features: frozenset[str] = frozenset()
     processor: dict[str, Any] | None = field(default=None, hash=False)
     max_row_keys: int = 0
+    tokenizer: StoredTokenizer | None = None
 
     @cached_property
     def columns(self) -> tuple[Column, ...]:

@@ -23,6 +23,7 @@ from packprep.formats.outline import Outline, read_outlines
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.segments import Segments
 from packprep.formats.shard import Shard, read_shard
+from packprep.formats.tokenizer import stored_tokenizer
 from packprep.formats.unmapped import UnmappedShard
 from packprep.formats.watch import Watch
 from packprep.loader.source import RowLayout, RowSource
@@ -67,6 +68,7 @@ class StoredRows(RowSource):
             features=manifest.features,
             processor=manifest.processor if IMAGES in manifest.required_features else None,
             max_row_keys=manifest.max_row_keys,
+            tokenizer=stored_tokenizer(manifest, str(self.path)),
         )
         self._largest = max(shard.bytes for shard in manifest.shards)
         self._cache = self._watch = None

@@ -17,4 +17,5 @@ def fit_model(model: Any, tokenizer: Any, datasets: Iterable[PackedDataset]) -> 
         if problems := compare_tokenizers(model, dataset._source, tokenizer)[0]:
             raise UsageError(f"The model cannot train on this: {problems[0]}")
     earlier = getattr(find_models(model)[1], PREPARATION, None)
-    prepare(model, earlier.backend if earlier else "auto")
+    # The trainer's tokenizer has been compared, and it need not be the one in the model's folder.
+    prepare(model, earlier.backend if earlier else "auto", check_tokenizer=False)

@@ -1,14 +1,19 @@
 """transformers' `Trainer`."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from packprep.adapters.supervised import refuse_preferences
+from packprep.adapters.transformers_evaluation import correct_evaluation_loss
 from packprep.loader.batch import PackedBatch, collate
+
+if find_spec("transformers"):
+    correct_evaluation_loss()
 
 
 def collate_for_transformers(rows: Sequence[PackedBatch], config: Any = None) -> dict[str, Any]:
-    """A `data_collator` that joins `rows`. Some models need their `config` for the positions."""
+    """A `data_collator` that joins `rows` for a prepared model, whose `config` may be given."""
     batch = collate(rows)
     refuse_preferences("Trainer", batch.pairs, batch.desirable is not None)
     return batch.for_transformers(config)

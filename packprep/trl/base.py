@@ -202,6 +202,7 @@ class PackedTrainer:
 
     def _forward(self, model: Any, batch: PackedBatch, **options: Any) -> Any:
         inputs = replace(batch, loss_weights=None).for_transformers(self.model.config)
+        inputs["labels"] = batch.labels[None]  # The head scores rejected answers too.
         return model(**inputs, **options, fused_lm_head=True)
 
     @torch.no_grad()

@@ -16,23 +16,20 @@ from tests.training import (
 )
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize(("masked", "align"), [(False, 1), (True, 1), (True, 4)])
-def test_llama_loss_and_gradients_equal_the_documents_one_by_one(
-    tmp_path, attention, masked, align
-):
+def test_llama_loss_and_gradients_equal_the_documents_one_by_one(tmp_path, masked, align):
     rows = random_rows(3, masked=masked, align=align)
     inputs = packprep.collate_for_transformers(list(stored(tmp_path, rows, 32, align=align)))
     reference = tiny_model()
     expected = unpacked_loss(reference, flat(rows))
     expected_gradients = gradients(reference, expected)
 
-    model = tiny_model(attention=attention)
+    model = packprep.prepare(tiny_model())
     loss = model(**inputs).loss
     assert_close(loss, expected, atol=1e-5, rtol=0)
     assert_close(gradients(model, loss), expected_gradients, atol=1e-5, rtol=0)
 
-    leaking = reference(input_ids=inputs["input_ids"], labels=inputs["labels"]).loss
+    leaking = reference(input_ids=inputs["input_ids"].plain, labels=inputs["labels"]).loss
     assert abs(leaking - expected) > 1e-3
     assert (gradients(reference, leaking) - expected_gradients).abs().max() > 1e-2
 

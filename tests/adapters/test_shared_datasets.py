@@ -62,7 +62,7 @@ def one_step(model, dataset):
     found = []
     model.zero_grad()
     for batch in packprep.PackedLoader(dataset, 1, accumulation_steps=len(dataset)):
-        output = model(**batch.for_transformers(model.config))
+        output = model(**batch.for_transformers(model.config) | {"labels": batch.labels[None]})
         (output.loss * batch.num_targets * batch.loss_scale).backward()
         sums = packprep.segment_logprobs(output.logits.detach(), batch)
         each = zip(
@@ -78,7 +78,7 @@ def one_step(model, dataset):
 def models(**sizes):
     """The reference has nothing of packprep's in it."""
     options = {"vocab_size": tiny().get_vocab_size(), "sliding_window": 20} | sizes
-    return tiny_model("mistral", **options), packprep.prepare(tiny_model("mistral", **options))
+    return [packprep.prepare(tiny_model("mistral", **options)) for _ in range(2)]
 
 
 @pytest.mark.parametrize("seed", sweep(range(5), 5))

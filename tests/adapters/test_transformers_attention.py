@@ -4,9 +4,16 @@ from torch.testing import assert_close
 
 import packprep
 from packprep.errors import UsageError
-from tests.training import flat, gradients, random_rows, stored, tiny_model, unpacked_loss
+from tests.training import (
+    flat,
+    gradients,
+    prepared_model,
+    random_rows,
+    stored,
+    tiny_model,
+    unpacked_loss,
+)
 
-packprep.register_attention()
 ROWS = random_rows(3, masked=True)
 
 
@@ -27,7 +34,8 @@ def inputs(tmp_path):
     ],
 )
 def test_options_are_honoured_as_eager_attention_honours_them(inputs, model_type, config):
-    model, reference = (tiny_model(model_type, a, **config).eval() for a in ("packprep", "eager"))
+    model = prepared_model(model_type, **config).eval()
+    reference = tiny_model(model_type, "eager", **config).eval()
     loss, expected = model(**inputs).loss, unpacked_loss(reference, flat(ROWS))
     assert_close(loss, expected, atol=1e-5, rtol=0)
     assert_close(gradients(model, loss), gradients(reference, expected), atol=1e-5, rtol=0)
@@ -37,24 +45,17 @@ def test_options_are_honoured_as_eager_attention_honours_them(inputs, model_type
         assert abs(without - expected) > 1e-4, f"{option} changes nothing here"
 
 
-def test_a_cache_or_a_mask_of_ones_makes_sdpa_leak_but_not_this(inputs):
-    bare = {name: inputs[name] for name in ("input_ids", "labels", "position_ids")}
-    ones = {"attention_mask": torch.ones_like(inputs["input_ids"])}
-    expected = unpacked_loss(tiny_model(), flat(ROWS))
-    for unsafe in (inputs | {"use_cache": True}, inputs | ones, bare):
-        assert_close(tiny_model(attention="packprep")(**unsafe).loss, expected, atol=1e-5, rtol=0)
-    assert abs(tiny_model()(**bare | ones).loss - expected) > 1e-3
-
-
 def test_dropout_applies_in_training_only(inputs):
-    model = tiny_model(attention="packprep", attention_dropout=0.5)
+    model = prepared_model(attention_dropout=0.5)
     assert model.train()(**inputs).loss != model(**inputs).loss
     assert model.eval()(**inputs).loss == model(**inputs).loss
 
 
 def test_padded_batches_and_generation_still_work():
     ids = torch.tensor([[0, 0, 5, 6, 7], [3, 4, 5, 6, 7]])
-    ours, theirs = (tiny_model("mistral", a, sliding_window=3).eval() for a in ("packprep", "sdpa"))
+    ours, theirs = (
+        make("mistral", sliding_window=3).eval() for make in (prepared_model, tiny_model)
+    )
     assert_close(ours(ids[:, 2:]).logits, theirs(ids[:, 2:]).logits)
     for rows in (ids, ids[1:]):
         options = {"attention_mask": rows != 0, "max_new_tokens": 6, "do_sample": False}
@@ -62,10 +63,10 @@ def test_padded_batches_and_generation_still_work():
 
 
 def test_what_cannot_be_honoured_is_refused(inputs):
-    model, tokens = tiny_model(attention="packprep"), inputs["input_ids"].shape[1]
+    model, tokens = prepared_model(), inputs["input_ids"].shape[1]
     for extra, message in [
         ({"attention_mask": torch.arange(tokens)[None] > 0}, "hides tokens"),
-        ({"attention_mask": torch.ones(1, 1, tokens, tokens, dtype=torch.bool)}, "custom mask"),
+        ({"attention_mask": torch.ones(1, 1, tokens, tokens, dtype=torch.bool)}, "hides tokens"),
         ({"past_key_values": model(torch.tensor([[1]])).past_key_values}, "cached keys"),
         ({"output_attentions": True}, "output_attentions"),
     ]:
@@ -74,7 +75,7 @@ def test_what_cannot_be_honoured_is_refused(inputs):
 
 
 def test_data_parallel_replicas_are_refused(tmp_path):
-    model = tiny_model(attention="packprep")
+    model = prepared_model()
     for module in model.modules():
         module._is_replica = True
     with pytest.raises(packprep.PackprepError, match="torchrun"):
@@ -82,7 +83,7 @@ def test_data_parallel_replicas_are_refused(tmp_path):
 
 
 def test_positions_alone_keep_segments_apart_where_attention_is_not_given_them():
-    model = tiny_model("gpt_bigcode", "packprep").eval()
+    model = prepared_model("gpt_bigcode").eval()
     ids, positions = torch.arange(1, 13)[None], torch.arange(6).repeat(2)[None]
     packed = model(input_ids=ids, position_ids=positions, use_cache=False).logits
     assert_close(packed[:, 6:], model(input_ids=ids[:, 6:]).logits)
@@ -96,7 +97,7 @@ def compilations(tmp_path, static_shapes, device="cpu", limit=50):
     dataset = stored(tmp_path, random_rows(97, masked=True), 32)
     loader = packprep.PackedLoader(dataset, 2, accumulation_steps=2, static_shapes=static_shapes)
     assert len(loader) == 50
-    model = tiny_model(attention="packprep", num_hidden_layers=1).to(device)
+    model = prepared_model(num_hidden_layers=1).to(device)
     counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
     atol = 0.03 if device == "cuda" else 1e-5
@@ -121,7 +122,7 @@ def test_static_shapes_compile_once_with_a_fused_kernel(tmp_path):
 
 @pytest.mark.gpu
 def test_a_model_on_a_fused_kernel_passes_the_check(tmp_path):
-    model = tiny_model("mistral", "packprep", sliding_window=5).to("cuda", torch.bfloat16)
+    model = prepared_model("mistral", sliding_window=5).to("cuda", torch.bfloat16)
     assert packprep.attention_backend(model.lm_head.weight[:, :8], window=5) != "sdpa"
     report = packprep.check_model(model, stored(tmp_path, ROWS, 32))
     assert report.passed and report.figures["leak"] == 0, report

@@ -7,28 +7,24 @@ from torch.testing import assert_close
 
 import packprep
 from packprep.errors import UsageError
-from tests.training import random_rows, stored, tiny_model, unpacked_loss
+from tests.training import prepared_model, random_rows, stored, tiny_model, unpacked_loss
 
 
 def test_a_model_that_would_attend_within_the_rank_is_refused(tmp_path):
     rows = random_rows(1)
     part, model = stored(tmp_path, rows, 32)[0].shard(0, 1), tiny_model()
-    with pytest.raises(UsageError, match='attn_implementation="packprep"'):
-        part.for_transformers(model.config)
-    with pytest.raises(UsageError, match='attn_implementation="packprep"'):
-        model(**part.for_transformers())
-    packprep.register_attention()
-    loss = tiny_model(attention="packprep")(**part.for_transformers()).loss
+    with pytest.raises(UsageError, match=r"packprep\.prepare"):
+        model(**part.for_transformers(model.config))
+    loss = prepared_model()(**part.for_transformers()).loss
     assert_close(loss, unpacked_loss(model, rows[0]))
-    hybrid = tiny_model("lfm2", "packprep", layer_types=["conv", "full_attention"])
+    hybrid = prepared_model("lfm2", layer_types=["conv", "full_attention"])
     with pytest.raises(UsageError, match="conv layers"):
         hybrid(**part.for_transformers())
 
 
 def test_a_model_that_would_shift_the_labels_again_is_refused(tmp_path):
-    packprep.register_attention()
     part = stored(tmp_path, random_rows(1), 32)[0].shard(0, 1)
-    model = tiny_model(attention="packprep")
+    model = prepared_model()
     own_losses = [
         lambda logits, labels, **_: cross_entropy(logits[0, :-1], labels.to("cpu")[0, 1:]),
         lambda logits, labels, **_: cross_entropy(logits[0], labels.view(-1).roll(-1)),
@@ -52,9 +48,8 @@ def test_a_model_that_would_shift_the_labels_again_is_refused(tmp_path):
     ],
 )
 def test_a_rope_scale_that_would_differ_between_ranks_is_refused(tmp_path, rope, positions):
-    packprep.register_attention()
     rope = rope | {"factor": 4.0, "rope_theta": 1e4}
-    model = tiny_model("llama", "packprep", rope_parameters=rope, max_position_embeddings=positions)
+    model = prepared_model("llama", rope_parameters=rope, max_position_embeddings=positions)
     dataset = stored(tmp_path, [[[1] * 8, [2] * 8], [[1] * 9]], 16)
     short, long = packprep.PackedLoader(dataset, 1, shuffle=False, static_shapes=True)
     with pytest.raises(UsageError, match="--max-doc-len 8"):

@@ -81,10 +81,10 @@ ARCHITECTURES = {
 }
 
 HEADER = """\
-Under transformers {version}, with `batch.for_transformers(model.config)`:
+Under transformers {version}:
 
-| `model_type` | prepared | default attention | `"packprep"` attention alone | needs `config` |
-|---|---|---|---|---|
+| `model_type` | prepared | not prepared, on exported rows |
+|---|---|---|
 """
 
 
@@ -126,7 +126,6 @@ def verdict(report):
 
 
 def table_row(model_type, dataset):
-    packprep.register_attention()
     default = packprep.check_model(build(model_type), dataset, max_tokens=TOKENS)
 
     def outcome(make):
@@ -136,9 +135,7 @@ def table_row(model_type, dataset):
             return "refused"
 
     prepared = outcome(lambda: packprep.prepare(build(model_type)))
-    ours = outcome(lambda: build(model_type, "packprep"))
-    needs_config = "yes" if any("model.config" in note for note in default.notes) else ""
-    return f"| {model_type} | {prepared} | {verdict(default)} | {ours} | {needs_config} |\n"
+    return f"| {model_type} | {prepared} | {verdict(default)} |\n"
 
 
 def sample_dataset(folder):

@@ -8,7 +8,7 @@ import packprep
 from packprep.formats.manifest import vocab_hash
 from tests.check import architectures
 from tests.support import segment, sweep
-from tests.training import random_rows, stored, tiny_model
+from tests.training import prepared_model, random_rows, stored, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -39,26 +39,8 @@ def test_leaking_models_fail_with_their_cause(dataset, model_type, cause, dtype)
 @pytest.mark.parametrize("model_type", sweep(list(architectures.ARCHITECTURES), 3))
 def test_the_table_in_the_docs_is_current(dataset, model_type):
     page = architectures.PAGE.read_text()
-    assert f"transformers {transformers.__version__}," in page, architectures.__doc__
+    assert f"transformers {transformers.__version__}:" in page, architectures.__doc__
     assert architectures.table_row(model_type, dataset) in page
-
-
-@pytest.mark.parametrize(
-    ("model_type", "attention"), [("qwen2_5_vl", "sdpa"), ("roberta", "packprep")]
-)
-def test_positions_that_differ_need_the_config(dataset, model_type, attention):
-    packprep.register_attention()
-    model = architectures.build(model_type, attention).eval()
-    batch = packprep.collate(list(dataset))
-    start = batch.cu_seqlens[-2]
-    alone = model(input_ids=batch.input_ids[None, start:]).logits
-    right, wrong = (model(**batch.for_transformers(c)).logits for c in (model.config, None))
-    assert (
-        (right[:, start:] - alone).abs().max()
-        < 1e-4
-        < 0.01
-        < (wrong[:, start:] - alone).abs().max()
-    )
 
 
 def test_ignored_positions_and_a_wrong_loss_are_told_apart_from_leaks(dataset):
@@ -108,8 +90,7 @@ def test_a_leak_as_faint_as_rounding_is_found_in_bfloat16(dataset):
 
 
 def test_the_model_is_left_as_it_was(dataset):
-    packprep.register_attention()
-    model = tiny_model(attention="packprep", attention_dropout=0.5).train()
+    model = prepared_model(attention_dropout=0.5).train()
     model.lm_head.eval()
     assert packprep.check_model(model, dataset)
     assert model.training and not model.lm_head.training

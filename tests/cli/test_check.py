@@ -29,10 +29,11 @@ def saved(folder, model_type, tokenizer=None):
     return folder
 
 
-@pytest.mark.parametrize("options", [[], ["--attention", "packprep", "--dtype", "bfloat16"]])
+@pytest.mark.parametrize("options", [[], ["--prepare", "--dtype", "bfloat16"]])
 def test_a_sound_model_passes_with_figures(check, tmp_path, options):
     status, out, _ = check("--model", saved(tmp_path, "llama", tiny()), *options)
-    assert status == 0 and out.startswith("PASS") and "one by one" in out and "Note" not in out
+    assert status == 0 and out.startswith("PASS") and "one by one" in out
+    assert ("exported rows" in out) == ("--prepare" not in options)
 
 
 def test_a_leaking_model_fails_with_a_cause(check, tmp_path):

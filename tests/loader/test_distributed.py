@@ -24,12 +24,10 @@ from tests.training import (
 )
 
 ROWS = random_rows(9, masked=True)  # The second step has one row, and padding for the other rank.
-CASES = [("sdpa", False), ("sdpa", True), ("packprep", True)]
 
 
-def make_model(attention, lora):
-    packprep.register_attention()
-    model = tiny_model(attention=attention)
+def make_model(lora):
+    model = tiny_model()
     if lora:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         config = peft.LoraConfig(
@@ -41,11 +39,11 @@ def make_model(attention, lora):
 
 def one_rank(path):
     results = {}
-    for case in CASES:
-        model = torch.nn.parallel.DistributedDataParallel(make_model(*case))
+    for lora in (False, True):
+        model = torch.nn.parallel.DistributedDataParallel(packprep.prepare(make_model(lora)))
         dataset = packprep.PackedArrowDataset(path)
         batches = iter(packprep.PackedLoader(dataset, 2, accumulation_steps=2, balance=True))
-        results[case] = []
+        results[lora] = []
         for step in zip(batches, batches, strict=True):
             total = torch.zeros(())
             for batch, context in zip(step, (model.no_sync(), nullcontext()), strict=True):
@@ -56,13 +54,13 @@ def one_rank(path):
                 total += loss.detach() / 2
             distributed.all_reduce(total)
             grads = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
-            results[case].append((total, torch.cat(grads)))
+            results[lora].append((total, torch.cat(grads)))
             model.zero_grad()
     return results
 
 
 def two_ranks(path):
-    make_model(*CASES[-1])  # For the ranks to inherit the imports.
+    packprep.prepare(make_model(lora=True))  # For the ranks to inherit the imports.
     return on_ranks(2, one_rank, path)
 
 
@@ -70,14 +68,14 @@ def test_two_ranks_give_the_single_process_loss_and_gradients(tmp_path):
     dataset = stored(tmp_path / "data", ROWS, 32)
     results = in_new_process(two_ranks, dataset.path, CUDA_VISIBLE_DEVICES="")
     assert len(results) == 2
-    for attention, lora in CASES:
-        model, expected = make_model("sdpa", lora), []
+    for lora in (False, True):
+        model, expected = make_model(lora), []
         for batch in packprep.PackedLoader(dataset, 8):
             loss = unpacked_loss(model, [flat(ROWS)[doc] for doc in docs_of([batch])])
             expected.append((loss, gradients(model, loss)))
         assert len(expected) == 2
         for result in results:
-            assert_close(result[attention, lora], expected, atol=1e-5, rtol=0)
+            assert_close(result[lora], expected, atol=1e-5, rtol=0)
 
 
 def test_the_torchrun_example_resumes_a_single_process_run(tmp_path, capfd):

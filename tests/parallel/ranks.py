@@ -17,7 +17,7 @@ import packprep
 from tests.parallel import rings
 from tests.parallel.cases import ATTENTION, LAYOUTS, ROWS, alignment, whole_tensors
 from tests.parallel.processes import on_ranks
-from tests.training import docs_of, gradients, tiny_model
+from tests.training import docs_of, gradients, prepared_model, tiny_model
 
 
 def summed(loss, model):
@@ -71,7 +71,7 @@ def attention_cases(results):
 
 
 def model_cases(results):
-    model = tiny_model(attention="packprep").to(DEVICE)
+    model = prepared_model().to(DEVICE)
     for layout, row in product(LAYOUTS, ROWS):
         part = part_of(layout, [row])
         with torch.autocast("cuda", torch.bfloat16, enabled=DEVICE == "cuda"):
@@ -82,7 +82,7 @@ def model_cases(results):
 
 
 def windowed_cases(results):
-    model = tiny_model("mistral", "packprep", sliding_window=6).train()
+    model = prepared_model("mistral", sliding_window=6).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     part = part_of("zigzag", ["five documents"])
     loss = model(**part.for_transformers()).loss
@@ -103,7 +103,7 @@ def ring_cases(results):
 
 def loader_cases(results):
     dataset = packprep.PackedArrowDataset(FOLDER / "epoch")
-    model = DistributedDataParallel(tiny_model(attention="packprep"))
+    model = DistributedDataParallel(prepared_model())
     pairs = distributed.new_subgroups(2)[0]
     # With "cp" first, a group's ranks are not neighbours.
     mesh = init_device_mesh("cpu", (2, SIZE // 2), mesh_dim_names=("cp", "dp"))
@@ -143,9 +143,9 @@ def compiled_and_sharded_cases(results):
     mesh = init_device_mesh("cpu", (SIZE,), mesh_dim_names=("cp",))
     dataset = packprep.PackedArrowDataset(FOLDER / "epoch")
     options = {"context_parallel": mesh, "layout": "zigzag", "static_shapes": True}
-    counter, model = CompileCounterWithBackend("eager"), tiny_model(attention="packprep")
+    counter, model = CompileCounterWithBackend("eager"), prepared_model()
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
-    sharded = fully_shard(tiny_model(attention="packprep"), mesh=mesh)
+    sharded = fully_shard(prepared_model(), mesh=mesh)
     results["loader", "compiled"], results["loader", "fsdp"] = [], []
     for part in packprep.PackedLoader(dataset, 4, **options):
         scale, targets = part.num_targets * part.loss_scale, torch.tensor(float(part.num_targets))
@@ -202,7 +202,6 @@ def ring_flash_attn_cases(results):
 def one_rank(folder, device, size):
     global FOLDER, DEVICE, SIZE
     FOLDER, DEVICE, SIZE = folder, device, size
-    packprep.register_attention()
     cases, results = [attention_cases, model_cases], {}
     if device == "cpu":
         cases += [windowed_cases, ring_cases, loader_cases]

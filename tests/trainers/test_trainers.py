@@ -1,3 +1,4 @@
+import os
 import runpy
 
 import datasets
@@ -9,11 +10,13 @@ from torch.testing import assert_close
 import packprep
 from packprep.formats.manifest import vocab_hash
 from tests.check.architectures import build
+from tests.parallel.processes import in_new_process, on_ranks
 from tests.support import ROOT, segment
 from tests.trainers.words import word_tokenizer
 from tests.training import (
     flat,
     gradients,
+    prepared_model,
     printed_losses,
     random_rows,
     run_script,
@@ -67,7 +70,7 @@ def assert_takes_the_unpacked_step(trainer, reference):
 
 def make_trainer(dataset, folder, model=None, **arguments):
     return transformers.Trainer(
-        model or tiny_model(),
+        model or packprep.prepare(tiny_model()),
         transformers.TrainingArguments(folder, **arguments),
         train_dataset=dataset,
         eval_dataset=dataset,
@@ -94,37 +97,52 @@ def test_trainer_evaluates_and_trains_a_mix_with_default_arguments(dataset, tmp_
     assert trainer.evaluate()["eval_loss"] < before
 
 
+def evaluation_losses(path, folder):
+    dataset = packprep.PackedArrowDataset(path)
+    sizes = [{"per_device_eval_batch_size": size, "use_cpu": True} for size in (1, 3, 5)]
+    return [make_trainer(dataset, folder, **size).evaluate()["eval_loss"] for size in sizes]
+
+
+def evaluation_losses_of_this_rank(path, folder):
+    rank = str(torch.distributed.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="3", LOCAL_WORLD_SIZE="3")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    return evaluation_losses(path, folder)
+
+
+def evaluation_losses_of_three_ranks(path, folder):
+    packprep.collate_for_transformers, prepared_model()  # For the ranks to inherit the imports.
+    return flat(on_ranks(3, evaluation_losses_of_this_rank, path, folder))
+
+
+def test_the_evaluation_loss_is_the_mean_over_all_targets(dataset, tmp_path):
+    truth = unpacked_loss(tiny_model(), flat(ROWS)).item()
+    mean_of_means = sum(unpacked_loss(tiny_model(), row).item() for row in ROWS) / len(ROWS)
+    assert abs(mean_of_means - truth) > 0.01
+    assert evaluation_losses(dataset.path, tmp_path) == pytest.approx([truth] * 3, abs=1e-5)
+    # Three ranks do not divide the rows, so accelerate repeats some.
+    found = in_new_process(evaluation_losses_of_three_ranks, dataset.path, tmp_path)
+    assert found == pytest.approx([truth] * 9, abs=1e-5)
+
+
+def test_an_evaluation_of_other_batches_is_left_as_trainer_has_it(tmp_path):
+    assert packprep.collate_for_transformers
+    rows = [{"input_ids": ids, "labels": ids} for ids in ([3, 4], [5, 6, 7, 8, 9])]
+    model, arguments = (
+        tiny_model(),
+        transformers.TrainingArguments(tmp_path, per_device_eval_batch_size=1),
+    )
+    means = [unpacked_loss(model, [segment(row["labels"])]).item() for row in rows]
+    loss = transformers.Trainer(model, arguments).evaluate(rows)["eval_loss"]
+    assert loss == pytest.approx(sum(means) / 2, abs=1e-5)
+
+
 def test_trainer_resumes_to_the_same_weights(dataset, tmp_path):
     arguments = ONE_STEP | {"gradient_accumulation_steps": 2, "max_steps": 6, "save_steps": 3}
     whole, resumed = (make_trainer(dataset, tmp_path / name, **arguments) for name in "ab")
     whole.train()
     resumed.train(str(tmp_path / "a" / "checkpoint-3"))
     assert torch.equal(weights(resumed.model), weights(whole.model))
-
-
-@pytest.mark.parametrize("padding_free", [True, False])
-@pytest.mark.parametrize("attention", ["sdpa", "packprep", "prepared hybrid"])
-def test_trl_s_sft_trainer_takes_the_unpacked_step(
-    dataset, tokenizer, tmp_path, attention, padding_free
-):
-    import trl  # Here, since scripts/test-oldest runs this file without it.
-
-    config = trl.SFTConfig(
-        tmp_path,
-        dataset_kwargs={"skip_prepare_dataset": True},
-        padding_free=padding_free,
-        max_length=None,
-        bf16=False,
-        **ONE_STEP,
-    )
-    packprep.register_attention()
-    if attention == "prepared hybrid":
-        model, reference = packprep.prepare(build("qwen3_5_text")), build("qwen3_5_text")
-    else:
-        model, reference = tiny_model(attention=attention), tiny_model()
-    view = dataset.to_hf_dataset()
-    trainer = trl.SFTTrainer(model, config, train_dataset=view, processing_class=tokenizer)
-    assert_takes_the_unpacked_step(trainer, reference)
 
 
 @pytest.mark.parametrize("name", ["transformers_trainer", "trl_sft"])
@@ -138,14 +156,15 @@ PAIRS = [([5, 6, 7], [8, 9], [10]), ([11], [12], [13, 14, 15]), ([16, 17], [18, 
 
 
 @pytest.fixture
-def pairs(tmp_path):
+def pairs(tmp_path, tokenizer):
     def sides(doc):
         prompt, *answers = PAIRS[doc]
         masks = ([0] * len(prompt) + [1] * (len(answer) + 1) for answer in answers)
         return [segment([*prompt, *a, 63], m, doc) for a, m in zip(answers, masks, strict=True)]
 
     rows = [sides(0) + sides(1), sides(2)]
-    return stored(tmp_path / "pairs", rows, 32, kind="preference", align=4)
+    words = vocab_hash(tokenizer.get_vocab())
+    return stored(tmp_path / "pairs", rows, 32, kind="preference", align=4, vocab_hash=words)
 
 
 def test_packed_dpo_loss_and_gradients_equal_trl_s(pairs, tokenizer, tmp_path):
@@ -165,7 +184,7 @@ def test_packed_dpo_loss_and_gradients_equal_trl_s(pairs, tokenizer, tmp_path):
     )
 
     dpo_loss = runpy.run_path(str(ROOT / "examples/dpo.py"))["dpo_loss"]
-    policy, reference = tiny_model(), tiny_model(initializer_range=0.5)
+    policy, reference = prepared_model(), prepared_model(initializer_range=0.5)
     batches = packprep.PackedLoader(pairs, 1, accumulation_steps=3, static_shapes=True)
     loss = sum(dpo_loss(policy, reference, batch) for batch in batches)
     assert abs(loss - 0.6931) > 0.01  # The value for any two equal models.

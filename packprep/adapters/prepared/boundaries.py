@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from packprep.adapters.prepared.images import TwoWay, cannot_take_images, fit_images
+from packprep.adapters.prepared.vocabulary import require_same_tokenizer
 from packprep.adapters.transformers_attention import (
     NAME,
     boundaries_at,
     register_attention,
-    under_ulysses,
 )
-from packprep.adapters.transformers_guards import Sealed
+from packprep.adapters.transformers_guards import BatchInfo, find_batch_info, open_inputs
 from packprep.adapters.transformers_inputs import first_position
 from packprep.adapters.transformers_mask import UnbuiltPackprepMask
 from packprep.adapters.transformers_part import KEYWORD
+from packprep.adapters.ulysses import wraps_attention
 from packprep.errors import UsageError
 from packprep.tensors import Keys
 
@@ -36,63 +37,73 @@ class Boundaries:
 class Preparation:
     """What the hooks of one prepared model share."""
 
-    def __init__(self, recurrent: bool, backend: str = "auto") -> None:
-        self.recurrent, self.backend = recurrent, backend
+    def __init__(
+        self, recurrent: bool, backend: str = "auto", check_tokenizer: bool = True
+    ) -> None:
+        self.recurrent, self.backend, self.check_tokenizer = recurrent, backend, check_tokenizer
         self.boundaries: Boundaries | None = None  # None in a call that is not packed.
         self.read_by_head = False
         # What a multimodal model has taken from its arguments, on the way to its text model
-        self.opened: tuple[Sealed, TwoWay | None] | None = None
+        self.opened: tuple[BatchInfo, TwoWay | None] | None = None
 
     def __reduce__(self) -> tuple:
-        return _restore, (self.recurrent, self.backend)
+        return _restore, (self.recurrent, self.backend, self.check_tokenizer)
 
     def read(self, forward: Any, args: tuple, kwargs: dict[str, Any], pools: bool = False) -> None:
         """The arguments are those of a call to `forward`. A head that `pools` heeds no mask."""
+        info = self._batch_info(args, kwargs)
+        args, kwargs = open_inputs(args, kwargs)
         if len(args) > 1:
             kwargs = _by_name(forward, args) | kwargs
-        if self.recurrent and (KEYWORD in kwargs or under_ulysses()):
+        if self.recurrent and (KEYWORD in kwargs or wraps_attention(NAME)):
             raise UsageError(
                 "This model's recurrent or conv layers would not see the tokens on other ranks. "
                 "Train it on whole batches, without context parallelism."
             )
-        sealed = _find_sealed(kwargs) if self.opened is None else self.opened[0]
-        if sealed is not None and under_ulysses():
+        if info is not None and (info.keys or info.family) and wraps_attention(NAME):
             raise UsageError("Ulysses cannot take shared prefixes or images. Train without it.")
-        if sealed is not None and sealed.keys is not None and self.recurrent:
+        if info is not None and info.keys is not None and self.recurrent:
             raise UsageError(
                 "This model's recurrent or conv layers cannot carry on from a shared prefix. "
                 "Repack the dataset without --share-prefixes."
             )
-        self.boundaries = None if KEYWORD in kwargs else _read_boundaries(args, kwargs, sealed)
+        self.boundaries = None if KEYWORD in kwargs else _read_boundaries(args, kwargs, info)
         if self.boundaries is None and KEYWORD not in kwargs:
             _refuse_other_packing(kwargs, heeds_masks=not (self.recurrent or pools))
+
+    def _batch_info(self, args: tuple, kwargs: dict[str, Any]) -> BatchInfo | None:
+        if self.opened is not None:
+            return self.opened[0]
+        return find_batch_info([*args, *kwargs.values()])
 
     def enter_multimodal(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
         """Runs before the model that joins images to text. Its vision tower gets no boundaries."""
         self.opened = None
-        if (sealed := _find_sealed(kwargs)) is None:
+        if (info := self._batch_info(args, kwargs)) is None:
             return None
+        args, kwargs = open_inputs(args, kwargs)
         if args:
             kwargs = _by_name(model.forward, args) | kwargs
-        _unseal((), kwargs, sealed)
-        self.opened = sealed, fit_images(model, sealed, kwargs) if sealed.family else None
+        self.opened = info, fit_images(model, info, kwargs) if info.family else None
         return (), kwargs
 
     def enter(self, text: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
         """Runs before the text model."""
+        info = self._batch_info(args, kwargs)
         try:
             if not self.read_by_head:
                 self.read(text.forward, args, kwargs)
         finally:
             opened, self.opened = self.opened, None
+        args, kwargs = open_inputs(args, kwargs)
+        if self.check_tokenizer and info is not None and info.tokenizer is not None:
+            require_same_tokenizer(text, info.tokenizer)
         if self.boundaries is None:
             return args, kwargs
         if opened is not None:
             self.boundaries.two_way = opened[1]
-        elif (sealed := _find_sealed(kwargs)) is not None:
-            if sealed.family:
-                raise cannot_take_images(text, sealed)
-            _unseal(args, kwargs, sealed)
+        elif info is not None and info.family:
+            raise cannot_take_images(text, info)
         if text.config._attn_implementation != NAME:
             raise UsageError(
                 f"This model's attention was changed to {text.config._attn_implementation} after "
@@ -122,26 +133,13 @@ class Preparation:
         self.boundaries = boundaries
 
 
-def _restore(recurrent: bool, backend: str) -> Preparation:
+def _restore(*settings: Any) -> Preparation:
     register_attention()  # A pickle may be loaded in another process.
-    return Preparation(recurrent, backend)
+    return Preparation(*settings)
 
 
 def _by_name(forward: Any, args: tuple) -> dict[str, Any]:
     return dict(zip(inspect.signature(forward).parameters, args, strict=False))
-
-
-def _find_sealed(kwargs: dict[str, Any]) -> Sealed | None:
-    for name in ("position_ids", "use_cache"):
-        if isinstance(kwargs.get(name), Sealed):
-            return kwargs[name]
-    return None
-
-
-def _unseal(args: tuple, kwargs: dict[str, Any], sealed: Sealed) -> None:
-    kwargs["use_cache"] = False
-    if (tokens := _tokens(args, kwargs)) is not None:
-        kwargs["position_ids"] = sealed.positions.to(tokens.device)
 
 
 def _tokens(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
@@ -152,10 +150,10 @@ def _tokens(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
 
 
 def _read_boundaries(
-    args: tuple, kwargs: dict[str, Any], sealed: Sealed | None
+    args: tuple, kwargs: dict[str, Any], info: BatchInfo | None
 ) -> Boundaries | None:
     """From cu_seq_lens, as packprep gives them, or else from positions that fall back, as TRL's."""
-    cu_seqlens = kwargs.get("cu_seq_lens_q") if sealed is None else sealed.cu_seqlens
+    cu_seqlens = kwargs.get("cu_seq_lens_q") if info is None else info.cu_seqlens
     positions: Any = kwargs.get("position_ids")
     if cu_seqlens is None and (positions is None or positions.shape[-1] == 1):
         return None
@@ -187,12 +185,12 @@ def _read_boundaries(
             "A packed batch came with an attention_mask that hides tokens. Leave the mask out: "
             "padding is in segments of its own."
         )
-    if sealed is None:
+    if info is None:
         return Boundaries(cu_seqlens, kwargs.get("max_length_q"))
-    keys = sealed.keys
+    keys = info.keys
     if keys is not None:
         keys = Keys(keys.places.to(inputs.device), keys.bounds.to(inputs.device))
-    return Boundaries(cu_seqlens.to(inputs.device), sealed.longest, keys)
+    return Boundaries(cu_seqlens.to(inputs.device), info.longest, keys)
 
 
 def _refuse_other_packing(kwargs: dict[str, Any], heeds_masks: bool) -> None:

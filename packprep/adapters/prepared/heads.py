@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from packprep.adapters.prepared.boundaries import Preparation
+from packprep.adapters.transformers_guards import unguarded
 from packprep.adapters.transformers_part import KEYWORD
 from packprep.errors import UsageError
 
@@ -63,9 +64,9 @@ class Classifier(Head):
             raise UsageError("A classifier needs whole segments. Use no context parallelism.")
         if (boundaries := self.preparation.boundaries) is None:
             return super().run(args, kwargs)
-        ids = args[0] if args else kwargs.get("input_ids")
+        ids = unguarded(args[0] if args else kwargs.get("input_ids"))
         # A batch's own labels are next tokens, which mean nothing to a classifier.
-        labels = kwargs.pop("labels", None)
+        labels = unguarded(kwargs.pop("labels", None))
         if ids is None or (labels is not None and labels.shape != ids.shape):
             raise UsageError(
                 "On a packed batch a classifier takes input_ids and no labels, since it cannot "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from packprep.adapters.transformers_guards import Sealed
+from packprep.adapters.transformers_guards import BatchInfo
 from packprep.errors import UsageError
 from packprep.formats.segments import ranges
 from packprep.parallel.groups import has_process_group
@@ -28,19 +28,19 @@ class TwoWay(NamedTuple):
 
 
 @torch.compiler.disable
-def fit_images(model: Any, sealed: Sealed, kwargs: dict[str, Any]) -> TwoWay | None:
+def fit_images(model: Any, info: BatchInfo, kwargs: dict[str, Any]) -> TwoWay | None:
     """Changes `kwargs`, the arguments of the model that joins the images to the text."""
-    family, own = FAMILIES[str(sealed.family)], FAMILIES.get(model.config.model_type)
+    family, own = FAMILIES[str(info.family)], FAMILIES.get(model.config.model_type)
     if own is None or own.text is not family.text:
-        raise cannot_take_images(model, sealed)
+        raise cannot_take_images(model, info)
     ids = kwargs["input_ids"]
-    if sealed.blank:
+    if info.blank:
         pixels = {name: kwargs.pop(name) for name in family.outputs if name in kwargs}
         if has_process_group():
             embedded = model.get_input_embeddings()(kwargs.pop("input_ids"))
             kwargs["inputs_embeds"] = embedded + _nothing_of(model, pixels).to(embedded)
         return None
-    is_image, bounds = ids == model.config.image_token_id, sealed.cu_seqlens.to(ids.device).long()
+    is_image, bounds = ids == model.config.image_token_id, info.cu_seqlens.to(ids.device).long()
     if hasattr(model, "get_rope_index"):
         # Qwen numbers the whole batch in time, height and width. Each segment must start from 0.
         planes = model.get_rope_index(
@@ -52,9 +52,9 @@ def fit_images(model: Any, sealed: Sealed, kwargs: dict[str, Any]) -> TwoWay | N
     return _two_way(is_image[0], bounds) if family.two_way else None
 
 
-def cannot_take_images(model: Any, sealed: Sealed) -> UsageError:
+def cannot_take_images(model: Any, info: BatchInfo) -> UsageError:
     return UsageError(
-        f"This batch's images are for a {sealed.family} model, and {type(model).__name__} cannot "
+        f"This batch's images are for a {info.family} model, and {type(model).__name__} cannot "
         "take them. Load the model that the dataset was built for, with "
         "AutoModelForImageTextToText, and call it whole."
     )

@@ -1,12 +1,62 @@
-"""A language model's loss, with a batch's weights."""
+"""A language model's loss. It takes a batch's weights, and is refused where it would be wrong."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from packprep.adapters.transformers_guards import WEIGHTS_KEYWORD, unguarded
+from packprep.adapters.prepared.heads import has_head
+from packprep.adapters.transformers_guards import (
+    TRAINS_REJECTED,
+    WEIGHTS_KEYWORD,
+    BatchInfo,
+    GuardedLabels,
+    Refusal,
+    find_batch_info,
+    unguarded,
+)
 from packprep.formats.columns import IGNORE
+
+_LEARNS_TO_COPY = (
+    "This batch's labels are for next-token prediction, from which a masked language model would "
+    "learn to copy its input. Mask the input_ids, and give labels of your own."
+)
+
+
+def refuse_wrong_losses(model: Any) -> None:
+    """Where its loss would be wrong, the model gives its logits, and a loss that raises if used."""
+    model.register_forward_pre_hook(_withhold_labels, with_kwargs=True)
+    model.register_forward_hook(_put_refusal_for_loss, with_kwargs=True)
+
+
+def _withhold_labels(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+    info = find_batch_info([*args, *kwargs.values()])
+    # Plain labels are the caller's own, who has then chosen that loss.
+    from_batch = isinstance(kwargs.get("labels"), (GuardedLabels, Refusal))
+    if info is not None and info.preferences and from_batch:
+        return args, kwargs | {"labels": None}
+    return None
+
+
+def _put_refusal_for_loss(model: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+    info = find_batch_info([*args, *kwargs.values()])
+    if info is None or not hasattr(output, "loss"):
+        return
+    if kwargs.get("labels") is None:
+        if info.preferences:
+            output.loss = Refusal(TRAINS_REJECTED)
+    elif _would_learn_to_copy(model, kwargs, info):
+        output.loss = Refusal(_LEARNS_TO_COPY)
+
+
+def _would_learn_to_copy(model: Any, kwargs: dict[str, Any], info: BatchInfo) -> bool:
+    """Whether a masked language model is shown the answer for every one of the batch's targets."""
+    # A compiled graph cannot branch on values.
+    if torch.compiler.is_compiling() or not has_head(model, "ForMaskedLM"):
+        return False
+    ids, labels = kwargs.get("input_ids"), kwargs["labels"]
+    return ids is not None and 0 < info.num_targets <= int((ids == labels).sum())
 
 
 def honour_weights(model: Any) -> None:

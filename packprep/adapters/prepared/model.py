@@ -1,24 +1,27 @@
 """Makes a transformers model safe for packed batches."""
 
 import copy
+import sys
 from typing import Any, TypeVar
 
 from torch import nn
 
 from packprep.adapters.prepared.boundaries import Preparation
 from packprep.adapters.prepared.heads import Classifier, Head, is_classifier
-from packprep.adapters.prepared.loss import honour_weights
+from packprep.adapters.prepared.loss import honour_weights, refuse_wrong_losses
 from packprep.adapters.prepared.recurrent import Isolation, find_mixers
 from packprep.adapters.prepared.rotary import separate_rotary
 from packprep.adapters.prepared.support import check_support, has_attention
 from packprep.adapters.transformers_attention import NAME, PREPARATION, register_attention
+from packprep.adapters.transformers_evaluation import correct_evaluation_loss
+from packprep.adapters.transformers_guards import open_inputs
 from packprep.attention.varlen import check_backend
 from packprep.errors import UsageError
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def prepare(model: Model, backend: str = "auto") -> Model:
+def prepare(model: Model, backend: str = "auto", *, check_tokenizer: bool = True) -> Model:
     """Makes a model treat each segment of a packed batch as if it were alone, or says why not.
 
     It changes the model in place and returns it. The weights and the saved files stay the same.
@@ -26,6 +29,8 @@ def prepare(model: Model, backend: str = "auto") -> Model:
     model: a transformers language model, vision-language model or sequence classifier, perhaps
         under PEFT.
     backend: the attention kernel, as in `varlen_attention`.
+    check_tokenizer: whether to refuse a dataset whose tokenizer is not the one that the model was
+        loaded with. Switch it off if you have given the model another.
     """
     check_backend(backend)
     top, text = find_models(model)
@@ -40,7 +45,10 @@ def prepare(model: Model, backend: str = "auto") -> Model:
         text.register_forward_hook(preparation.leave)
         if (base := top.base_model) is not text and hasattr(base, "get_image_features"):
             base.register_forward_pre_hook(preparation.enter_multimodal, with_kwargs=True)
+        # Some trainers embed the ids themselves, before they call the model.
+        text.get_input_embeddings().register_forward_pre_hook(_open_ids, with_kwargs=True)
         honour_weights(top)
+        refuse_wrong_losses(top)
         for mixer in mixers:
             Isolation(preparation).attach(mixer)
         separate_rotary(text, preparation)
@@ -48,10 +56,20 @@ def prepare(model: Model, backend: str = "auto") -> Model:
             top.forward = Classifier(top, text, preparation)
         elif top is not text and not has_attention(text):
             top.forward = Head(top, preparation)
-    preparation.backend = backend
+    preparation.backend, preparation.check_tokenizer = backend, check_tokenizer
     register_attention()
+    if "transformers.trainer" in sys.modules:  # Its collator may be one of the user's own.
+        correct_evaluation_loss()
     text.config._attn_implementation = {"": NAME}  # Not for a vision tower's config within it.
     return model
+
+
+def is_prepared(model: nn.Module) -> bool:
+    return any(PREPARATION in vars(module) for module in model.modules())
+
+
+def _open_ids(embedding: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+    return open_inputs(args, kwargs)
 
 
 def find_models(model: Any) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import packprep
+from packprep.adapters.transformers_guards import open_inputs
 from packprep.errors import UsageError
 from tests.adapters.prepared.comparing import (
     alone,
@@ -66,7 +67,7 @@ def test_a_long_segment_does_not_rescale_the_others(batch):
     long |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     expected, inputs = alone(make(**long)), batch.for_transformers()
     assert_equal(packed(packprep.prepare(make(**long)), inputs), expected)
-    assert_far(packed(make(**long), inputs), expected)
+    assert_far(packed(make(**long), open_inputs((), inputs)[1]), expected)
     with pytest.raises(UsageError, match="--max-doc-len 12"):
         packprep.prepare(make(rope_type="dynamic"))(**inputs)
 

@@ -80,10 +80,9 @@ def test_padding_lora_and_checkpointing_change_nothing(example, family):
         config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
         return peft.get_peft_model(model, config).train()
 
-    packprep.register_attention()
     own = example(family, align=8)
     batch = whole(own, static_shapes=True)
-    model = packprep.prepare(with_lora(vision_model(family, "packprep")))
+    model = packprep.prepare(with_lora(vision_model(family)))
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_equal(packed(model, batch), alone(own, batch, with_lora(vision_model(family, "eager"))))
 
@@ -116,7 +115,7 @@ def test_a_model_generates_from_an_image_after_training_on_a_packed_batch(exampl
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_model_that_is_not_prepared_refuses(example, family):
-    with pytest.raises(UsageError, match=r"has images.*packprep\.prepare"):
+    with pytest.raises(UsageError, match=r"packprep\.prepare"):
         packed(vision_model(family), whole(example(family)))
 
 

@@ -93,20 +93,6 @@ def test_a_reward_model_scores_whole_sequences():
     assert_equal(scores, torch.cat(expected))
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager", "packprep"])
-@pytest.mark.parametrize("model_type", usable("llama", "gpt2", "opt", "qwen2_5_vl"))
-def test_a_model_that_is_not_prepared_refuses(model_type, attention):
-    packprep.register_attention()
-    with pytest.raises(UsageError, match=r"shared prefixes.*packprep\.prepare"):
-        build(model_type, attention)(**batch_of(ROWS).for_transformers())
-
-
-def test_a_model_that_takes_no_positions_refuses_too():
-    for model_type in ("mamba", "bloom"):
-        with pytest.raises(UsageError, match=r"shared prefixes.*packprep\.prepare"):
-            build(model_type)(**batch_of(ROWS).for_transformers())
-
-
 @pytest.mark.parametrize("model_type", [DELTA_NET, "mamba", "bert", "llama4_text"])
 def test_layers_that_cannot_carry_on_from_a_prefix_refuse(model_type):
     with pytest.raises(UsageError, match="without --share-prefixes"):

@@ -104,12 +104,9 @@ def test_trainer_takes_the_weights_or_refuses(tmp_path):
 
 
 def test_what_would_ignore_the_weights_refuses():
-    packprep.register_attention()
     batch, own_loss = batch_of(ROWS), tiny_model()
     own_loss.loss_function = lambda logits, labels, **_: functional.cross_entropy(logits.mT, labels)
     for call in (
-        lambda: tiny_model()(**batch.for_transformers()),
-        lambda: tiny_model(attention="packprep")(**batch.shard(0, 1).for_transformers()),
         lambda: packprep.prepare(own_loss)(**batch.for_transformers()),
         lambda: batch.shard(0, 1).for_megatron(),
         lambda: batch.for_ulysses(2),
@@ -118,4 +115,4 @@ def test_what_would_ignore_the_weights_refuses():
         with pytest.raises(UsageError, match="loss weights"):
             call()
     # Logits alone ignore nothing.
-    assert tiny_model()(**batch.for_transformers() | {"labels": None}).logits.isfinite().all()
+    assert own_loss(**batch.for_transformers() | {"labels": None}).logits.isfinite().all()
