@@ -1,12 +1,13 @@
 """Image files. One that `measure` takes at build time, `decode` takes during training."""
 
 import io
-import struct
 import warnings
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from packprep.vision import damage
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,6 +27,13 @@ _TURNS = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+# A TIFF's page may be marked as a smaller copy of another, or as its mask.
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
+# Each scan of a JPEG that is looked into costs two decodings.
+_MOST_SCANS = 4
+# The bytes that a JPEG decoder may take beyond those that it uses
+_READ_AHEAD = 12
+_ZERO_FILLED = "is damaged (zeros stand in place of a part of it); replace the file"
 
 
 class BadImage(ValueError):
@@ -33,22 +41,36 @@ class BadImage(ValueError):
 
 
 def measure(file: bytes) -> tuple[int, int]:
-    """The width and height of the upright image, found as cheaply as its format allows."""
+    """The width and height of the upright image, checked as cheaply as its format allows."""
     with _opened(file) as image:
         width, height = image.size
+        _require_one_picture(image)
         if image.format in ("JPEG", "MPO"):
-            # All of the data is read, but only an eighth of each side is made.
-            image.draft("L", (1, 1))
-            image.load()
-        elif not (image.format == "PNG" and _is_whole_png(file)):
-            return _upright(image).size
+            _check_jpeg(image, file)
+        elif not (image.format == "PNG" and _check_png(file)):
+            _check_by_decoding(image, file)
+            width, height = image.size  # Loading a TIFF turns it.
         return (height, width) if _orientation(image) > 4 else (width, height)
 
 
 def decode(file: bytes) -> "Image":
-    """As transformers reads a path: turned upright, and RGB with any alpha left out."""
+    """What a viewer shows. Of several pages or frames, which older datasets hold, the first."""
     with _opened(file) as image:
-        return _upright(image)
+        if image.format == "PNG":
+            _scale_transparent_colour(image, file)
+        return as_shown(image)
+
+
+def as_shown(image: "Image") -> "Image":
+    """Upright, and in RGB."""
+    from PIL.Image import Transpose
+
+    from packprep.vision.colours import to_rgb
+
+    image.load()
+    turn, rgb = _TURNS.get(_orientation(image)), to_rgb(image)
+    rgb.info = {}  # The orientation and the profile must not be applied a second time.
+    return rgb.transpose(Transpose[turn]) if turn else rgb
 
 
 @contextmanager
@@ -76,14 +98,6 @@ def _opened(file: bytes) -> Iterator["Image"]:
         raise BadImage(f"is cut off or damaged ({error}); replace the file") from None
 
 
-def _upright(image: "Image") -> "Image":
-    from PIL.Image import Transpose
-
-    image.load()
-    turn, rgb = _TURNS.get(_orientation(image)), image.convert("RGB")
-    return rgb.transpose(Transpose[turn]) if turn else rgb
-
-
 def _orientation(image: "Image") -> int:
     from PIL.Image import Image
 
@@ -92,19 +106,79 @@ def _orientation(image: "Image") -> int:
     return int(found) if found in _TURNS else 1
 
 
-def _is_whole_png(file: bytes) -> bool:
-    """Whether every chunk is as it was written, and nothing after the pixels could turn them."""
-    view, at, after_pixels = memoryview(file), 8, False
-    while at + 12 <= len(file):
-        size, kind = struct.unpack_from(">I4s", file, at)
-        end = at + 8 + size
-        if zlib.crc32(view[at + 4 : end]).to_bytes(4) != file[end : end + 4]:
-            return False
+def _require_one_picture(image: Any) -> None:
+    # A phone's MPO file is a photo, followed by previews or maps of its depth and brightness.
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return
+    if image.format != "TIFF":
+        raise BadImage("is an animation; save the frame that is meant as an image of its own")
+    for page in range(1, image.n_frames):
+        image.seek(page)
+        if not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+            raise BadImage("has several pages; save each as an image of its own")
+    image.seek(0)
+
+
+def _check_jpeg(image: "Image", file: bytes) -> None:
+    _skim(image)
+    for scan in islice(damage.jpeg_scans_with_zeros(file), _MOST_SCANS):
+        # Some cameras pad the data with zeros, once the picture is complete.
+        if _is_complete(file[: scan.first_zero + _READ_AHEAD]):
+            return
+        # True data is used to its last byte. Zeros in its place end the picture early.
+        if not scan.may_be_flat or _is_complete(file[: scan.stop - _READ_AHEAD]):
+            raise BadImage(_ZERO_FILLED)
+
+
+def _is_complete(jpeg: bytes) -> bool:
+    try:
+        with _opened(jpeg) as image:
+            _skim(image)
+    except BadImage:
+        return False
+    return True
+
+
+def _skim(jpeg: "Image") -> None:
+    """All of the data is read, but only an eighth of each side is made."""
+    jpeg.draft("L", (1, 1))
+    jpeg.load()
+
+
+def _check_png(file: bytes) -> bool:
+    """Whether the checksums vouch for it, and nothing after the pixels could turn them."""
+    after_pixels, sure = False, True
+    for kind, data, intact in damage.png_chunks(file):
         if kind == b"IEND":
-            return after_pixels
-        is_date = kind == b"tIME" or file.startswith(b"tEXtdate:", at + 4)
-        if after_pixels and kind != b"IDAT" and not is_date:
-            return False
+            return sure and after_pixels
+        if kind == b"IDAT" and not intact:
+            raise BadImage("is cut off or damaged (a checksum differs); replace the file")
+        is_date = kind == b"tIME" or (kind == b"tEXt" and data[:5] == b"date:")
+        if not intact or (after_pixels and kind != b"IDAT" and not is_date):
+            sure = False
         after_pixels |= kind == b"IDAT"
-        at = end + 4
     return False
+
+
+def _check_by_decoding(image: "Image", file: bytes) -> None:
+    from packprep.vision.colours import DEEP_MODES, white_level
+
+    if image.format == "WEBP" and damage.webp_has_zeros(file, image.width * image.height):
+        raise BadImage(_ZERO_FILLED)
+    if image.format == "AVIF" and damage.avif_has_zeros(file):
+        raise BadImage(_ZERO_FILLED)
+    image.load()
+    if image.mode in DEEP_MODES and white_level(image) is None:
+        raise BadImage(
+            "holds signed, 32-bit or unbounded values, which viewers show in different ways; "
+            "save it with 8 or 16 bits, or with floats from 0 to 1"
+        )
+
+
+def _scale_transparent_colour(png: "Image", file: bytes) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that is to be transparent."""
+    colour, bits = png.info.get("transparency"), file[24]
+    if png.mode == "L" and isinstance(colour, int) and colour < 2**bits:
+        png.info["transparency"] = colour * 255 // (2**bits - 1)
+    elif png.mode == "RGB" and isinstance(colour, tuple) and bits == 16:
+        png.info["transparency"] = tuple(value >> 8 for value in colour)

@@ -26,6 +26,7 @@ from packprep.pipeline.readers.limits import TOO_DEEP
 from packprep.pipeline.runtime.work import INPUT, draft_folder, make_folder
 from packprep.storage.checksum import describe_file
 from packprep.storage.paths import Location, Url, move
+from packprep.vision.files import as_shown
 
 # Guesses that decide how many workers start
 _UNKNOWN_BYTES = 512 << 20
@@ -184,7 +185,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes | bytearray) and 0 in value[:256]:  # No text, so perhaps an image
         return "data:;base64," + base64.b64encode(value).decode()
     if "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image):
-        value.convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
+        as_shown(value).save(file := io.BytesIO(), "PNG", compress_level=1)
         return _plain(file.getvalue())
     is_id = isinstance(value, os.PathLike | datetime.date) or type(value).__name__ == "UUID"
     return str(value) if is_id else None
