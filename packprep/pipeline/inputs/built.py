@@ -1,6 +1,7 @@
 """A built dataset as an input."""
 
 from packprep.formats.manifest import MANIFEST, read_manifest
+from packprep.pipeline.inputs.source import EarlierSplit
 from packprep.pipeline.shapes.detect import Shape
 from packprep.storage.checksum import checksum_of
 from packprep.storage.paths import as_location
@@ -21,3 +22,10 @@ def describe_dataset(path: str) -> tuple[int, Shape, str]:
     )
     size = sum(shard.bytes for shard in manifest.shards)
     return size, shape, checksum_of((folder / MANIFEST).read_bytes())
+
+
+def earlier_split(path: str) -> EarlierSplit | None:
+    manifest = read_manifest(as_location(path))
+    size = manifest.options.get("validation")
+    # Only the training side counts the documents that were held out of it.
+    return EarlierSplit(held_out=not manifest.stats.held_out, size=size) if size else None

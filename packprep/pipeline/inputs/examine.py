@@ -74,7 +74,7 @@ class _Examiner:
 
     def examine(self, item: Found) -> Source | None:
         """The checksum is left empty if it would take long."""
-        checksum, shape = "", None
+        checksum, shape, earlier_split = "", None, None
         if item.stream is not None:
             item, checksum = streamed.capture(item, self.work)
         size = item.stamps[0][0]
@@ -83,6 +83,7 @@ class _Examiner:
         )
         if item.format == dataset.FORMAT:
             size, shape, checksum = built.describe_dataset(item.location)
+            earlier_split = built.earlier_split(item.location)
         elif item.format not in ("megatron", "python"):
             with open_file(item.location) as file:
                 head = file.read(HEAD_BYTES)
@@ -106,6 +107,7 @@ class _Examiner:
             bytes=size,
             checksum=checksum,
             shape=shape or self._shape(span),
+            earlier_split=earlier_split,
         )
 
     def _shape(self, span: Span) -> Shape | None:

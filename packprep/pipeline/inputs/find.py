@@ -48,7 +48,7 @@ def find_inputs(
             "--config and --split choose from a Hub dataset, a dataset's folder or a DatasetDict, "
             "and no input is one. Leave them out."
         )
-    found = _each(_measure, found)
+    found = _each(_measure, _with_held_out(found, options, observer))
     _warn(found, len(inputs) > 1, options, observer)
     least = LARGE_SHARE * sum(item.bytes for item in found)
     return [_expanded(item) if item.bytes > least else item for item in found]
@@ -155,6 +155,27 @@ class _Finder:
         return found
 
 
+def _with_held_out(found: list[Found], options: Options, observer: Observer) -> list[Found]:
+    """Under --validation a built dataset brings its own validation set, which stays held out."""
+    named = {listing.real(item.path) for item in found if item.format == dataset.FORMAT}
+    inputs = []
+    for item in found:
+        inputs.append(item)
+        if item.format != dataset.FORMAT:
+            continue
+        held_out = as_location(item.path) / VALIDATION
+        if listing.real(held_out) in named or not is_dataset(held_out):
+            continue
+        if options.validation:
+            inputs.append(replace(item, path=str(held_out), given=str(held_out)))
+        else:
+            observer.note(
+                f"{held_out} is a dataset of its own, and is not read. "
+                "Pass --validation to repack it too."
+            )
+    return inputs
+
+
 def _is_built(path: str) -> bool:
     return is_dataset(Path(path).parent)
 
@@ -228,11 +249,6 @@ def _warn(found: list[Found], several: bool, options: Options, observer: Observe
             f"{files[first].path} is named more than once, the second time as {files[copy].path}, "
             f"so it is packed more than once.{more}"
         )
-    datasets = {listing.real(f.location): f for f in found if f.format == dataset.FORMAT}
-    for place, item in datasets.items():
-        held_out = as_location(item.path) / VALIDATION
-        if f"{place}/{VALIDATION}" not in datasets and is_dataset(held_out):
-            observer.note(f"{held_out} is a dataset of its own, and is not read with it.")
     guessed = (item for item in found if item.format == options.format == "auto")
     texts = [item.path for item in guessed if format_by_name(item.path) == "lines"]
     if texts and len(found) > 1:

@@ -37,6 +37,14 @@ class Found:
     given: str = ""
 
 
+@dataclass(frozen=True)
+class EarlierSplit:
+    """The side of a validation split that a built dataset is, and the --validation that made it."""
+
+    held_out: bool
+    size: str | int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Source:
     # A file may be given twice, so its path does not identify it.
@@ -53,6 +61,7 @@ class Source:
     given: str = ""
     # How many times more work a byte of it is than a byte of text, for the images that it names
     effort: int = 1
+    earlier_split: EarlierSplit | None = None
 
     @property
     def built(self) -> bool:

@@ -73,14 +73,14 @@ def test_copies_never_fall_on_both_sides(tmp_path, validation, capsys):
     assert call(capsys, "verify", out).stdout.count("OK") == 2
 
 
-def test_under_a_share_a_document_keeps_its_side_when_the_corpus_grows(tmp_path):
+def test_under_a_share_a_document_keeps_its_side_whatever_the_corpus_or_seed(tmp_path):
     records = with_copies(400)
     small, _ = build(tmp_path / "small", records[:150], validation="30%")
     large, _ = build(tmp_path / "large", records[::-1], validation=0.3, seq_len=128)
     other, _ = build(tmp_path / "other", records[:150], validation="30%", seed=1)
     held = [set(ids_in(out / "validation")) for out in (small, large, other)]
     assert held[0] == held[1] & {record["id"] for record in records[:150]}
-    assert held[0] != held[2]
+    assert held[0] == held[2]
 
 
 def test_answers_to_one_prompt_stay_together(tmp_path):
@@ -146,11 +146,12 @@ def test_the_two_datasets_are_replaced_together(tmp_path):
 def test_listed_ids_are_dropped_when_building_and_repacking(tmp_path, caplog, encoding):
     listed = tmp_path / "ids.txt"
     listed.write_bytes("r3\r\n\r\n r17 \r\nr3\r\nunknown".encode(encoding))
-    out, stats = build(tmp_path / "a", with_copies(40), exclude=listed)
+    records = [{"id": f"r{n}", "text": f"row {n}"} for n in range(40)]
+    out, stats = build(tmp_path / "a", records, exclude=listed)
     assert ids_in(out) == [f"r{n}" for n in range(40) if n not in (3, 17)]
     assert (stats["drop_reasons"], stats["ids_not_found"]) == ({"excluded": 2}, 1)
     assert "1 of 3 ids are in no record ('unknown')" in caplog.text
-    whole, _ = build(tmp_path / "b", with_copies(40))
+    whole, _ = build(tmp_path / "b", records)
     packprep.build(whole, tmp_path / "repacked", seq_len=64, exclude=listed)
     assert read_rows(tmp_path / "repacked") == read_rows(out)
 
@@ -170,18 +171,50 @@ def test_a_copy_of_an_excluded_record_does_not_take_its_place(tmp_path):
     assert [row["reason"] for row in read_table(out)] == ["excluded", "duplicate", None]
 
 
-def test_excluding_a_later_copy_tells_that_the_first_stays(tmp_path, caplog):
-    (ids := tmp_path / "ids.txt").write_text("b\n\nc\n")
-    records = [{"id": "a", "text": "one"}, {"id": "b", "text": "one"}, {"id": " c", "text": "two"}]
-    out, _ = build(tmp_path, records, drop_duplicates=True, engine="hf")
+COPIES = [{"id": "a", "text": "one"}, {"id": "b", "text": "one"}, {"id": " c", "text": "two"}]
+
+
+def test_every_copy_of_an_excluded_record_is_dropped(tmp_path):
+    records, out = with_copies(), tmp_path / "out"
+    (ids := tmp_path / "ids.txt").write_text("\n".join(f"r{n}" for n in range(0, 300, 20)))
+    build_in_pieces(write_jsonl(tmp_path / "a.jsonl", records), out, exclude=ids, sizes=PIECES)
+    unwanted = {record["text"] for record in records[::20]}
+    assert ids_in(out) == [record["id"] for record in records if record["text"] not in unwanted]
+    assert len(ids_in(out)) < 300 - 20 and faults_in(out) == []
+
+
+def test_an_id_that_was_dropped_as_a_copy_excludes_its_original(tmp_path):
+    (ids := tmp_path / "ids.txt").write_text("b")
+    out, _ = build(tmp_path, COPIES, drop_duplicates=True, engine="hf")
     options = {"tokenizer": TINY, "engine": "hf", "seq_len": 64, "drop_duplicates": True}
     for number, source in enumerate([tmp_path / "data.jsonl", out]):
-        caplog.clear()
-        packprep.build(source, tmp_path / str(number), exclude=ids, **options)
-        assert "1 of the ids ('b') are of exact copies" in caplog.text
-    with pytest.warns(UserWarning, match="'b', are of exact copies") as told, ids.open() as lines:
-        (row,) = packprep.PackedArrowDataset(out, exclude=lines)
+        packprep.build(source, tmp_path / str(number), exclude=ids, strict=True, **options)
+        assert ids_in(tmp_path / str(number)) == [" c"]
+    with pytest.warns(UserWarning, match="'b', are of exact copies") as told:
+        (row,) = packprep.PackedArrowDataset(out, exclude=["b\n", "\n", "c\n"])
     assert len(told) == 1 and sorted(row.doc_ids.tolist()) == [-1, 0]
+
+
+def test_a_copy_whose_original_cannot_be_told_stops_the_repacking(tmp_path):
+    records = [{"id": name, "text": "the row " * 9} for name in "ab"] + COPIES[2:]
+    out, _ = build(tmp_path, records, drop_duplicates=True, seq_len=4, overflow="keep-start")
+    (ids := tmp_path / "ids.txt").write_text("b")
+    options = {"seq_len": 64, "exclude": ids, "strict": True}
+    with pytest.raises(PackprepError, match=r"such as 'b', as copies.*List the ids of those"):
+        packprep.build(out, tmp_path / "new", **options)
+    ids.write_text("a")
+    packprep.build(out, tmp_path / "new", **options)
+    assert ids_in(tmp_path / "new") == [" c"]
+
+
+def test_a_list_that_matches_no_record_stops_the_build(tmp_path):
+    (ids := tmp_path / "ids.txt").write_text("a")
+    records = [{"url": name, "text": f"page {name}"} for name in "ab"]
+    with pytest.raises(PackprepError, match=r"no record has any of the 1 ids.*--field id="):
+        build(tmp_path, records, exclude=ids, strict=True)
+    out, _ = build(tmp_path, records, exclude=ids, strict=True, field={"id": "url"})
+    assert ids_in(out) == ["b"]
+    assert build(tmp_path / "b", records, exclude=ids, strict=False)[1]["ids_not_found"] == 1
 
 
 def test_object_storage_gives_the_same_two_datasets(tmp_path, bucket):
@@ -230,6 +263,6 @@ def test_stats_give_each_input_as_typed_and_the_tokens_in_split_documents(tmp_pa
 
 def test_spaces_around_ids_and_the_kind_of_line_break_do_not_matter(tmp_path):
     (tmp_path / "ids.txt").write_bytes(b"a\r b \r\nc\n")
-    records = [{"id": name, "text": "the row"} for name in ("a", "b", " c ", "d", None)]
+    records = [{"id": name, "text": f"row {name}"} for name in ("a", "b", " c ", "d", None)]
     out, _ = build(tmp_path, records, exclude=tmp_path / "ids.txt", engine="hf")
     assert [own["reason"] for own in read_table(out)] == ["excluded"] * 3 + [None] * 2

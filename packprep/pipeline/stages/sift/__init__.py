@@ -5,43 +5,86 @@ Which are copies, and which have the lowest hashes, is known only once all chunk
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 from packprep.errors import PackprepError
+from packprep.pipeline.inputs.source import Source
+from packprep.pipeline.inputs.strict import stop_or_warn
 from packprep.pipeline.runtime.tasks import Runtime, forget_kept
 from packprep.pipeline.runtime.work import write_shared
 from packprep.pipeline.stages.encode import Encoded
-from packprep.pipeline.stages.encode.files import RECORD, RECORDS, Origin, read_array
+from packprep.pipeline.stages.encode.files import Origin
 from packprep.pipeline.stages.sift.copies import Run, find_copies
+from packprep.pipeline.stages.sift.excluded import Matches
 from packprep.pipeline.stages.sift.task import Sift
+from packprep.pipeline.stages.sift.validation import choose_split
 
 
 @dataclass(frozen=True)
 class Sifted:
     training: Encoded
     validation: Encoded | None
-    # Of the excluded ids: those of no record, and those of a copy of an earlier record
+    # The excluded ids that no record has
     not_found: list[str]
-    later_copies: list[str]
 
 
-def sift(runtime: Runtime, encoded: Encoded, excluded: Sequence[str], scale: float = 1) -> Sifted:
+def sift(
+    runtime: Runtime,
+    encoded: Encoded,
+    sources: list[Source],
+    excluded: Sequence[str],
+    scale: float = 1,
+) -> Sifted:
     """`scale` takes a count among these documents, which may be a sample, to one in the corpus."""
-    options, found, found_copies = encoded.options, set[str](), set[str]()
+    options, not_found = encoded.options, []
     if options.drop_duplicates or excluded:
         copies = find_copies(runtime, encoded.chunks) if options.drop_duplicates else None
         listed = write_shared(runtime.work, excluded) if excluded else None
-        encoded, found, found_copies = _rewrite(runtime, encoded, copies, excluded=listed)
-    not_found = [name for name in excluded if name not in found]
+        encoded, named = _rewrite(runtime, encoded, copies, excluded_ids=listed)
+        not_found = sorted(set(excluded) - set(named.ids))
+        if excluded and not named.records and scale == 1 and options.strict:
+            raise PackprepError(
+                f"--exclude: no record has any of the {len(excluded):,} ids, such as "
+                f"{excluded[0][:60]!r}, so nothing would be left out. Ids come from the column "
+                "`id`: name another with --field id=COLUMN. If this data holds none of them, "
+                "leave --exclude out, or pass --no-strict."
+            )
+        encoded = _drop_copies_of(runtime, encoded, named)
     if not options.validation:
-        return Sifted(encoded, None, not_found, sorted(found_copies))
-    threshold = _threshold(runtime, encoded, options.validation, scale)
-    held, *_ = _rewrite(runtime, encoded, threshold=threshold, held_out=True)
-    rest, *_ = _rewrite(runtime, encoded, threshold=threshold)
-    return Sifted(rest, held, not_found, sorted(found_copies))
+        return Sifted(encoded, None, not_found)
+    split = write_shared(runtime.work, choose_split(runtime.work, encoded, sources, scale))
+    held, _ = _rewrite(runtime, encoded, split=split, held_out=True)
+    rest, _ = _rewrite(runtime, encoded, split=split)
+    return Sifted(rest, held, not_found)
+
+
+def _drop_copies_of(runtime: Runtime, encoded: Encoded, named: Matches) -> Encoded:
+    copies, any_truncated = Matches(), encoded.ledger.truncated_tokens > 0
+    contents = {*named.contents, *filter(None, named.earlier_copies.values())}
+    if contents:
+        listed = write_shared(runtime.work, sorted(contents))
+        encoded, copies = _rewrite(runtime, encoded, excluded_contents=listed)
+    if copies.records:
+        runtime.observer.note(
+            f"--exclude also dropped the exact copies of its records: {copies.records:,}."
+        )
+
+    # A record that has been truncated since no longer has the hash of its copy.
+    met = {*named.contents, *copies.contents}
+    untraced = [
+        name
+        for name, content in named.earlier_copies.items()
+        if content is None or (any_truncated and content not in met)
+    ]
+    if untraced:
+        stop_or_warn(
+            encoded.options,
+            runtime.observer.warn,
+            f"--exclude: an earlier build dropped {len(untraced):,} of the records, such as "
+            f"{untraced[0][:60]!r}, as copies of others, which cannot be told now and would stay. "
+            "List the ids of those in their place, or build from the original files.",
+        )
+    return encoded
 
 
 def require_both_sides(sifted: Sifted) -> None:
@@ -63,12 +106,11 @@ def require_both_sides(sifted: Sifted) -> None:
 
 def _rewrite(
     runtime: Runtime, encoded: Encoded, copies: list[tuple[Run, ...]] | None = None, **how: Any
-) -> tuple[Encoded, set[str], set[str]]:
-    """Also returns the excluded ids that were met, and those of them that are later copies."""
+) -> tuple[Encoded, Matches]:
     tasks = [
         Sift(
             chunk=origin.chunk,
-            parts=len(origin.parts),
+            sources=tuple(part.source for part in origin.parts),
             columns=encoded.columns,
             align=encoded.options.align,
             copies=copies[number] if copies else (),
@@ -85,24 +127,12 @@ def _rewrite(
     if not how.get("held_out"):  # These are not counted record by record.
         result.ledger.notes.update(encoded.ledger.notes)
         result.ledger.unread.update(encoded.ledger.unread)
-    found, found_copies = set[str](), set[str]()
+    matches = Matches()
     with runtime.observer.stage("Sifting", len(tasks), "chunks") as advance:
         receipts = runtime.map(tasks, advance)
         for task, origin, receipt in zip(tasks, encoded.origins, receipts, strict=True):
             chunk = replace(receipt.chunk, sifted=task.name)
             result.add_chunk(Origin(chunk, origin.parts), receipt.records, receipt.ledger)
-            found.update(receipt.found)
-            found_copies.update(receipt.found_copies)
+            matches.update(receipt.matches)
     forget_kept()
-    return result, found, found_copies
-
-
-def _threshold(runtime: Runtime, encoded: Encoded, validation: str | int, scale: float) -> int:
-    """A share of all hashes, whatever the corpus holds; or else just above the lowest few."""
-    if isinstance(validation, str):
-        return min(int(Fraction(validation.removesuffix("%")) / 100 * 2**64), 2**64 - 1)
-    lowest, count = np.empty(0, np.uint64), max(1, round(validation / scale))
-    for chunk in (chunk for chunk in encoded.chunks if chunk.segments):
-        records = read_array(runtime.work / chunk.file(RECORDS), RECORD, 0, chunk.records)
-        lowest = np.sort(np.append(lowest, records["prompt"][records["kept"] > 0]))[:count]
-    return min(int(lowest.max(initial=0)) + 1, 2**64 - 1)
+    return result, matches
