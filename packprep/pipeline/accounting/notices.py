@@ -48,13 +48,6 @@ def not_found(ids: list[str], listed: int) -> str:
     return f"--exclude: {len(ids):,} of {listed:,} ids are in no record ({_some(ids)}).{advice}"
 
 
-def later_copies(ids: list[str]) -> str:
-    return (
-        f"--exclude: {len(ids):,} of the ids ({_some(ids)}) are of exact copies of earlier "
-        "records. Those stay, unless their own ids are listed too."
-    )
-
-
 def _some(ids: list[str]) -> str:
     return ", ".join(repr(name[:40]) for name in ids[:3]) + ", ..." * (len(ids) > 3)
 
@@ -65,7 +58,7 @@ def _validation_surprise(asked: str | int, held: int, rest: int) -> Iterator[str
     if abs(held - wanted) > (0 if isinstance(asked, int) else 4 * wanted**0.5 + wanted / 10):
         yield (
             f"--validation {asked} held out {held:,} of {held + rest:,} documents, since those "
-            "with the same prompt stay together. Another --seed chooses others."
+            "with the same prompt stay together."
         )
 
 

@@ -13,7 +13,7 @@ from packprep.formats.columns import (
     Column,
 )
 from packprep.formats.manifest import TOKENIZER, VALIDATION, Manifest, digest
-from packprep.pipeline.accounting.notices import later_copies, not_found, notices, why_no_rows
+from packprep.pipeline.accounting.notices import not_found, notices, why_no_rows
 from packprep.pipeline.accounting.statistics import summarise
 from packprep.pipeline.build.claim import claim_output
 from packprep.pipeline.build.output import Finished, Output
@@ -89,11 +89,9 @@ def _run_stages(
     for manifest in prepared.earlier:
         encoded.ledger.notes.update(manifest.stats.notes)
         encoded.ledger.unread.update(manifest.stats.unread)
-    sifted = sift(runtime, encoded, excluded)
+    sifted = sift(runtime, encoded, run.sources, excluded)
     if sifted.not_found:
         runtime.observer.warn(not_found(sifted.not_found, len(excluded)))
-    if sifted.later_copies:
-        runtime.observer.warn(later_copies(sifted.later_copies))
     require_both_sides(sifted)
     if not any(chunk.segments for chunk in sifted.training.chunks):
         raise PackprepError(why_no_rows(sifted.training.ledger, options))

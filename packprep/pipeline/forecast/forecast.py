@@ -95,7 +95,7 @@ class Forecast:
 
         scale = sample.scale if sample else 1
         sifted = {
-            variant: sift(run.runtime, encoded, excluded, scale)
+            variant: sift(run.runtime, encoded, run.sources, excluded, scale)
             for variant, encoded in zip(variants, results, strict=True)
         }
         if not sample and (missing := sifted[_variant(candidates[0])].not_found):

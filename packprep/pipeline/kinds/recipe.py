@@ -20,6 +20,8 @@ class Recipe:
     templates: dict[str, str] = field(default_factory=dict)
     # Some input has only masks to show its prompts, and a copy of it must get the same hash.
     prompts_by_mask: bool = False
+    # Of earlier records, or of excluded ones
+    drops_copies: bool = False
     # As in the manifest. If it is None, the reason for refusing a record with images.
     processor: dict[str, Any] | None = None
     why_no_images: str = (

@@ -46,6 +46,7 @@ def prepare(sources: list[Source], recipe: Recipe, settings: Settings) -> Prepar
     _refuse_unused(sources, recipe.options, settings, bool(raw))
     earlier = [manifest for _, manifest in built]
     recipe = replace(recipe, prompts_by_mask=any(map(_may_have_a_mask, sources)))
+    recipe = replace(recipe, drops_copies=recipe.options.drop_duplicates or bool(settings.exclude))
     if recipe.options.train_on == "each" or any(old.each_turn for old in earlier):
         _require_single_answers(sources)
     templates = [manifest.template for manifest in earlier if manifest.template]

@@ -71,9 +71,7 @@ def encode_all(
 ) -> list[Encoded]:
     """One result for a build, or one for each of a forecast's variants."""
     observer, title = runtime.observer, "Measuring" if variants else "Tokenizing"
-    find_copies = recipe.options.drop_duplicates or bool(
-        variants and can_count_copies(chunks, sampled)
-    )
+    find_copies = recipe.drops_copies or bool(variants and can_count_copies(chunks, sampled))
     tasks = [Encode(own, recipe, n == 0, variants, find_copies) for n, own in enumerate(chunks)]
     _reuse_finished(runtime, tasks)
     results = [

@@ -5,6 +5,7 @@ records     a RECORD for each record that was read
 texts       a JSON line of `RecordTexts` for each batch
 uses        an IMAGE_USE for each image that a segment shows, by hash
 contents    a CONTENT for each document, by hash, if copies are to be found
+prompts     a PROMPT_HASHES for each record, if some are to be held out
 
 column0 ..  one for each per-token column: the values of all the chunk's documents, end to end
 images      the image files, end to end
@@ -24,7 +25,7 @@ from packprep.formats.columns import PREFIX_LENGTHS, Column
 from packprep.storage.paths import Location, read_range
 
 SEGMENTS, RECORDS, TEXTS, USES, CONTENTS = "segments", "records", "texts", "uses", "contents"
-IMAGES, MARKS = "images", "marks"
+IMAGES, MARKS, PROMPTS = "images", "marks", "prompts"
 RECORD = np.dtype(
     [
         ("part", "i4"),
@@ -34,8 +35,6 @@ RECORD = np.dtype(
         # The seq_len that keeps it whole. 0 if it is of no use at any length.
         ("needed", "i8"),
         ("sequences", "i4"),
-        # Decides its side of the validation split.
-        ("prompt", "u8"),
     ]
 )
 IMAGE_USE = np.dtype([("hash", "u8"), ("record", "i8"), ("start", "i8"), ("bytes", "i8")])

@@ -64,6 +64,7 @@ class Recorder(ExitStack):
             files.RECORDS,
             files.TEXTS,
             *[files.MARKS] * options.share_prefixes,
+            *[files.PROMPTS] * bool(options.validation),
         ]
         self.files = {name: self._open(name) for name in names}
         self.images: ImageCopier | None = None
@@ -187,7 +188,9 @@ class Recorder(ExitStack):
         records["needed"][own] = fitted.needed_seq_len * fitted.usable
         records["sequences"][own] = documents.sequence_counts
         if hashes.prompts is not None:
-            records["prompt"][own] = hashes.prompts
+            prompts = np.zeros(len(records), hashes.prompts.dtype)
+            prompts[own] = hashes.prompts
+            self.files[files.PROMPTS].write(prompts.tobytes())
         if hashes.contents is not None:
             contents = np.empty(len(own), files.CONTENT)
             contents["hash"], contents["more"] = hashes.contents.T

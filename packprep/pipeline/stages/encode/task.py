@@ -81,7 +81,7 @@ class Encode(Task[EncodeReceipt]):
         options, by_mask = self.recipe.options, self.recipe.prompts_by_mask
         return Hashes(
             content_hashes(documents, self.recipe.columns) if self.find_copies else None,
-            prompt_hashes(documents, options.seed, by_mask) if options.validation else None,
+            prompt_hashes(documents, by_mask) if options.validation else None,
         )
 
     def _sharing(self, documents: Documents) -> Sharing | None:
