@@ -1,31 +1,35 @@
 """Each input's format, shape and checksum."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
+from statistics import median
 
 import xxhash
 
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.inputs import built, streamed
 from packprep.pipeline.inputs.first_records import detect_shape
-from packprep.pipeline.inputs.source import Found, Source
+from packprep.pipeline.inputs.plain_text import doubt_about_lines
+from packprep.pipeline.inputs.source import Found, Source, known_columns
+from packprep.pipeline.inputs.strict import stop_or_warn
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.progress.observer import Advance, Observer
-from packprep.pipeline.readers import dataset
+from packprep.pipeline.readers import READERS, dataset
 from packprep.pipeline.readers.base import END, Span
 from packprep.pipeline.readers.endings import TEXT_FORMATS
 from packprep.pipeline.readers.megatron import index_path
 from packprep.pipeline.readers.sniff import Binary, sniff
 from packprep.pipeline.readers.streams import HEAD_BYTES, open_file
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.known import KNOWN_SHAPES, OTHER_TEXT_NAMES
-from packprep.pipeline.shapes.tokens import COLUMN_NAMES
 from packprep.storage.checksum import checksum_of
 from packprep.storage.paths import Location, is_url
 
 _TEXT = Shape(name="text", kind="text", columns={"text": "text"}, columnar=False)
 _TOKENS = Shape(name="tokens", kind="tokens", columns={"input_ids": "input_ids"}, columnar=False)
 _THREADS = 8
+# A title and its notes take no more lines than this.
+_TITLE_LINES = 5
 
 
 def inspect_inputs(
@@ -41,11 +45,40 @@ def inspect_inputs(
         observer.left_out(f"{len(left):,} binary file(s) were not read, such as {left[0]}.")
     if not (sources := list(filter(None, examined))):
         raise PackprepError(f"{left[0]}: binary data, and there is no other input. Check it.")
+    guessed = {item.path for item in found if item.format == options.format == "auto"}
+    _check_plain_text(sources, guessed, options, observer)
+    for doubt in examiner.doubts.values():
+        stop_or_warn(options, observer.left_out, doubt)
     for remark in examiner.left_out.values():
         observer.left_out(remark)
     for remark in examiner.remarks.values():
         observer.warn(remark)
     return [replace(source, number=number) for number, source in enumerate(sources)]
+
+
+def _check_plain_text(
+    sources: list[Source], guessed: set[str], options: Options, observer: Observer
+) -> None:
+    """`guessed` has the paths for which nothing gave a format."""
+    texts = [s for s in sources if s.format == "lines" and s.path in guessed and s.shape]
+    if not texts:
+        return
+    records = [s for s in sources if s.format not in TEXT_FORMATS and s.shape]
+    tuning = {s.given: s for s in records if s.shape and s.shape.stored_kind != "text"}
+    if stray := next((source for source in texts if source.given in tuning), None):
+        doubt: str | None = (
+            f"{stray.path} is plain text, unlike {tuning[stray.given].path}, and its lines would "
+            "be trained on. Name the files to read, or move it away."
+        )
+    else:
+        doubt = doubt_about_lines(texts, records)
+    if doubt:
+        stop_or_warn(options, observer.warn, doubt)
+    elif len(sources) > 1:
+        observer.warn(
+            f"Each line of {len(texts):,} text file(s), such as {texts[0].path}, is one document. "
+            "Pass --format files or paragraphs if that is wrong, or --format lines if it is right."
+        )
 
 
 def add_checksums(sources: list[Source], observer: Observer) -> list[Source]:
@@ -68,9 +101,8 @@ class _Examiner:
         # The first of each sort
         self.remarks: dict[str, str] = {}
         self.left_out: dict[str, str] = {}
-        names = {name for known in KNOWN_SHAPES for names in known.needs.values() for name in names}
-        named = map(fold, [*options.fields.values(), *options.keep_columns])
-        self.known = {*names, *OTHER_TEXT_NAMES, *COLUMN_NAMES, *named}
+        self.doubts: dict[str, str] = {}
+        self.known = known_columns(options)
 
     def examine(self, item: Found) -> Source | None:
         """The checksum is left empty if it would take long."""
@@ -137,16 +169,33 @@ class _Examiner:
                 "title",
                 f"{span.name}: the header is on line {line}, and the lines above it were not read.",
             )
-        if (
-            len(names) == 1
-            and fold(names[0]) not in self.known
-            and not fold(names[0]).isidentifier()
-        ):
-            self.left_out.setdefault(
-                "header",
-                f"{span.name}: line {line}, {names[0][:60]!r}, was taken as the header. "
-                "If it is a document, pass --format lines.",
+        # With several columns, a title or a document has a different width than the header.
+        if len(names) != 1:
+            return
+        if line - 1 > _TITLE_LINES:
+            self.doubts.setdefault(
+                "title",
+                f"{span.name}: line {line}, {names[0][:60]!r}, looks like the header, and the "
+                "lines above it would not be read. If they are documents, make `text` the file's "
+                "first line. If not, remove them.",
             )
+        elif fold(names[0]) not in self.known and not fold(names[0]).isidentifier():
+            remarks = self.doubts if _is_a_document(names[0], span) else self.left_out
+            remarks.setdefault(
+                "header",
+                f"{span.name}: line {line}, {names[0][:60]!r}, was taken as the header. If it is "
+                "a document, make `text` the file's first line, or pass --format lines. If it is "
+                "the header, name it with --field text=COLUMN.",
+            )
+
+
+def _is_a_document(header: str, span: Span) -> bool:
+    """A column's name is a few words, and much shorter than the cells below it."""
+    with closing(READERS[span.format].read(span, None, HEAD_BYTES)) as batches:  # type: ignore[type-var]
+        rows = next((batch.values for batch in batches if batch.values), [])
+    lengths = [len(cell) for row in rows if isinstance(row, dict) for cell in row.values()]
+    is_short = len(header.split()) <= 3 and 2 * len(header) < median(lengths or [0])
+    return not is_short or header.rstrip().endswith((".", "!", "?", "。"))
 
 
 def _checksum(source: Source, advance: Advance) -> str:

@@ -13,12 +13,14 @@ from packprep.formats.manifest import MANIFEST, VALIDATION, is_dataset
 from packprep.pipeline.inputs import built, hub, listing, streamed
 from packprep.pipeline.inputs.copies import find_copies
 from packprep.pipeline.inputs.folders import Chooser
-from packprep.pipeline.inputs.source import EXPANSION, LARGE_SHARE, Found
+from packprep.pipeline.inputs.left_out import lost_data
+from packprep.pipeline.inputs.source import EXPANSION, LARGE_SHARE, Found, known_columns
+from packprep.pipeline.inputs.splits import choose_splits, training_and_held_out
+from packprep.pipeline.inputs.strict import stop_or_warn
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import dataset
 from packprep.pipeline.readers.compression import compression_of
-from packprep.pipeline.readers.endings import format_by_name
 from packprep.pipeline.readers.megatron import index_path
 from packprep.storage.paths import Location, Url, as_location, is_url, read_range
 
@@ -45,11 +47,13 @@ def find_inputs(
             found += [replace(item, given=item.path if typed == "-" else typed) for item in items]
     if (options.config or options.split) and not finder.met_dataset:
         raise UsageError(
-            "--config and --split choose from a Hub dataset, a dataset's folder or a DatasetDict, "
+            "--config and --split choose from a Hub dataset, a folder or a DatasetDict, "
             "and no input is one. Leave them out."
         )
     found = _each(_measure, _with_held_out(found, options, observer))
-    _warn(found, len(inputs) > 1, options, observer)
+    _require_no_loss(found, finder.left, options, observer)
+    if len(inputs) > 1:
+        _check_together([item for item in found if item.location], options, observer)
     least = LARGE_SHARE * sum(item.bytes for item in found)
     return [_expanded(item) if item.bytes > least else item for item in found]
 
@@ -63,11 +67,18 @@ class _Finder:
     def __init__(self, output: str, options: Options, observer: Observer) -> None:
         self.output, self.options, self.observer = output, options, observer
         self.met_dataset = False
+        # The files of folders and globs that were passed over for their endings
+        self.left: list[str] = []
 
     def find(self, given: Any) -> list[Found]:
+        if streamed.has_splits(given):
+            self.met_dataset = True
+            splits = choose_splits(
+                "The dataset", list(given), self.options.split, self.observer.note
+            )
+            return [streamed.from_python(given[split]) for split in splits]
         if not isinstance(given, str | os.PathLike):
-            self.met_dataset |= streamed.has_splits(given)
-            return [streamed.from_python(given, self.options, self.observer)]
+            return [streamed.from_python(given)]
         given = os.fspath(given)
         if given == "-":
             return [streamed.from_pipe(None)]
@@ -106,12 +117,13 @@ class _Finder:
     def _folder(self, folder: Location) -> list[Found]:
         if listing.real(folder) == self.output:
             raise UsageError(f"{folder} is both input and output. Choose another output folder.")
-        chooser = Chooser(str(folder), self.options, self.observer)
+        chooser = Chooser(str(folder), self.options, self.observer, self.left)
         if whole := self._dataset(folder):
             with suppress(PermissionError):  # Such as lost+found, which need not be read.
                 chooser.warn_of_others(listing.list_folder(folder, self.output))
             return whole
         files = listing.list_folder(folder, self.output)
+        self.met_dataset |= not self.options.config
         if any(file.endswith("/" + hub.SAVED_SPLITS) for file in files):
             self.met_dataset = True
         elif isinstance(folder, Path) and hub.is_repository(folder, self.options):
@@ -137,7 +149,9 @@ class _Finder:
         if not (files := listing.list_matches(pattern, self.output)):
             raise _not_there(given)
         spelled_out = "." in pattern.name and not pattern.name.endswith("*")
-        found = Chooser(given, self.options, self.observer).choose(files, spelled_out)
+        self.met_dataset |= not self.options.config
+        chooser = Chooser(str(pattern), self.options, self.observer, self.left)
+        found = chooser.choose(files, spelled_out)
         pairs = (".bin", ".idx")
         found = [self._file(item.path) if item.path.endswith(pairs) else item for item in found]
         return self._some(given, found)
@@ -170,7 +184,7 @@ def _with_held_out(found: list[Found], options: Options, observer: Observer) -> 
             inputs.append(replace(item, path=str(held_out), given=str(held_out)))
         else:
             observer.note(
-                f"{held_out} is a dataset of its own, and is not read. "
+                f"{held_out} is a dataset of its own, and is not read with it. "
                 "Pass --validation to repack it too."
             )
     return inputs
@@ -240,19 +254,34 @@ def _path_if_changed(item: Found) -> str | None:
     return None if same else item.path
 
 
-def _warn(found: list[Found], several: bool, options: Options, observer: Observer) -> None:
-    files = [item for item in found if item.location] if several else []
-    copies = find_copies([item.location for item in files])
-    more = f" So are {len(copies) - 1:,} other file(s)." * (len(copies) > 1)
-    for copy, first in list(copies.items())[:1]:
-        observer.warn(
+def _require_no_loss(
+    found: list[Found], left: list[str], options: Options, observer: Observer
+) -> None:
+    """What a folder leaves out, another input may name."""
+    if options.format not in ("auto", "files") or not (left or any(f.optional for f in found)):
+        return
+    read = [item.path for item in found if item.stream is None]
+    named = {os.path.normpath(listing.absolute(path)) for path in read if left}
+    left = [path for path in left if os.path.normpath(listing.absolute(path)) not in named]
+    if loss := lost_data(left, read, known_columns(options)):
+        stop_or_warn(options, observer.left_out, loss)
+
+
+def _check_together(files: list[Found], options: Options, observer: Observer) -> None:
+    if copies := find_copies([item.location for item in files]):
+        copy, first = next(iter(copies.items()))
+        more = f" So are {len(copies) - 1:,} other file(s)." if len(copies) > 1 else ""
+        stop_or_warn(
+            options,
+            observer.warn,
             f"{files[first].path} is named more than once, the second time as {files[copy].path}, "
-            f"so it is packed more than once.{more}"
+            f"so it is packed more than once.{more} Name each file once. To show some data more "
+            "often, weigh it in packprep.mix.",
         )
-    guessed = (item for item in found if item.format == options.format == "auto")
-    texts = [item.path for item in guessed if format_by_name(item.path) == "lines"]
-    if texts and len(found) > 1:
+    # Naming a file is choosing it, but a shell's glob may have done the naming.
+    named = [item.path for item in files if item.given == item.path and item.format == "auto"]
+    if named and (both := training_and_held_out(named)):
         observer.warn(
-            f"Each line of {len(texts):,} text file(s), such as {texts[0]}, is one document. "
-            "Pass --format files or paragraphs if that is wrong, or --format lines if it is right."
+            f"{both[1]} is named like held-out data, and is packed together with {both[0]}. "
+            "Give their folder instead to read only the training files."
         )

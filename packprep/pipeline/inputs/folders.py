@@ -3,14 +3,23 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from packprep.formats.manifest import is_dataset
 from packprep.pipeline.inputs import hub
 from packprep.pipeline.inputs.copies import find_copies
-from packprep.pipeline.inputs.listing import is_built_name, is_clutter, is_notice
+from packprep.pipeline.inputs.listing import (
+    is_built_name,
+    is_clutter,
+    is_description,
+    is_notice,
+    name_of,
+    size_of,
+)
 from packprep.pipeline.inputs.source import Found
+from packprep.pipeline.inputs.splits import files_of_split
+from packprep.pipeline.inputs.strict import stop_or_warn
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.endings import TEXT_FORMATS, format_by_name, plain_name
@@ -18,6 +27,7 @@ from packprep.storage.paths import as_location
 
 # These are never a part of a project's source, so one of them makes a folder a corpus of records.
 _ONLY_DATA = {"jsonl", "parquet", "arrow", "megatron"}
+_RECORDS = {*_ONLY_DATA, "json", "csv", "tsv"}
 # The endings that each --format takes from a folder, beside unknown ones.
 _TAKES = {
     "jsonl": {"jsonl", "json"},
@@ -28,15 +38,11 @@ _TAKES = {
     "lines": set(TEXT_FORMATS),
     "paragraphs": set(TEXT_FORMATS),
 }
-# Beside such files, these describe the corpus.
-_ABOUT = re.compile(r"(?:^|[/_.])(manifest|meta|metadata|stats|info|config|tokenizer)\.json$")
 # The files of a dataset that packprep built or save_to_disk wrote
 _OF_A_DATASET = re.compile(
     r"(manifest|tokenizer|state|dataset_dict)\.json|documents\.parquet|rows\.npy"
     r"|(shard|data|cache)-.+\.arrow|images-\d+\.(bin|npy)"
 )
-_HELD_OUT = re.compile(r"(?:^|[/_.-])(test|validation|valid|val|dev|eval)[/_.-]", re.IGNORECASE)
-_TRAIN = re.compile(r"(?:^|[/_.-])train(?:ing)?[/_.-]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,18 +50,20 @@ class Chooser:
     given: str
     options: Options
     observer: Observer
+    # The files that `choose` has passed over for their endings
+    left: list[str] = field(default_factory=list)
 
     def choose(self, files: list[str], any_ending: bool) -> list[Found]:
         """`any_ending` is for a glob that spells the ending out."""
         members = list(self._members(files))
-        notices = {item.path for item in members if is_notice(_name(item.path))}
+        notices = {item.path for item in members if is_notice(name_of(item.path))}
         found = [item for item in members if item.path not in notices]
         chosen = found if any_ending else self._by_ending(found)
         # README.md beside a corpus of records is no news, but notice.txt may have been data.
         any_text = any_ending or any(item.format in TEXT_FORMATS for item in chosen)
         doubtful = (path for path in notices if any_text or format_by_name(path) == "lines")
         self._warn_unread(sorted(doubtful), "look like a README or a licence")
-        return self._without_copies(chosen)
+        return self._without_copies(files_of_split(self.given, chosen, self.options, self.observer))
 
     def _by_ending(self, found: list[Found]) -> list[Found]:
         formats = {item.path: format_by_name(item.path) for item in found if item.format == "auto"}
@@ -63,23 +71,27 @@ class Chooser:
             return found
         format, taken = self._plan(formats, Counter(item.format for item in found))
         has_records = format != "files" and not _ONLY_DATA.isdisjoint(formats.values())
+        has_tables = format != "files" and not _RECORDS.isdisjoint(formats.values())
         chosen, left = [], []
         for item in found:
             if item.format != "auto":
                 chosen.append(item)
-            elif formats[item.path] in taken and not (has_records and _ABOUT.search(item.path)):
+                continue
+            # Among .json files, stats.json may be one more.
+            may_describe = has_records or (has_tables and formats[item.path] == "lines")
+            if formats[item.path] in taken and not (may_describe and is_description(item.path)):
                 optional = format in TEXT_FORMATS and formats[item.path] != "lines"
                 chosen.append(Found(path=item.path, format=format, optional=optional))
             else:
                 left.append(item.path)
         if chosen:
             self._warn_unread(left, "do not look like data", "Name them, or pass --format,")
-        self._warn_of_splits(chosen if format != "files" else [])
+            self.left.extend(left)
         return chosen
 
     def warn_of_others(self, files: Iterable[str]) -> None:
         """`files` are all those below a dataset's folder, which stands for the dataset alone."""
-        names = ((file, _name(file)) for file in files)
+        names = ((file, name_of(file)) for file in files)
         own = (_OF_A_DATASET.fullmatch, is_clutter, is_notice)
         others = (file for file, name in names if not any(test(name) for test in own))
         self._warn_unread(others, "lie in the folder of a finished dataset")
@@ -138,8 +150,8 @@ class Chooser:
         if not others or counts["files"] <= others:
             return counts["files"] > others
         # A few scripts and notes may lie beside one large file of records.
-        data = sum(_size(path) for path, name in formats.items() if name not in (None, "files"))
-        source = accumulate(_size(path) for path, name in formats.items() if name == "files")
+        data = sum(size_of(path) for path, name in formats.items() if name not in (None, "files"))
+        source = accumulate(size_of(path) for path, name in formats.items() if name == "files")
         return any(total > data for total in source)
 
     def _without_copies(self, found: list[Found]) -> list[Found]:
@@ -149,12 +161,17 @@ class Chooser:
             "hold the same data as another",
         )
         kept = [item for index, item in enumerate(found) if index not in copies]
-        names = Counter(plain_name(item.path) for item in kept)
-        if twin := next((name for name, count in names.items() if count > 1), None):
-            self.observer.warn(
-                f"{twin} is there in two forms that differ, and both are read. "
-                "If one is an older copy, move it away."
-            )
+        first_forms: dict[str, str] = {}
+        for item in kept:
+            first = first_forms.setdefault(_without_form(item), item.path)
+            if first != item.path:
+                stop_or_warn(
+                    self.options,
+                    self.observer.warn,
+                    f"{first} and {item.path} look like two forms of one file, so what they share "
+                    "would be packed twice. Name the files to read, or move one away.",
+                )
+                break
         return kept
 
     def _warn_unread(self, files: Iterable[str], why: str, fix: str = "Name them") -> None:
@@ -164,19 +181,9 @@ class Chooser:
                 f"{fix} to read them."
             )
 
-    def _warn_of_splits(self, chosen: list[Found]) -> None:
-        names = [item.path.removeprefix(self.given) for item in chosen]
-        held_out = next(filter(_HELD_OUT.search, names), None)
-        if held_out and any(map(_TRAIN.search, names)) and not self.options.split:
-            self.observer.warn(
-                f"{self.given} holds training files and also {held_out.lstrip('/')}, and all are "
-                "read. Pass --split train, or name the files, to leave some out."
-            )
 
-
-def _name(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
-def _size(path: str) -> int:
-    return int(as_location(path).stat().st_size)
+def _without_form(item: Found) -> str:
+    """The same for a.jsonl, a.jsonl.gz and a.parquet."""
+    name = plain_name(item.path)
+    is_records = item.format == "auto" and format_by_name(name) in _RECORDS
+    return name.rpartition(".")[0] + "." if is_records else name

@@ -5,7 +5,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,6 +14,7 @@ import msgspec
 
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.inputs.source import Found
+from packprep.pipeline.inputs.splits import choose_splits
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.endings import format_by_name
@@ -32,28 +33,20 @@ _SAMPLE_BY = {"line": "lines", "paragraph": "paragraphs", "document": "files"}
 _UNHONOURED = ("field", "filters", "names", "column_names", "skiprows", "nrows")
 
 
-def choose_split(
-    where: object, names: Collection[str], split: str | None, observer: Observer
-) -> str:
-    if split is None and len(names) == 1:
-        return next(iter(names))
-    if split is None and "train" in names:
-        observer.note(f"{where} has the splits {', '.join(names)}. Reading train.")
-        return "train"
-    if split is None or split not in names:
-        what = "has several splits" if split is None else f"has no split {split!r}"
-        raise UsageError(f"{where} {what}. Pass --split with one of: {', '.join(names)}.")
-    return split
-
-
 def saved_files(folder: Location, options: Options, observer: Observer) -> list[Found] | None:
     """None unless save_to_disk wrote the folder."""
-    if splits := _listed(folder / SAVED_SPLITS, "splits"):
-        folder /= choose_split(folder, list(map(str, splits)), options.split, observer)
-    files = _listed(folder / SAVED_STATE, "_data_files")
-    if files is None and not splits:
-        return None
-    names = [entry.get("filename") if isinstance(entry, dict) else None for entry in files or ()]
+    if not (splits := _listed(folder / SAVED_SPLITS, "splits")):
+        files = _listed(folder / SAVED_STATE, "_data_files")
+        return None if files is None else _saved_split(folder, files)
+    found = []
+    for name in choose_splits(folder, list(map(str, splits)), options.split, observer.note):
+        files = _listed(folder / name / SAVED_STATE, "_data_files") or []
+        found += [replace(item, in_split=True) for item in _saved_split(folder / name, files)]
+    return found
+
+
+def _saved_split(folder: Location, files: list[Any]) -> list[Found]:
+    names = [entry.get("filename") if isinstance(entry, dict) else None for entry in files]
     if not names or not all(isinstance(name, str) and "/" not in name for name in names):
         raise PackprepError(f"{folder / SAVED_STATE} is missing or lists no data. Save it again.")
     return [Found(path=str(folder / str(name)), format="arrow") for name in names]
@@ -68,8 +61,8 @@ def _listed(file: Location, key: str) -> list[Any] | None:
 
 
 def is_repository(folder: Path, options: Options) -> bool:
-    """Whether the flags or a dataset card call for only some of the folder's files."""
-    if options.config or options.split:
+    """Whether --config or a dataset card says which of the folder's files to read."""
+    if options.config:
         return True
     card = folder / "README.md"
     return card.is_file() and _CARD_CONFIGS.match(card.read_bytes()) is not None
@@ -87,7 +80,8 @@ def repository_files(given: str, options: Options, observer: Observer) -> list[F
     local = Path(given).is_dir()
     config = _config(given, local, options.config)
     by_split = {str(name): files for name, files in (config.data_files or {}).items()}
-    files = by_split[choose_split(given, list(by_split), options.split, observer)]
+    splits = choose_splits(given, list(by_split), options.split, observer.note)
+    files = list(dict.fromkeys(file for split in splits for file in by_split[split]))
     if setting := next((name for name in _UNHONOURED if getattr(config, name, None)), None):
         raise PackprepError(
             f"{given}: its card sets {setting!r}, which packprep does not apply. "

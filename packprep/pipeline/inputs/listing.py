@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 
 from packprep.formats.manifest import DOCUMENTS, MANIFEST
-from packprep.storage.paths import Location, Url, is_url
+from packprep.storage.paths import Location, Url, as_location, is_url
 from packprep.storage.urls import split_query
 
 # What archivers, editors and data tools leave behind
@@ -24,6 +24,12 @@ _NOTICE = re.compile(
     r"(readme([-_.][a-z]{2,6})?|(licen[cs]e|copying|notice|changelog)"
     r"([-_.]([a-z]{2}|mit|apache|bsd|[al]?gpl|mpl|isc|lesser|code|data|model))?)\.(md|txt|rst)"
     r"|readme|licen[cs]e|copying|notice|changelog",
+    re.IGNORECASE,
+)
+# Beside files of records, these describe the corpus.
+_DESCRIPTION = re.compile(
+    r"(?:^|[/_.])(manifest|meta|metadata|stats|info|config|tokenizer)\.json$"
+    r"|(?:^|/)(notes?|todo|requirements|citation|urls|(check|md5|sha\d*)sums?)\.(txt|md)$",
     re.IGNORECASE,
 )
 _CLUTTER_FOLDERS = ("__MACOSX", "__pycache__", "_temporary")
@@ -47,6 +53,18 @@ def is_clutter(name: str) -> bool:
 def is_notice(name: str) -> bool:
     """A README, a licence or the like, which describes a corpus and is no part of it."""
     return _NOTICE.fullmatch(name) is not None
+
+
+def is_description(path: str) -> bool:
+    return _DESCRIPTION.search(name_of(path)) is not None
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def size_of(path: str) -> int:
+    return int(as_location(path).stat().st_size)
 
 
 def is_built_name(name: str) -> bool:

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from packprep.formats.manifest import InputInfo
-from packprep.pipeline.options import fold
+from packprep.pipeline.options import Options, fold
 from packprep.pipeline.readers import dataset
 from packprep.pipeline.readers.base import END, Form, Span
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import below
+from packprep.pipeline.shapes.known import KNOWN_SHAPES, OTHER_TEXT_NAMES
+from packprep.pipeline.shapes.tokens import COLUMN_NAMES
 
 # A file with more than this share of the corpus is divided even if that means reading it through.
 # Smaller ones are numerous enough to keep the workers busy.
@@ -33,6 +35,8 @@ class Found:
     stream: Any = None
     # Met in a folder, and to be left out if it is not text.
     optional: bool = False
+    # A saved dataset lists it in the split that is wanted, whatever its name is.
+    in_split: bool = False
     # The input that it was found by, as the user typed it: a folder, a glob or the file itself
     given: str = ""
 
@@ -127,3 +131,10 @@ class Part:
     source: Source
     span: Span
     thinning: Thinning = Thinning()
+
+
+def known_columns(options: Options) -> set[str]:
+    """The column names that mean something to the build."""
+    names = {name for known in KNOWN_SHAPES for names in known.needs.values() for name in names}
+    named = map(fold, [*options.fields.values(), *options.keep_columns])
+    return {*names, *OTHER_TEXT_NAMES, *COLUMN_NAMES, *named}

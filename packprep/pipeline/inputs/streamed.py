@@ -18,10 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from packprep.errors import PackprepError, UsageError
-from packprep.pipeline.inputs import hub
 from packprep.pipeline.inputs.source import Found
-from packprep.pipeline.options import Options
-from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.limits import TOO_DEEP
 from packprep.pipeline.runtime.work import INPUT, draft_folder, make_folder
 from packprep.storage.checksum import describe_file
@@ -101,9 +98,7 @@ def from_download(item: Found) -> Found:
     return replace(item, bytes=_UNKNOWN_BYTES, stream=Url(item.path))
 
 
-def from_python(value: Any, options: Options, observer: Observer) -> Found:
-    if has_splits(value):
-        value = value[hub.choose_split("The dataset", list(value), options.split, observer)]
+def from_python(value: Any) -> Found:
     if isinstance(value, io.IOBase):
         if isinstance(value, io.TextIOBase):
             raise UsageError(

@@ -3,13 +3,14 @@
 import gzip
 import io
 import tarfile
+import zipfile
 
 import pytest
 
 from packprep import PackprepError
 from packprep.pipeline.readers.base import Unreadable
-from tests.building import build_from, expected_documents, read_documents, write_jsonl
-from tests.pipeline.readers.reading import COMPRESSORS, read, save, texts
+from tests.building import build_from, expected_documents, read_documents, turns, write_jsonl
+from tests.pipeline.readers.reading import COMPRESSORS, as_jsonl, as_parquet, read, save, texts
 
 
 @pytest.mark.parametrize("pattern", ["", "/*.txt"])
@@ -109,7 +110,9 @@ def test_the_same_data_under_two_names_is_read_once(tmp_path, caplog, how, patte
     assert f"same data as another and were not read, such as {copy}" in caplog.text
     assert f"(as {file})" in caplog.text
 
-    assert texts([file, copy])[:2] == ["b", "b"] and "packed more than once" in caplog.text
+    with pytest.raises(PackprepError, match=r"packed more than once.*--no-strict"):
+        texts([file, copy], strict=True)
+    assert texts([file, copy], strict=False)[:2] == ["b", "b"]
 
 
 def test_files_that_only_look_like_copies_are_all_read(tmp_path, caplog):
@@ -117,9 +120,9 @@ def test_files_that_only_look_like_copies_are_all_read(tmp_path, caplog):
     save(tmp_path / "a.txt.gz", gzip.compress(b"same\n" * 20_000 + b"old"))
     for name in ("b.txt", "c.txt"):
         save(tmp_path / name, "equal")
-    got = [text for text in texts(tmp_path, format="lines") if text != "same"]
+    got = [text for text in texts(tmp_path, format="lines", strict=False) if text != "same"]
     assert got == ["new", "old", "equal", "equal"] and len(caplog.records) == 1
-    assert "a.txt is there in two forms that differ" in caplog.text
+    assert "look like two forms of one file" in caplog.text
 
 
 def test_the_advice_for_one_file_in_another_encoding_spares_the_others(tmp_path):
@@ -130,3 +133,80 @@ def test_the_advice_for_one_file_in_another_encoding_spares_the_others(tmp_path)
     assert "--encoding is for inputs that all have one encoding" in str(error.value)
     save(odd, odd.read_text("cp1252"))
     assert texts(tmp_path / "in") == ["naïve", "café"]
+
+
+A, B = as_jsonl([{"text": "a"}]), as_jsonl([{"text": "b"}])
+
+
+def zipped(name, data):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(name, data)
+    return file.getvalue()
+
+
+def fill(folder, files):
+    return [save(folder / name, data) for name, data in files.items()]
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ({"part-00001": B}, "part-00001 holds records"),
+        ({"a.jsonl.1.gz": gzip.compress(B.encode())}, "1.gz holds records"),
+        ({"000000_0": as_parquet([{"text": "b"}])}, "000000_0 holds records"),
+        ({f"pages/{n}.md": "b" for n in range(3)}, "3 documents, such as .*0.md"),
+    ],
+)
+def test_data_that_would_be_left_out_stops_the_build_until_it_is_named(tmp_path, others, message):
+    save(tmp_path / "a.jsonl", A)
+    paths = fill(tmp_path, others)
+    with pytest.raises(PackprepError, match=f"{message}.*as inputs too"):
+        texts(tmp_path, strict=True)
+    assert texts([tmp_path, *paths], strict=True) == ["a", *["b"] * len(paths)]
+    assert texts(tmp_path, strict=False) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.jsonl": A, "more.zip": zipped("b.jsonl", B)}, "more.zip may hold data"),
+        ({"a.txt": "a"} | {f"{n}.pdf": b"%PDF\0\1" for n in range(3)}, "Convert them to text"),
+        ({"a.md": "a"} | {f"{n}.pdf": b"%PDF\0\1" for n in range(3)}, "Convert them to text"),
+        ({"a.jsonl": A, "a.parquet": as_parquet([{"text": "a"}])}, "two forms of one file"),
+        (
+            {"a.jsonl": as_jsonl([{"messages": turns("a", "b")}]), "ids.txt": "17"},
+            "ids.txt is plain text, unlike",
+        ),
+    ],
+)
+def test_other_doubts_about_a_folder_are_settled_by_naming_the_files(tmp_path, files, message):
+    wanted, *_ = fill(tmp_path, files)
+    with pytest.raises(PackprepError, match=message):
+        texts(tmp_path, strict=True)
+    assert len(texts(wanted, strict=True)) == 1
+
+
+def test_what_lies_in_an_ordinary_folder_does_not_stop_the_build(tmp_path):
+    files = {"a.jsonl": A, "a.jsonl.bak": B, "run.log": B, "a.jsonl.md5": "0", "notes.txt": "no"}
+    files |= {"download.zip": zipped("a.jsonl", A), "images.tar.gz": "x" * 99, "images/0.png": "x"}
+    files |= {"requirements.txt": "no", "datasheet.md": "no", "look.ipynb": '{\n "text": []}'}
+    fill(tmp_path, files | {f"papers/{n}.pdf": "x" * 99 for n in range(3)})
+    assert texts(tmp_path, strict=True) == ["a"]
+
+
+LONG = "A line of text that is a document and goes on for a while."
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [([LONG] * 3, "was taken as the header"), ([LONG] * 9 + ["text", LONG], "the lines above it")],
+)
+def test_a_column_without_a_header_stops_until_it_has_one(tmp_path, lines, message):
+    with pytest.raises(PackprepError, match=f"{message}.*make `text` the file's first line"):
+        texts(save(tmp_path / "a.csv", "\n".join(lines)), strict=True)
+    assert texts(save(tmp_path / "a.csv", "\n".join(["text", *lines])), strict=True) == lines
+
+
+@pytest.mark.parametrize("head", ["Review Text", "My corpus\nMade in May\n\ntext"])
+def test_a_columns_name_or_title_is_no_document(tmp_path, head):
+    assert texts(save(tmp_path / "a.csv", f"{head}\n{LONG}"), strict=True) == [LONG]

@@ -73,11 +73,6 @@ def test_a_folder_of_text_files_says_how_it_is_read(tmp_path, caplog):
     assert texts(tmp_path) == ["one", "two", "three"] and "--format files" in caplog.text
 
 
-def test_a_test_split_beside_the_training_data_is_mentioned(tmp_path, caplog):
-    fill(tmp_path, {"train.jsonl": as_jsonl(RECORDS), "test.jsonl": as_jsonl(RECORDS[:1])})
-    assert len(texts(tmp_path)) == len(TEXTS) + 1 and "--split train" in caplog.text
-
-
 def test_built_datasets_are_read_only_when_named(tmp_path, caplog):
     corpus = fill(tmp_path / "in", {"a.parquet": as_parquet(RECORDS)})
     build_from(corpus, corpus / "old")
@@ -214,6 +209,7 @@ def test_dataset_objects_as_they_would_be_iterated(datasets):
     splits = datasets.DatasetDict(test=whole.select([3]), train=whole)
     assert texts([splits]) == texts([whole.to_pandas()]) == TEXTS
     assert texts([splits], split="test") == [TEXTS[3]]
+    assert texts([splits], split="all") == [TEXTS[3], *TEXTS]
 
 
 def test_save_to_disk_folders(datasets, tmp_path):
@@ -223,6 +219,7 @@ def test_save_to_disk_folders(datasets, tmp_path):
     datasets.load_from_disk(folder).map(lambda row: {"text": "cached beside the data"})
     assert texts(folder) == texts(folder / "train") == texts(tmp_path / "in") == TEXTS
     assert texts(folder, split="test") == texts(tmp_path / "in", split="test") == [TEXTS[3]]
+    assert texts(tmp_path / "in", split="all") == [TEXTS[3], *TEXTS]
     with pytest.raises(UsageError, match=r"no split 'dev'.* test, train"):
         texts(folder, split="dev")
 

@@ -1,0 +1,73 @@
+"""A text file whose lines are no documents is not cut into lines unasked."""
+
+import json
+import re
+import textwrap
+
+import pytest
+
+from packprep import PackprepError
+from tests.pipeline.readers.reading import save, texts
+from tests.support import shared
+
+PARAGRAPH = (
+    "The tide turns twice a day, and the harbour empties a little later each time. Boats that "
+    "were afloat at breakfast lie on their sides by noon. Nobody in the village owns a clock, "
+    "since the mud tells the hour well enough for anything that they have to do."
+)
+SENTENCES = re.split(r"(?<=\.) ", PARAGRAPH)
+CHINESE = "潮水每天涨落两次，港口每次都晚一点变空。早上还浮着的船到中午就侧躺在泥里了。" * 9
+
+
+@pytest.mark.parametrize(
+    ("book", "message"),
+    [
+        ("\r\n\r\n".join([textwrap.fill(PARAGRAPH, 72).replace("\n", "\r\n")] * 3), "wrapped"),
+        (textwrap.fill(" ".join([PARAGRAPH] * 3), 40), "wrapped"),
+        (textwrap.fill(CHINESE, 35), "wrapped"),
+        (textwrap.fill(PARAGRAPH.title().replace(".", "") * 3, 60), "wrapped"),
+        ("\n\n".join(["\n".join(SENTENCES)] * 6), "blocks of several lines"),
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_book_needs_a_format(tmp_path, book, message, encoding):
+    path = save(tmp_path / "book.txt", book.encode(encoding))
+    with pytest.raises(PackprepError, match=f"book.txt .*{message}.*--format files"):
+        texts(path, strict=True)
+    assert texts(path, strict=True, format="files") == [book.replace("\r", "")]
+    assert texts(path, strict=True, format="lines") == texts(path, strict=False)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        SENTENCES * 9,
+        [PARAGRAPH, ""] * 9,
+        [f"record number {n} of the corpus of rivers" for n in range(50)],
+        [*SENTENCES * 9, "", *SENTENCES * 9, "", "The end"],
+    ],
+    ids=range(4),
+)
+def test_documents_on_lines_need_none(tmp_path, lines):
+    path = save(tmp_path / "a.txt", "\n".join(lines))
+    assert texts(path, strict=True) == list(filter(None, lines))
+
+
+@pytest.mark.parametrize(("files", "between"), [(2, "\n\n"), (10, "\n")])
+def test_a_folder_of_articles_needs_a_format(tmp_path, files, between):
+    for number in range(files):
+        save(tmp_path / f"{number}.txt", between.join([PARAGRAPH] * 3))
+    with pytest.raises(PackprepError, match="look like a document each"):
+        texts(tmp_path, strict=True)
+    assert len(texts(tmp_path, strict=True, format="files")) == files
+
+
+def test_real_text_as_it_is_and_wrapped(tmp_path):
+    articles = texts(shared("text/wiki_demo.txt"), strict=True)
+    assert len(articles) == 30 and len(texts(shared("text"), strict=True)) == 340
+    with shared("sft/gsm8k_test.jsonl").open() as records:
+        questions = [json.loads(record)["question"] for record in records]
+    assert texts(save(tmp_path / "a.txt", "\n".join(questions)), strict=True) == questions
+    with pytest.raises(PackprepError, match="wrapped"):
+        texts(save(tmp_path / "a.txt", textwrap.fill(articles[0])), strict=True)
