@@ -78,4 +78,4 @@ def _is_wrapped(blocks: list[list[str]]) -> bool:
         for (line, _), word in zip(unfinished, first_words, strict=True)
     )
     most_alike = max([*Counter(first_words).values(), *Counter(lengths).values()])
-    return full >= 0.75 * len(pairs) and most_alike < len(pairs) / 2
+    return full >= 0.75 * len(pairs) and most_alike < 0.6 * len(pairs)

@@ -23,6 +23,7 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_ANY_WORD = re.compile("|".join(_SPLIT_OF_WORD))
 _SEPARATORS = re.compile(r"[-._ 0-9]+")
 # As the Hub stores a dataset. The split may then have any name.
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
@@ -84,7 +85,7 @@ def training_and_held_out(paths: list[str]) -> tuple[str, str] | None:
 
 def _by_split(given: str, paths: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The files of each split, and those whose names tell of none."""
-    relative = [_below(given, path) for path in paths]
+    relative = _below(given, paths)
     shards = [_SHARD.fullmatch(name) for name in relative]
     if any(shard and _split_in(shard[1]) for shard in shards):
         names = [shard[1] if shard else None for shard in shards]
@@ -100,9 +101,10 @@ def _by_split(given: str, paths: list[str]) -> tuple[dict[str, list[str]], list[
     return {name: files for name, files in splits.items() if name}, splits[None]
 
 
-def _below(given: str, path: str) -> str:
+def _below(given: str, paths: list[str]) -> list[str]:
     """What follows the folders that the user spelled out."""
-    return path.removeprefix(_shared_folder([given + "/", path]))
+    top = _shared_folder([given + "/", *paths])
+    return [path.removeprefix(top) for path in paths]
 
 
 def _shared_folder(paths: list[str]) -> str:
@@ -113,6 +115,8 @@ def _shared_folder(paths: list[str]) -> str:
 
 def _split_of(path: str) -> str | None:
     """A name that is only a split's comes first, and then the outermost that holds one."""
+    if not _ANY_WORD.search(path.lower()):  # Far quicker, in a folder of 100,000 files
+        return None
     names = _names_in(path)
     ranked = [*filter(_is_only_a_split, names), *names]
     return next(filter(None, map(_split_in, ranked)), None)
@@ -143,7 +147,7 @@ def _are_titles(given: str, paths: list[str], options: Options) -> bool:
     formats = set(map(format_by_name, paths))
     if "files" in formats:
         return True
-    names = (name for path in paths for name in _names_in(_below(given, path)))
+    names = (name for path in _below(given, paths) for name in _names_in(path))
     all_text = formats == {"lines"} or options.format in TEXT_FORMATS
     return all_text and not any(map(_is_only_a_split, names))
 
