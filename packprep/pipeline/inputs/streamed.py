@@ -18,14 +18,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from packprep.errors import PackprepError, UsageError
-from packprep.pipeline.inputs import hub
 from packprep.pipeline.inputs.source import Found
-from packprep.pipeline.options import Options
-from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers.limits import TOO_DEEP
 from packprep.pipeline.runtime.work import INPUT, draft_folder, make_folder
 from packprep.storage.checksum import describe_file
 from packprep.storage.paths import Location, Url, move
+from packprep.vision.files import as_shown
 
 # Guesses that decide how many workers start
 _UNKNOWN_BYTES = 512 << 20
@@ -100,9 +98,7 @@ def from_download(item: Found) -> Found:
     return replace(item, bytes=_UNKNOWN_BYTES, stream=Url(item.path))
 
 
-def from_python(value: Any, options: Options, observer: Observer) -> Found:
-    if has_splits(value):
-        value = value[hub.choose_split("The dataset", list(value), options.split, observer)]
+def from_python(value: Any) -> Found:
     if isinstance(value, io.IOBase):
         if isinstance(value, io.TextIOBase):
             raise UsageError(
@@ -184,7 +180,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes | bytearray) and 0 in value[:256]:  # No text, so perhaps an image
         return "data:;base64," + base64.b64encode(value).decode()
     if "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image):
-        value.convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
+        as_shown(value).save(file := io.BytesIO(), "PNG", compress_level=1)
         return _plain(file.getvalue())
     is_id = isinstance(value, os.PathLike | datetime.date) or type(value).__name__ == "UUID"
     return str(value) if is_id else None
