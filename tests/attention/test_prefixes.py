@@ -13,6 +13,7 @@ from packprep.attention import kernels
 from packprep.attention.varlen import keyed_attention
 from packprep.errors import UsageError
 from packprep.tensors import Keys
+from tests.attention.test_attention import NEEDS, skip_unless_this_machine_has
 from tests.handmade import batch_of, random_trees
 from tests.training import dense_attention, flat, random_qkv, with_gradients
 
@@ -130,12 +131,9 @@ def test_what_cannot_share_refuses():
 @pytest.mark.parametrize("window", [None, 5, 270])
 @pytest.mark.parametrize("backend", ["auto", "sdpa", *kernels.AUTOMATIC])
 def test_each_gpu_kernel_lines_up_the_last_tokens(backend, window):
+    if backend in NEEDS:
+        skip_unless_this_machine_has(backend)
     qkv = random_qkv(800, 4, 2, 64, device="cuda", dtype=torch.float16)
-    needed = ("window_size",) if window else ()
-    if backend in kernels.AUTOMATIC and (
-        lack := kernels.obstacle(backend, qkv[0].device, torch.float16, (64, 64), needed)
-    ):
-        pytest.skip(lack)
     rows = LONG + random_trees(1)
     batch = batch_of(rows, static_rows=2, seq_len=400).to("cuda")
 
