@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from packprep.formats.columns import COLUMNS
+from packprep.formats.checksums import compute_block_checksums
+from packprep.formats.columns import COLUMNS, dataset_columns
 from packprep.formats.manifest import (
+    CHECKSUMS,
     MANIFEST,
     ROW_COUNTS,
     Manifest,
@@ -17,9 +19,9 @@ from packprep.formats.manifest import (
     read_manifest,
     shard_name,
 )
-from packprep.formats.row_counts import write_row_counts
+from packprep.formats.row_counts import compute_count_checksums, write_row_counts
 from packprep.formats.segments import Segments
-from packprep.formats.shard import count_rows, write_shard
+from packprep.formats.shard import count_rows, read_shard, write_shard
 from packprep.formats.statistics import Spread
 from packprep.storage.checksum import describe_file
 
@@ -61,7 +63,7 @@ def write_dataset(folder, rows, seq_len, *, rows_per_shard=1000, align=1, kind="
     labelled = any(s["desirable"] is not None for s in every)
     top = max(int(max(s["ids"])) for s in every)
 
-    shards, counts = [], []
+    shards, counts, checksums = [], [], []
     for start in range(0, len(rows), rows_per_shard):
         part = rows[start : start + rows_per_shard]
         flat = [s for row in part for s in row]
@@ -81,7 +83,12 @@ def write_dataset(folder, rows, seq_len, *, rows_per_shard=1000, align=1, kind="
         counts.append(count_rows(segments, offsets))
         totals = {name: int(counts[-1][name].sum()) for name in ("segments", "tokens", "targets")}
         shards.append(ShardInfo(**asdict(describe_file(path)), rows=len(part), **totals))
+        shard = read_shard(folder, shards[-1], dataset_columns(labelled))
+        checksums += [shard.compute_checksums(), *compute_block_checksums(folder, shards[-1])]
     write_row_counts(folder / ROW_COUNTS, counts, len(rows))
+    files = [describe_file(folder / ROW_COUNTS)]
+    checksums += compute_count_checksums(folder, files[0], len(rows))
+    (folder / CHECKSUMS).write_bytes(b"".join(checksums))
 
     defaults = {"name": "literal", "hash": "0", "vocab_hash": "0", "vocab_size": top + 1}
     defaults |= {"bos_id": None, "eos_id": 0, "pad_id": None}
@@ -95,7 +102,7 @@ def write_dataset(folder, rows, seq_len, *, rows_per_shard=1000, align=1, kind="
         tokenizer=TokenizerInfo(**defaults | tokenizer),
         inputs=[],
         shards=shards,
-        files=[describe_file(folder / ROW_COUNTS)],
+        files=[*files, describe_file(folder / CHECKSUMS)],
         stats=replace(stats, rows=len(rows), segments_per_row=Spread(1, 1, max(map(len, rows)))),
     )
     (folder / MANIFEST).write_text(manifest.to_json())

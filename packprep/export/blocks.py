@@ -10,9 +10,8 @@ from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.prefixes import take_whole
 from packprep.formats.rows import copy_rows
 from packprep.formats.segments import Segments, ranges, starts_of
-from packprep.formats.shard import read_shard
-from packprep.storage.checksum import require_intact
-from packprep.storage.paths import Location, on_disk
+from packprep.formats.shard import load_shard
+from packprep.storage.paths import Location
 
 BLOCK_TOKENS = 1 << 20
 
@@ -62,20 +61,18 @@ class Source:
 
     def blocks(self, info: ShardInfo) -> Iterator[Block]:
         manifest = self.manifest
-        with on_disk(self.folder, info.name) as local:
-            shard = read_shard(local, info, manifest.columns)
-            require_intact(local / info.name, info, self.folder)
-            size = max(BLOCK_TOKENS // max(manifest.seq_len, manifest.max_row_keys), 1)
-            for start in range(0, info.rows, size):
-                rows = range(start, min(start + size, info.rows))
-                offsets = np.array(shard.segment_offsets[start : rows.stop + 1], np.int64)
-                if SHARED_PREFIXES in manifest.required_features:
-                    segments = take_whole(shard, np.arange(offsets[0], offsets[-1]))
-                else:
-                    own = [(shard, row) for row in rows]
-                    (segments,) = copy_rows(own, manifest.columns, manifest.seq_len, [len(own)])
-                yield Block(segments, offsets - offsets[0])
-                self.advance(len(rows))
+        shard = load_shard(self.folder, info, manifest.columns)
+        size = max(BLOCK_TOKENS // max(manifest.seq_len, manifest.max_row_keys), 1)
+        for start in range(0, info.rows, size):
+            rows = range(start, min(start + size, info.rows))
+            offsets = np.array(shard.segment_offsets[start : rows.stop + 1], np.int64)
+            if SHARED_PREFIXES in manifest.required_features:
+                segments = take_whole(shard, np.arange(offsets[0], offsets[-1]))
+            else:
+                own = [(shard, row) for row in rows]
+                (segments,), _ = copy_rows(own, manifest.columns, manifest.seq_len, [len(own)])
+            yield Block(segments, offsets - offsets[0])
+            self.advance(len(rows))
 
     def __iter__(self) -> Iterator[Block]:
         for info in self.manifest.shards:

@@ -4,27 +4,23 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from packprep.errors import PackprepError, UsageError
+from packprep.errors import UsageError
 from packprep.formats.columns import Column
 from packprep.formats.manifest import ShardInfo
-from packprep.formats.shard import Shard, read_shard
-from packprep.storage.checksum import checksum_of_file
-from packprep.storage.paths import Url
+from packprep.formats.shard import Shard, load_shard, read_shard
+from packprep.storage.checksum import DamagedFile, checksum_of_file
+from packprep.storage.paths import Url, default_cache_folder
 
-# Named by checksum and size, so a rebuilt dataset never meets a stale copy.
+# A shard's `cache_key`, and whether its download is complete
 _ENTRY = re.compile(r"([0-9a-f]+-(\d+))\.(arrow|part)")
 _DOWNLOADS = 3
-
-
-def _default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packprep")
 
 
 class ShardCache:
@@ -34,16 +30,33 @@ class ShardCache:
                 f"cache_bytes is {limit:,}, but one shard takes {largest:,}. Raise it."
             )
         self.remote, self.limit = remote, limit
-        self.folder = (folder or _default_folder()).absolute()
+        self.folder = (folder or default_cache_folder()).absolute()
         self.capacity = limit // largest
         self._prefetcher: tuple[int, ThreadPoolExecutor] | None = None
 
     def open(self, info: ShardInfo, columns: Sequence[Column]) -> Shard:
+        """Maps the shard. A copy can be damaged after its download, so check its rows."""
+        return self._read(read_shard, info, columns)
+
+    def load(self, info: ShardInfo, columns: Sequence[Column]) -> Shard:
+        """Reads the shard into memory, and checks all of it."""
+        return self._read(load_shard, info, columns)
+
+    def _read(
+        self, read: Callable[..., Shard], info: ShardInfo, columns: Sequence[Column]
+    ) -> Shard:
+        """A copy that turns out to be damaged is downloaded again."""
         with self._held(info) as path:
-            return read_shard(self.folder, replace(info, name=path.name), columns)
+            cached = replace(info, name=path.name)
+            try:
+                return read(self.folder, cached, columns)
+            except DamagedFile:
+                path.unlink(missing_ok=True)
+                self._download(info, path)
+            return read(self.folder, cached, columns)
 
     def holds(self, info: ShardInfo) -> bool:
-        return (self.folder / f"{_key(info)}.arrow").exists()
+        return (self.folder / f"{info.cache_key}.arrow").exists()
 
     def prefetch(self, shards: Iterable[ShardInfo]) -> None:
         # Threads do not survive a fork.
@@ -60,8 +73,8 @@ class ShardCache:
     @contextmanager
     def _held(self, info: ShardInfo) -> Iterator[Path]:
         """The shard's local copy, which no process may evict meanwhile."""
-        path = self.folder / f"{_key(info)}.arrow"
-        with self._lock(_key(info)):
+        path = self.folder / f"{info.cache_key}.arrow"
+        with self._lock(info.cache_key):
             if path.exists() and path.stat().st_size == info.bytes:
                 now = time.time_ns()  # The file system's own clock is too coarse to order uses.
                 os.utime(path, ns=(now, now))
@@ -86,7 +99,7 @@ class ShardCache:
             cause = "missing"
         finally:
             part.unlink(missing_ok=True)
-        raise PackprepError(f"{source}: the shard is {cause}. Upload it again, or build again.")
+        raise DamagedFile(f"{source}: the shard is {cause}. Upload it again, or build again.")
 
     def _reserve(self, part: Path, size: int) -> bool:
         """Evicts until `size` more bytes fit. False if other downloads take up the room."""
@@ -122,8 +135,3 @@ class ShardCache:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_prefetcher": None}
-
-
-def _key(info: ShardInfo) -> str:
-    digits = re.sub(r"[^0-9a-f]", "", info.checksum.rpartition(":")[2])
-    return f"{digits or 0}-{int(info.bytes)}"

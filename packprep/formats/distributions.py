@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from packprep.formats.checksums import Checksums
 from packprep.formats.documents import FATES, iter_documents
 from packprep.formats.manifest import Manifest
 from packprep.formats.row_counts import ROW_DTYPE, RowCounts
@@ -84,7 +85,7 @@ def _edges(manifest: Manifest) -> tuple[np.ndarray, int]:
 def survey_rows(folder: Location, manifest: Manifest, first: int) -> tuple[list[int], np.ndarray]:
     """The rows in each band of fill, and the counts of the first rows."""
     bands, head = np.zeros(len(FILL_BANDS), np.int64), np.empty(0, ROW_DTYPE)
-    for rows in RowCounts(folder, manifest.stats.rows).pages():
+    for rows in RowCounts(Checksums(folder, manifest)).pages():
         fills = rows["tokens"].astype(np.int64) * 100 // manifest.seq_len
         bands += np.bincount(np.searchsorted(FILL_BANDS[1:], fills, "right"), minlength=len(bands))
         head = np.concatenate([head, rows[: first - len(head)]])

@@ -1,17 +1,21 @@
 """documents.parquet: one row for every record that was read, in order of doc id."""
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from packprep.formats.manifest import DOCUMENTS, damaged_file
+from packprep.formats.checksums import CheckedFile, Checksums
+from packprep.formats.manifest import DOCUMENTS, MANIFEST, Manifest, read_manifest
+from packprep.storage.checksum import RESTORE, DamagedFile, unreadable_file
 from packprep.storage.paths import Location
+from packprep.storage.ranges import RangeReader
 
 FATES = ("packed", "split", "truncated", "dropped")
 _CODED = pa.dictionary(pa.int32(), pa.string())
@@ -31,6 +35,8 @@ _SCHEMA = pa.schema(
     }
 )
 _GROUP_ROWS = 1 << 17
+# A row group's columns lie side by side, so one request to a store can serve several.
+_READ_AHEAD = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,31 +83,48 @@ def write_documents(path: Path, batches: Iterable[DocumentRows]) -> None:
             writer.write_table(pa.Table.from_batches(group))
 
 
+class Footer(NamedTuple):
+    """What it takes to find and check any row group."""
+
+    file: CheckedFile
+    metadata: pq.FileMetaData | None = None
+
+
 def iter_documents(
     folder: Location,
     start: int = 0,
     stop: int = 2**63,
     columns: list[str] | None = None,
-    footer: pq.FileMetaData | None = None,
+    footer: Footer | None = None,
 ) -> Iterator[pa.Table]:
     """Documents `start` to `stop`, a row group at a time. Other row groups are not read."""
-    with _open(folder, footer) as file:
+    with _open(folder, footer or read_footer(folder)) as file:
         for index, first, last in _groups(file):
             if first < stop and start < last:
                 group = file.read_row_group(index, columns, use_threads=False)
                 yield group[max(start - first, 0) : min(stop, last) - first]
 
 
-def read_footer(folder: Location) -> pq.FileMetaData:
-    """It grows with the table, so whoever reads many ranges should keep it."""
-    with _open(folder) as file:
-        return file.metadata
+def read_footer(folder: Location, manifest: Manifest | None = None) -> Footer:
+    """It grows with the table, so whoever reads many ranges should keep it.
+
+    Give the manifest with which the dataset was opened, or a newer dataset's table would pass.
+    """
+    manifest = manifest or read_manifest(folder)
+    info = manifest.file(DOCUMENTS)
+    if info is None:
+        raise DamagedFile(f"{folder / MANIFEST} does not list {DOCUMENTS}. {RESTORE}")
+    footer = Footer(Checksums(folder, manifest).checked_file(info))
+    with _open(folder, footer) as file:
+        return footer._replace(metadata=file.metadata)
 
 
-def read_documents(folder: Location, doc_ids: Iterable[int]) -> dict[int, dict[str, Any]]:
+def read_documents(
+    folder: Location, doc_ids: Iterable[int], footer: Footer | None = None
+) -> dict[int, dict[str, Any]]:
     wanted = sorted(set(doc_ids))
     found: dict[int, dict[str, Any]] = {}
-    with _open(folder) as file:
+    with _open(folder, footer or read_footer(folder)) as file:
         for index, first, last in _groups(file):
             if own := [doc for doc in wanted if first <= doc < last]:
                 group = file.read_row_group(index, use_threads=False)
@@ -110,16 +133,17 @@ def read_documents(folder: Location, doc_ids: Iterable[int]) -> dict[int, dict[s
 
 
 @contextmanager
-def _open(folder: Location, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+def _open(folder: Location, footer: Footer) -> Iterator[pq.ParquetFile]:
     """Read it without threads: one that still holds a Python buffer at exit aborts the process."""
+    raw = RangeReader(footer.file.read_range, footer.file.size)
     try:
         with (
-            (folder / DOCUMENTS).open("rb") as stream,
-            pq.ParquetFile(stream, metadata=footer, pre_buffer=False) as file,
+            io.BufferedReader(raw, _READ_AHEAD) as stream,
+            pq.ParquetFile(stream, metadata=footer.metadata, pre_buffer=False) as file,
         ):
             yield file
     except (OSError, pa.ArrowException) as error:
-        raise damaged_file(folder / DOCUMENTS, error) from error
+        raise unreadable_file(folder / DOCUMENTS, error) from error
 
 
 def _groups(file: pq.ParquetFile) -> Iterator[tuple[int, int, int]]:

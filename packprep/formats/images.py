@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from packprep.errors import PackprepError
-from packprep.formats.manifest import Manifest, damaged_file, image_pack_names
+from packprep.formats.manifest import Manifest, image_pack_names
+from packprep.storage.checksum import read_intact, unreadable_file
 from packprep.storage.paths import Location, read_range
 
 INSIDE_IMAGE = -1
@@ -26,8 +28,6 @@ INDEX_DTYPE = np.dtype([("id", "<i8"), ("start", "<i8"), ("bytes", "<i8")])
 
 def image_id(file: bytes) -> int:
     """From 1 to 2**63 - 1. Datasets hold these, so it can never change."""
-    import xxhash
-
     return xxhash.xxh3_64_intdigest(file) >> 1 or 1
 
 
@@ -52,8 +52,8 @@ class ImageStore:
     """Reads single images, from object storage too. It keeps no file open."""
 
     def __init__(self, folder: Location, manifest: Manifest) -> None:
-        names = {file.name for file in manifest.files}
-        self.packs = len([*takewhile(lambda n: image_pack_names(n)[0] in names, count())])
+        files = self._files = {file.name: file for file in manifest.files}
+        self.packs = len([*takewhile(lambda n: files.keys() >= {*image_pack_names(n)}, count())])
         self._folder = folder
         self._indexes: dict[int, np.ndarray] = {}
 
@@ -77,18 +77,18 @@ class ImageStore:
             if image_id(file) != image:
                 raise ValueError(f"the image {image} has changed")
         except (OSError, ValueError) as error:
-            raise damaged_file(path, error) from error
+            raise unreadable_file(path, error) from error
         return file
 
     def index(self, pack: int) -> np.ndarray:
         if pack not in self._indexes:
-            path = self._folder / image_pack_names(pack)[1]
+            info = self._files[image_pack_names(pack)[1]]
             try:
-                index = np.load(io.BytesIO(path.read_bytes()))
+                index = np.load(io.BytesIO(read_intact(self._folder, info)))
                 if index.dtype != INDEX_DTYPE or index.ndim != 1:
                     raise ValueError("it is not an index of images")
-            except (OSError, ValueError, EOFError) as error:
-                raise damaged_file(path, error) from error
+            except (ValueError, EOFError) as error:
+                raise unreadable_file(self._folder / info.name, error) from error
             self._indexes[pack] = index
         return self._indexes[pack]
 

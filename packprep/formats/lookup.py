@@ -9,8 +9,8 @@ from packprep.formats.columns import DOC_IDS
 from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.prefixes import take_whole
 from packprep.formats.segments import Segments, starts_of
-from packprep.formats.shard import Shard, read_shard
-from packprep.storage.paths import Location, on_disk
+from packprep.formats.shard import Shard, load_shard
+from packprep.storage.paths import Location
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class FoundSegment:
 def find_row(folder: Location, manifest: Manifest, row: int) -> Iterator[FoundSegment]:
     for first, info in _with_first_rows(manifest):
         if first <= row < first + info.rows:
-            shard = _fetch(folder, manifest, info)
+            shard = load_shard(folder, info, manifest.columns)
             yield from _found(shard, np.arange(*shard.segment_offsets[row - first :][:2]), first)
 
 
@@ -37,7 +37,7 @@ def find_document(
     """Reads only the shards with its `rows`. The first release did not record which those are."""
     for first, info in _with_first_rows(manifest):
         if rows is None or any(first <= row < first + info.rows for row in rows):
-            shard = _fetch(folder, manifest, info)
+            shard = load_shard(folder, info, manifest.columns)
             own = np.flatnonzero(shard.per_segment[DOC_IDS.name] == doc_id)
             yield from _found(shard, own, first)
 
@@ -45,11 +45,6 @@ def find_document(
 def _with_first_rows(manifest: Manifest) -> Iterator[tuple[int, ShardInfo]]:
     firsts = starts_of(np.array([info.rows for info in manifest.shards]))
     return zip(firsts.tolist(), manifest.shards, strict=True)
-
-
-def _fetch(folder: Location, manifest: Manifest, info: ShardInfo) -> Shard:
-    with on_disk(folder, info.name) as local:
-        return read_shard(local, info, manifest.columns)  # The mapping outlives a temporary file.
 
 
 def _found(shard: Shard, indexes: np.ndarray, first_row: int) -> Iterator[FoundSegment]:

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from packprep.errors import PackprepError
-from packprep.formats.columns import COLUMNS, KEPT_DTYPES, Column, dataset_columns
+from packprep.formats.columns import COLUMNS, IMAGES, KEPT_DTYPES, Column, dataset_columns
 from packprep.formats.from_json import converter
 from packprep.formats.statistics import Statistics
 from packprep.storage.checksum import FileInfo
@@ -17,10 +18,13 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 DOCUMENTS = "documents.parquet"
 ROW_COUNTS = "rows.npy"
+CHECKSUMS = "checksums.bin"
 TOKENIZER = "tokenizer.json"
 WORK = ".packprep-work"
 # The folder, within a dataset, of the one that was held out of it
 VALIDATION = "validation"
+_KINDS = ("text", "tokens", "completion", "chat", "preference", "mixed")
+_ID_MEANINGS = ("vocab_hash", "vocab_size", "bos_id", "eos_id", "pad_id")
 _ALWAYS_WRITTEN = ("labelled", "tokenizer", "template", "inputs")
 
 
@@ -100,6 +104,10 @@ class Manifest:
         return int(self.options["align"])
 
     @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @property
     def pairs(self) -> bool:
         """Whether every document is two segments: chosen, then rejected."""
         return self.kind == "preference" and not self.labelled
@@ -129,13 +137,31 @@ class Manifest:
         identity = [self.seq_len, self.align, [shard.checksum for shard in self.shards]]
         return digest([*identity, self.processor] if self.processor else identity)
 
+    @property
+    def checksum(self) -> str:
+        """Of the entries that decide what is trained, and that no other file can confirm.
+
+        Stored manifests hold this, so it can never change. Paths and names may be edited freely.
+        """
+        rows = [self.seq_len, self.align, self.stats.segments_per_row.max, self.max_row_keys]
+        records = [self.kind, self.labelled, self.groups, self.each_turn, self.processor]
+        columns = [self.required_features, [(c.name, c.per, c.dtype) for c in self.kept_columns]]
+        shards = [(s.name, s.rows, s.segments, s.tokens, s.targets) for s in self.shards]
+        tokenizer = self.tokenizer and [getattr(self.tokenizer, name) for name in _ID_MEANINGS]
+        return digest([rows, records, columns, shards, tokenizer])
+
+    def file(self, name: str) -> FileInfo | None:
+        """The entry of a file that is no shard."""
+        return next((file for file in self.files if file.name == name), None)
+
     def to_json(self) -> str:
-        """A dataset that needs nothing new is written just as the first release wrote it."""
+        """A dataset that needs nothing new is written so that the first release can read it."""
         entries = {key: own for key, own in asdict(self).items() if own or key in _ALWAYS_WRITTEN}
         for column in entries.get("kept_columns", ()):
             del column["padding"], column["default"], column["feature"]
         version = 2 if self.required_features else 1
-        return json.dumps({"format_version": version} | entries, indent=1) + "\n"
+        entries = {"format_version": version} | entries | {"checksum": self.checksum}
+        return json.dumps(entries, indent=1) + "\n"
 
 
 def vocab_hash(vocab: dict[str, int]) -> str:
@@ -181,6 +207,7 @@ def read_manifest_file(path: Location) -> Manifest:
         for file in (*manifest.shards, *manifest.files):
             if "/" in file.name or "\\" in file.name or file.name in ("", ".", ".."):
                 raise ValueError(f"{file.name!r} is not a file in the dataset's folder")
+        _require_undamaged(manifest, data)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"no entry {error}" if isinstance(error, KeyError) else error
         raise PackprepError(
@@ -190,8 +217,29 @@ def read_manifest_file(path: Location) -> Manifest:
     return manifest
 
 
-def damaged_file(path: Location, cause: Exception) -> PackprepError:
-    return PackprepError(f"{path} cannot be read ({cause}). Copy it again, or build again.")
+def _require_undamaged(manifest: Manifest, data: dict[str, Any]) -> None:
+    if manifest.file(ROW_COUNTS) is None:
+        raise ValueError(f"it does not list {ROW_COUNTS}")
+    if "checksum" in data:
+        if data["checksum"] != manifest.checksum:
+            raise ValueError("its checksum differs")
+        return
+    # Releases 0.1 and 0.2 stored no checksum, but most of their entries confirm each other.
+    stats, shards = manifest.stats, manifest.shards
+    tokens = sum(shard.tokens for shard in shards)
+    agreements = {
+        "rows": manifest.rows == stats.rows > 0,
+        "segments": sum(shard.segments for shard in shards) == stats.segments,
+        "tokens": tokens == stats.tokens.packed,
+        "targets": sum(shard.targets for shard in shards) == stats.tokens.targets,
+        "seq_len": math.isclose(tokens, stats.fill * stats.rows * manifest.seq_len),
+        "kind": manifest.kind in _KINDS and isinstance(data["labelled"], bool),
+        "required_features": data["format_version"] == (2 if manifest.features else 1),
+        "processor": manifest.processor or IMAGES not in manifest.features,
+    }
+    for name, agrees in agreements.items():
+        if not agrees:
+            raise ValueError(f"what it says of {name} does not fit its other entries")
 
 
 def digest(value: object) -> str:

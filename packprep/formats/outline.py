@@ -1,4 +1,4 @@
-"""What a shard says of its segments, without its tokens. A remote shard is not downloaded."""
+"""What a shard says of its segments. Only the blocks that say so are read, and not its tokens."""
 
 import mmap
 from collections.abc import Callable, Sequence
@@ -10,28 +10,25 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
+from packprep.formats.checksums import Checksums
 from packprep.formats.columns import DOC_IDS, LOSS_MASK
-from packprep.formats.manifest import Manifest, damaged_file
+from packprep.formats.manifest import Manifest
 from packprep.formats.segments import starts_of
-from packprep.storage.paths import Location, read_range
+from packprep.storage.checksum import unreadable_file
+from packprep.storage.paths import Location
 
 _T = TypeVar("_T")
 _REMOTE_READERS = 8
 
 
 class Outline:
-    def __init__(self, folder: Location, manifest: Manifest, number: int, first_row: int) -> None:
+    def __init__(self, checksums: Checksums, number: int, first_row: int) -> None:
         self.number, self.first_row = number, first_row
-        self._file, size = folder / manifest.shards[number].name, manifest.shards[number].bytes
-        self._copy = None
-        if isinstance(self._file, Path):
-            with pa.memory_map(str(self._file)) as file:
-                self._whole = file.read_buffer()
-        else:
-            # Arrow finds the columns from the head alone. Pages that stay blank take no memory.
-            self._copy = mmap.mmap(-1, size)
-            self._whole = pa.py_buffer(self._copy)
-            self._fetch(0, min(size, 1024 * (len(manifest.columns) + 2)))
+        self._file = checksums.checked_file(checksums.manifest.shards[number])
+        # Arrow finds the columns from the head alone. Pages that stay blank take no memory.
+        self._copy = mmap.mmap(-1, self._file.size)
+        self._whole = pa.py_buffer(self._copy)
+        self._fetch(0, min(self._file.size, 1024 * (len(checksums.manifest.columns) + 2)))
         self._batch = pa.ipc.open_stream(self._whole).read_next_batch()
 
     @cached_property
@@ -75,8 +72,7 @@ class Outline:
         return buffer
 
     def _fetch(self, start: int, stop: int) -> None:
-        if self._copy is not None:
-            self._copy[start:stop] = read_range(self._file, start, stop)
+        self._copy[start:stop] = self._file.read_range(start, stop)
 
 
 def read_outlines(
@@ -84,12 +80,13 @@ def read_outlines(
 ) -> list[_T]:
     """What `use` makes of each of these shards' outlines."""
     first_rows = starts_of(np.array([info.rows for info in manifest.shards])).tolist()
+    checksums = Checksums(folder, manifest)
 
     def read(number: int) -> _T:
         try:
-            return use(Outline(folder, manifest, number, first_rows[number]))
+            return use(Outline(checksums, number, first_rows[number]))
         except (OSError, ValueError, LookupError, StopIteration, pa.ArrowException) as error:
-            raise damaged_file(folder / manifest.shards[number].name, error) from error
+            raise unreadable_file(folder / manifest.shards[number].name, error) from error
 
     if isinstance(folder, Path):
         return list(map(read, shards))

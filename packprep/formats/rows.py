@@ -1,75 +1,82 @@
-"""Copies rows out of mapped shards. This runs for each batch, so it calls NumPy sparingly."""
+"""Copies rows out of shards, and checks them. It runs for each batch, so it calls NumPy little."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from packprep.errors import PackprepError
-from packprep.formats.columns import INPUT_IDS, Column
+from packprep.formats.columns import DOC_IDS, INPUT_IDS, Column
 from packprep.formats.segments import Segments
 from packprep.formats.shard import Shard
+from packprep.storage.checksum import RESTORE, DamagedFile
+
+
+class DamagedRow(DamagedFile):
+    # Its place among the rows that were asked for
+    index: int
 
 
 def copy_rows(
     rows: list[tuple[Shard, int]], columns: Sequence[Column], seq_len: int, counts: list[int]
-) -> list[Segments]:
-    """The rows in groups of `counts`. Copying several groups at once spares each its own calls.
+) -> tuple[list[Segments], list[int]]:
+    """The rows in groups of `counts`, and how many segments each row has.
 
-    A column that only some of the rows have takes its default in the others.
+    Copying several groups at once spares each its own calls. A column that only some of the
+    rows have takes its default in the others.
     """
-    tokens, segments, starts, ends, offsets = [], [], [], [], [(0, 0)]
-    for shard, row in rows:
-        start, stop = shard.token_offsets[row], shard.token_offsets[row + 1]
-        first, last = shard.segment_offsets[row], shard.segment_offsets[row + 1]
-        bounds = shard.cu_seqlens[first + row : last + row + 1]
-        # Kernels trust boundaries, and a wrong one makes them read and write other memory.
+    for shard, index in {shard: index for index, (shard, _) in enumerate(rows)}.items():
+        if shard.was_cut():
+            raise _damaged(rows, index)
+    row_pieces = [shard.row_pieces(row) for shard, row in rows]
+    bounds = [pieces["cu_seqlens"] for pieces in row_pieces]
+    row_tokens = [len(pieces[INPUT_IDS.name]) for pieces in row_pieces]
+    row_segments = [len(pieces[DOC_IDS.name]) for pieces in row_pieces]
+    token_offsets, segment_offsets = [0, *accumulate(row_tokens)], [0, *accumulate(row_segments)]
+
+    # Kernels trust boundaries, and a wrong one makes them read and write other memory.
+    for index, edges in enumerate(bounds):
         if not (
-            0 <= start < stop <= shard.token_count
-            and 0 <= first < last <= shard.segment_count
-            and len(bounds) == last - first + 1
-            and bounds[0] == 0
-            and bounds[-1] == stop - start <= seq_len
+            len(edges) - 1 == row_segments[index] > 0
+            and edges[0] == 0
+            and edges[-1] == row_tokens[index] <= seq_len
         ):
-            raise _damaged(shard, row)
-        tokens.append((shard.buffers, slice(start, stop)))
-        segments.append((shard.buffers, slice(first, last)))
-        starts.append(bounds[:-1])
-        ends.append(bounds[1:])
-        offsets.append((offsets[-1][0] + stop - start, offsets[-1][1] + last - first))
-    edges = np.frombuffer(b"".join(ends + starts), np.int32).astype(np.int64)
-    lengths = edges[: len(edges) // 2] - edges[len(edges) // 2 :]
+            raise _damaged(rows, index)
+    ends, starts = [edges[1:] for edges in bounds], [edges[:-1] for edges in bounds]
+    both = np.frombuffer(b"".join(ends + starts), np.int32).astype(np.int64)
+    lengths = both[: len(both) // 2] - both[len(both) // 2 :]
     if rows and lengths.item(shortest := lengths.argmin()) < 1:
-        raise _damaged(*rows[bisect_right(offsets, shortest, key=itemgetter(1)) - 1])
+        raise _damaged(rows, bisect_right(segment_offsets, shortest) - 1)
 
     per_token: dict[str, np.ndarray] = {}
     per_segment: dict[str, np.ndarray] = {}
     for column in columns:
         name = column.name
-        copied, runs = (per_token, tokens) if column.per == "token" else (per_segment, segments)
-        pieces = [table[name][run] for table, run in runs if name in table]
-        if 0 < len(pieces) < len(rows):
-            pieces = [_or_default(column, table, run) for table, run in runs]
-        if pieces:
-            joined, narrow = _join(pieces), name == INPUT_IDS.name  # Narrow ids pad more quickly.
+        copied = per_token if column.per == "token" else per_segment
+        values = [pieces[name] for pieces in row_pieces if name in pieces]
+        if 0 < len(values) < len(rows):
+            values = [_or_default(column, pieces) for pieces in row_pieces]
+        if values:
+            joined, narrow = _join(values), name == INPUT_IDS.name  # Narrow ids pad more quickly.
             copied[name] = joined if narrow else joined.astype(column.dtype, copy=False)
         elif column.default is None:
             copied[name] = np.zeros(0, column.dtype)
+
+    # Checked after the copy, so that a write to the file during the copy is noticed too.
+    for index, (shard, row) in enumerate(rows):
+        if shard.checksums and shard.hash_row(row_pieces[index]) != shard.checksums[row]:
+            raise _damaged(rows, index)
     if len(counts) == 1:
-        return [Segments(lengths, per_token, per_segment)]
-    return [
-        Segments(
-            lengths[first:last],
-            {name: own[start:stop] for name, own in per_token.items()},
-            {name: own[first:last] for name, own in per_segment.items()},
-        )
-        for (start, first), (stop, last) in pairwise(
-            offsets[n] for n in accumulate(counts, initial=0)
-        )
-    ]
+        return [Segments(lengths, per_token, per_segment)], row_segments
+    groups = []
+    for first, last in pairwise(accumulate(counts, initial=0)):
+        tokens = slice(token_offsets[first], token_offsets[last])
+        segments = slice(segment_offsets[first], segment_offsets[last])
+        of_tokens = {name: values[tokens] for name, values in per_token.items()}
+        of_segments = {name: values[segments] for name, values in per_segment.items()}
+        groups.append(Segments(lengths[segments], of_tokens, of_segments))
+    return groups, row_segments
 
 
 def _join(pieces: list[Any]) -> np.ndarray:
@@ -79,14 +86,15 @@ def _join(pieces: list[Any]) -> np.ndarray:
     return np.concatenate(pieces)  # Booleans, or the types of several datasets in a mix
 
 
-def _or_default(column: Column, table: dict[str, Any], run: slice) -> np.ndarray:
-    if column.name in table:
-        return table[column.name][run]
-    return np.full(run.stop - run.start, column.default, column.dtype)
+def _or_default(column: Column, pieces: dict[str, Any]) -> np.ndarray:
+    if column.name in pieces:
+        return pieces[column.name]
+    as_long = INPUT_IDS if column.per == "token" else DOC_IDS
+    return np.full(len(pieces[as_long.name]), column.default, column.dtype)
 
 
-def _damaged(shard: Shard, row: int) -> PackprepError:
-    return PackprepError(
-        f"{shard.path}: the boundaries of its row {shard.first_row + row:,} are damaged. "
-        "Copy the shard again, or build the dataset again."
-    )
+def _damaged(rows: list[tuple[Shard, int]], index: int) -> DamagedRow:
+    shard, row = rows[index]
+    error = DamagedRow(f"{shard.path}: its row {shard.first_row + row:,} is damaged. {RESTORE}")
+    error.index = index
+    return error

@@ -1,6 +1,7 @@
 """A shard: rows in an Arrow IPC stream of one record batch, seen as flat arrays."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -9,19 +10,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
-from packprep.errors import PackprepError
+from packprep.formats.checksums import CHECKSUM, seed_of
 from packprep.formats.columns import DOC_IDS, INPUT_IDS, LOSS_MASK, PREFIX_LENGTHS, Column
 from packprep.formats.manifest import ShardInfo
 from packprep.formats.row_counts import ROW_DTYPE
 from packprep.formats.segments import Segments, starts_of, take
+from packprep.storage.checksum import RESTORE, DamagedFile, read_intact
+from packprep.storage.paths import Location
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shard:
     """Row r holds tokens `token_offsets[r]:token_offsets[r + 1]`, and likewise segments."""
 
-    path: Path
+    path: str
+    # The size of the file, if the arrays are mapped from it
+    mapped_bytes: int = 0
     # Where the file starts in memory, and which of its rows is row 0 here
     address: int = 0
     first_row: int = 0
@@ -35,14 +41,43 @@ class Shard:
     # Each column's values, which a slice gives as an array.
     per_token: dict[str, Any]
     per_segment: dict[str, Any]
-    # For a reader that keeps the shard mapped to call before each use
-    require_unchanged: Callable[[], None] = lambda: None
+    # What `hash_row` must give for each row. None if the shard was checked whole.
+    checksums: Sequence[int] | None = None
+    seed: int
 
     @cached_property
-    def buffers(self) -> dict[str, Any]:
-        """Every column, as a memoryview if it can be. Those are quicker to slice and to join."""
-        columns = self.per_token | self.per_segment
-        return {name: own if own.dtype.kind == "b" else own.data for name, own in columns.items()}
+    def _buffers(self) -> list[tuple[str, bool, Any]]:
+        """Each column's name, whether it is per token, and its values, in order of name."""
+        columns = sorted((self.per_token | self.per_segment).items())
+        # A memoryview is quicker to slice and to join than an array.
+        return [
+            (name, name in self.per_token, values if values.dtype.kind == "b" else values.data)
+            for name, values in columns
+        ]
+
+    def row_pieces(self, row: int) -> dict[str, Any]:
+        """The row's boundaries, and then its values in each column. Only booleans are copied."""
+        first, last = self.segment_offsets[row], self.segment_offsets[row + 1]
+        tokens = slice(self.token_offsets[row], self.token_offsets[row + 1])
+        pieces = {"cu_seqlens": self.cu_seqlens[first + row : last + row + 1]}
+        for name, per_token, values in self._buffers:
+            pieces[name] = values[tokens] if per_token else values[first:last]
+        return pieces
+
+    def hash_row(self, pieces: dict[str, Any]) -> int:
+        return xxh3_64_intdigest(b"".join(pieces.values())) ^ self.seed
+
+    def compute_checksums(self) -> np.ndarray:
+        rows = range(len(self.token_offsets) - 1)
+        return np.fromiter(map(self.hash_row, map(self.row_pieces, rows)), CHECKSUM)
+
+    def was_cut(self) -> bool:
+        """Reading a mapping beyond the end of its file would kill the process."""
+        try:
+            # This runs for each batch, and Path.stat is slower.
+            return os.stat(self.path).st_size < self.mapped_bytes  # noqa: PTH116
+        except OSError:  # The mapping of a file that was removed stays whole.
+            return False
 
     def take(self, indexes: np.ndarray) -> Segments:
         """Copies these segments, in time that does not depend on the others."""
@@ -91,13 +126,28 @@ def write_shard(
 
 
 def read_shard(folder: Path, info: ShardInfo, columns: Sequence[Column]) -> Shard:
-    """Maps the shard in constant time. The arrays keep the mapping alive, but no descriptor."""
+    """Maps the shard, unchecked, in constant time. The arrays keep the mapping alive."""
     path = folder / info.name
     try:
         with pa.memory_map(str(path)) as file:
-            if file.size() != info.bytes:
-                raise ValueError(f"it has {file.size():,} bytes, not {info.bytes:,}")
             whole = file.read_buffer()
+    except OSError as error:
+        raise unreadable_shard(path, error) from error
+    return _parse(whole, path, info, columns, mapped=True)
+
+
+def load_shard(folder: Location, info: ShardInfo, columns: Sequence[Column]) -> Shard:
+    """Reads the shard into memory, and checks all of it."""
+    whole = pa.py_buffer(read_intact(folder, info))
+    return _parse(whole, folder / info.name, info, columns, mapped=False)
+
+
+def _parse(
+    whole: pa.Buffer, path: Location, info: ShardInfo, columns: Sequence[Column], mapped: bool
+) -> Shard:
+    try:
+        if whole.size != info.bytes:
+            raise ValueError(f"it has {whole.size:,} bytes, not {info.bytes:,}")
         batch = pa.ipc.open_stream(whole).read_next_batch()
         batch.validate()
         if batch.num_rows != info.rows:
@@ -108,8 +158,12 @@ def read_shard(folder: Path, info: ShardInfo, columns: Sequence[Column]) -> Shar
                 tables[column.per][column.name] = _view(batch[column.name].values)
         if any(len(set(map(len, table.values()))) > 1 for table in tables.values()):
             raise ValueError("its columns differ in length")
+        # The same bytes under another type are other values, so the checksums cover the types.
+        arrays = sorted((tables["token"] | tables["segment"]).items())
+        layout = "".join(f" {name}:{values.dtype.str}" for name, values in arrays)
         return Shard(
-            path=path,
+            path=str(path),
+            mapped_bytes=whole.size if mapped else 0,
             address=whole.address,
             token_count=len(tables["token"][INPUT_IDS.name]),
             segment_count=len(tables["segment"][DOC_IDS.name]),
@@ -118,16 +172,15 @@ def read_shard(folder: Path, info: ShardInfo, columns: Sequence[Column]) -> Shar
             cu_seqlens=_view(batch["cu_seqlens"].values).astype(np.int32, copy=False).data,
             per_token=tables["token"],
             per_segment=tables["segment"],
+            seed=seed_of(info, layout),
         )
-    except (OSError, ValueError, KeyError, StopIteration, pa.ArrowException) as error:
+    except Exception as error:  # A damaged header can describe any type, and so raise any error.
         raise unreadable_shard(path, error) from error
 
 
-def unreadable_shard(path: Path, error: Exception) -> PackprepError:
+def unreadable_shard(path: object, error: Exception) -> DamagedFile:
     cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({error})"
-    return PackprepError(
-        f"{path}: the shard is {cause}. Copy it again, or build the dataset again."
-    )
+    return DamagedFile(f"{path}: the shard is {cause}. {RESTORE}")
 
 
 def count_rows(segments: Segments, row_offsets: np.ndarray) -> np.ndarray:

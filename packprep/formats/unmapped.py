@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from packprep.formats.checksums import ChecksumList
 from packprep.formats.shard import Bits, Shard, unreadable_shard
 
 _INT32, _BYTE = np.dtype(np.int32), np.dtype(np.uint8)
@@ -16,10 +17,10 @@ _shared = cache(lambda value: value)
 class UnmappedShard:
     """Remembers where each array starts in the file. There may be 300,000 of these."""
 
-    __slots__ = ("_check", "_columns", "_counts", "_path", "_starts")
+    __slots__ = ("_checksums", "_columns", "_counts", "_path", "_seed", "_starts")
 
-    def __init__(self, shard: Shard) -> None:
-        self._path, self._check = shard.path, shard.require_unchanged
+    def __init__(self, shard: Shard, checksums: ChecksumList) -> None:
+        self._path, self._seed, self._checksums = shard.path, shard.seed, checksums
         self._counts = shard.token_count, shard.segment_count
         columns = shard.per_token | shard.per_segment
         self._columns = _shared(
@@ -70,5 +71,6 @@ class UnmappedShard:
             cu_seqlens=read(bounds_at, _INT32, first + row, last + row + 1).data,
             per_token=per_token,
             per_segment=per_segment,
-            require_unchanged=self._check,
+            checksums=self._checksums.read(row, row + 1).tolist(),
+            seed=self._seed,
         )

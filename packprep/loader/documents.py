@@ -3,7 +3,7 @@
 from typing import Any
 
 from packprep.errors import UsageError
-from packprep.formats.documents import read_documents
+from packprep.formats.documents import read_documents, read_footer
 from packprep.loader.mixed import Source
 from packprep.order.run import Leg
 
@@ -23,8 +23,10 @@ def documents_of_step(source: Source, leg: Leg, step: int) -> list[dict[str, Any
     stop = min(start + leg.step_rows, leg.blend.rows)
     rows: list[dict[tuple[int, int], dict[str, Any]]] = [{} for _ in range(start, stop)]
     for number, places, row_ids in leg.row_ids(datasets, epoch, start, stop):
-        doc_ids = datasets[number].row_documents(row_ids.tolist())
-        table = read_documents(datasets[number].path, (doc for own in doc_ids for doc in own))
+        dataset = datasets[number]
+        doc_ids = dataset.row_documents(row_ids.tolist())
+        footer = read_footer(dataset.path, dataset.manifest)
+        table = read_documents(dataset.path, (doc for own in doc_ids for doc in own), footer)
         source_id = (*leg.blend.paths[number], 0)[0]
         for place, own in zip(places.tolist(), doc_ids, strict=True):
             for doc in own:

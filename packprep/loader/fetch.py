@@ -70,8 +70,11 @@ class Fetcher(Dataset[_Fetched]):
         return (item.batch() if isinstance(item, _Fetched) else item for item in loader)
 
     def _batches_here(self, wanted: Iterator[RowsToFetch], count: int) -> Iterator[PackedBatch]:
-        while run := list(islice(wanted, count)):
+        # The first batch is read alone, so that it waits for no other batch's shards.
+        run = list(islice(wanted, 1))
+        while run:
             row_ids, steps = zip(*run, strict=True)
             for (rows, counts), step in zip(self.source.read_batches(*row_ids), steps, strict=True):
                 pixels = self.source.make_pixels(rows)  # A batch at a time: they are large.
                 yield assemble(rows, self.source.layout, self.static_rows, step, pixels, counts)
+            run = list(islice(wanted, count))

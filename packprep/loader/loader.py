@@ -49,6 +49,8 @@ class PackedLoader(LoaderForFrameworks):
         layout: How those parts are cut: contiguous, ring or zigzag.
     """
 
+    _steps_planned = 0
+
     def __init__(
         self,
         dataset: PackedDataset,
@@ -227,9 +229,9 @@ class PackedLoader(LoaderForFrameworks):
         source, leg = self._source, self._legs[-1]
         (epoch, start), size = leg.place_of(first_step), leg.step_rows
         stop = min(start + leg.steps_after(start) * size, len(source))
-        block = max(_ROWS_PLANNED_AT_ONCE // size, 1) * size
-        for first in range(start, stop, block):
-            ids = np.empty(min(block, stop - first), np.int64)
+        first = start
+        while first < stop:
+            ids = np.empty(min(self._steps_to_plan(size) * size, stop - first), np.int64)
             for number, own, rows in leg.row_ids(source.datasets, epoch, first, first + len(ids)):
                 ids[own] = rows + source.first_ids[number]
             counts = source.row_counts(ids)
@@ -242,6 +244,13 @@ class PackedLoader(LoaderForFrameworks):
             for at, targets, segments, counted in zip(starts.tolist(), *totals, strict=True):
                 step = Step(targets, segments, self.world_size, self._average, counted)
                 yield ids[at : at + size], costs[at : at + size], step
+            first += len(ids)
+
+    def _steps_to_plan(self, step_rows: int) -> int:
+        """One at first, then more. Planning may read the rows' shards, and no step should wait."""
+        steps = max(min(self._steps_planned, _ROWS_PLANNED_AT_ONCE // step_rows), 1)
+        self._steps_planned += steps
+        return steps
 
     def _rows_to_fetch(self, first_step: int) -> Iterator[RowsToFetch]:
         size = self.rows_per_batch

@@ -90,6 +90,10 @@ class MixedRows(RowSource):
         number = bisect_right(self.first_ids, row_id) - 1
         return self.datasets[number].find_row(row_id - self.first_ids[number])
 
+    def recheck_row(self, row_id: int) -> None:
+        number = bisect_right(self.first_ids, row_id) - 1
+        self.datasets[number].recheck_row(row_id - self.first_ids[number])
+
     def _amend(self, rows: Segments, row_ids: list[int], row_segments: list[int]) -> None:
         of_rows = [bisect_right(self.first_ids, row_id) - 1 for row_id in row_ids]
         numbers = np.array(of_rows, np.int64).repeat(row_segments)

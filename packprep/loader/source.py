@@ -4,13 +4,14 @@ import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from packprep.formats.columns import IMAGE_IDS, Column, dataset_columns
 from packprep.formats.manifest import TokenizerInfo
-from packprep.formats.rows import copy_rows
+from packprep.formats.rows import DamagedRow, copy_rows
 from packprep.formats.segments import Segments
 from packprep.formats.shard import Shard
 from packprep.order.blend import Blend
@@ -74,6 +75,10 @@ class RowSource(ABC):
         """A shard that holds the row, and its number there."""
 
     @abstractmethod
+    def recheck_row(self, row_id: int) -> None:
+        """Checks all of the shard of a row that failed its check, and raises if it is damaged."""
+
+    @abstractmethod
     def prefetch(self, row_ids: np.ndarray) -> None:
         """Says that a loader has come to these rows, so that downloads can run ahead of it."""
 
@@ -115,16 +120,25 @@ class RowSource(ABC):
 
     def read_batches(self, *batches: list[int]) -> list[tuple[Segments, list[int]]]:
         """As `read_rows`, each with the number of segments in each of its rows."""
-        rows = [self.find_row(row_id) for row_ids in batches for row_id in row_ids]
-        for shard in {shard for shard, _ in rows}:
-            shard.require_unchanged()
-        copies = copy_rows(rows, self.layout.columns, self.layout.seq_len, list(map(len, batches)))
-        counts = [
-            shard.segment_offsets[row + 1] - shard.segment_offsets[row] for shard, row in rows
-        ]
+        copies, counts = self._copy_checked(batches)
         read, at = [], 0
         for copy, row_ids in zip(copies, batches, strict=True):
             own = counts[at : (at := at + len(row_ids))]
             self._amend(copy, row_ids, own)
             read.append((copy, own))
         return read
+
+    def _copy_checked(self, batches: tuple[list[int], ...]) -> tuple[list[Segments], list[int]]:
+        """The fault may lie in a stored checksum or a cached copy, so a row has a second chance."""
+        row_ids, sizes = list(chain(*batches)), list(map(len, batches))
+        rechecked = set()
+        while True:
+            rows = list(map(self.find_row, row_ids))
+            try:
+                return copy_rows(rows, self.layout.columns, self.layout.seq_len, sizes)
+            except DamagedRow as error:
+                if error.index in rechecked:
+                    raise
+                index = error.index
+            rechecked.add(index)
+            self.recheck_row(row_ids[index])

@@ -14,20 +14,22 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from packprep.formats.cache import ShardCache
+from packprep.formats.checksums import ChecksumList, Checksums
 from packprep.formats.columns import DOC_IDS, IMAGES
-from packprep.formats.exclusion import Exclusion, blank_segments, find_exclusion
-from packprep.formats.id_lookup import FoundIds, find_ids
+from packprep.formats.exclusion import blank_segments
+from packprep.formats.id_lookup import FoundIds, find_doc_ids, find_ids
 from packprep.formats.images import ImageStore
-from packprep.formats.manifest import ROW_COUNTS, TOKENIZER, read_manifest
+from packprep.formats.manifest import TOKENIZER, read_manifest
 from packprep.formats.outline import Outline, read_outlines
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.segments import Segments
-from packprep.formats.shard import Shard, read_shard
+from packprep.formats.shard import Shard, load_shard, read_shard
 from packprep.formats.unmapped import UnmappedShard
-from packprep.formats.watch import Watch
+from packprep.loader.excluded import ExcludedDocuments
 from packprep.loader.source import RowLayout, RowSource
 from packprep.order.blend import Blend
 from packprep.order.shuffle import WindowedPass, shuffled
+from packprep.storage.checksum import read_intact
 from packprep.storage.paths import Location, Url, as_location
 
 CACHE_BYTES = 20 << 30
@@ -38,7 +40,7 @@ _in_use: "WeakValueDictionary[int, StoredRows]" = WeakValueDictionary()
 
 
 class StoredRows(RowSource):
-    exclusion: Exclusion | None = None
+    exclusion: ExcludedDocuments | None = None
     sources = ()
 
     def __init__(
@@ -69,19 +71,19 @@ class StoredRows(RowSource):
             max_row_keys=manifest.max_row_keys,
         )
         self._largest = max(shard.bytes for shard in manifest.shards)
-        self._cache = self._watch = None
-        if isinstance(self.path, Url):  # Every download is held to its checksum.
-            folder = Path(cache_dir).expanduser() if cache_dir else None
+        self._cache = None
+        folder = Path(cache_dir).expanduser().absolute() if cache_dir else None
+        if isinstance(self.path, Url):
             self._cache = ShardCache(self.path, folder, int(cache_bytes), self._largest)
-        else:
-            self._watch = Watch(self.path, manifest)
+        self._checksums = Checksums(self.path, manifest, folder)
         self._reset()
 
     def _reset(self) -> None:
         self._mapped: OrderedDict[int, Shard] = OrderedDict()
         self._unmapped: dict[int, UnmappedShard] = {}
         self._last_opened = self._last_missed = -1
-        self._counts = RowCounts(self.path, self.stored_rows)
+        self._row_checksums: dict[int, ChecksumList] = {}
+        self._counts = RowCounts(self._checksums)
         self._samples: dict[int, np.ndarray] = {}
         self.images = ImageStore(self.path, self.manifest)
         self.blend, self.first_ids = Blend(rows=self.stored_rows), [0, self.stored_rows]
@@ -99,9 +101,23 @@ class StoredRows(RowSource):
 
     def exclude(self, ids: set[str]) -> FoundIds:
         found = find_ids(self.path, self.manifest, ids)
-        self.exclusion = find_exclusion(self.path, self.manifest, found)
-        self._reset()
+        self._set_exclusion(found)
         return found
+
+    @property
+    def excluded_doc_ids(self) -> np.ndarray:
+        return self.exclusion.doc_ids if self.exclusion else np.zeros(0, np.int64)
+
+    def exclude_as_well(self, doc_ids: np.ndarray) -> None:
+        """Adds the documents that an earlier part of the run excluded."""
+        every = np.union1d(self.excluded_doc_ids, doc_ids)
+        if len(every) > len(self.excluded_doc_ids):
+            self._set_exclusion(find_doc_ids(self.path, self.manifest, every))
+
+    def _set_exclusion(self, found: FoundIds) -> None:
+        if len(found.doc_ids):
+            self.exclusion = ExcludedDocuments(self.path, self.manifest, found)
+            self._reset()
 
     def row_size(self, unit: str) -> float:
         """The mean rows, tokens or targets of a row as stored, so that `exclude` moves no row."""
@@ -111,8 +127,8 @@ class StoredRows(RowSource):
         return index
 
     def tokenizer_json(self) -> bytes | None:
-        file = self.path / TOKENIZER
-        return file.read_bytes() if file.is_file() else None
+        info = self.manifest.file(TOKENIZER)
+        return read_intact(self.path, info) if info and (self.path / TOKENIZER).exists() else None
 
     def read_image(self, image: int) -> bytes:
         return self.images.read(image)
@@ -163,17 +179,15 @@ class StoredRows(RowSource):
 
     def row_counts(self, row_ids: np.ndarray) -> np.ndarray:
         counts = self._counts.take(row_ids)
-        if self._watch:
-            self._watch.require_same_dataset()
-            for info in self.manifest.files:
-                if info.name == ROW_COUNTS:
-                    self._watch.require_same_file(str(self.path / ROW_COUNTS), info)
         if self.exclusion:
-            self.exclusion.discount(counts, row_ids)
+            self.exclusion.discount(counts, row_ids, self._shards_of(row_ids))
         return counts
 
+    def _shards_of(self, row_ids: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._first_rows, row_ids, "right") - 1
+
     def row_samples(self, row_ids: np.ndarray) -> np.ndarray:
-        numbers = np.searchsorted(self._first_rows, row_ids, "right") - 1
+        numbers = self._shards_of(row_ids)
         needed = set(numbers.tolist())
         if new := list(needed - self._samples.keys()):
             counts = read_outlines(self.path, self.manifest, new, self._count_samples)
@@ -191,7 +205,7 @@ class StoredRows(RowSource):
         return outline.sum_rows(counted)
 
     def row_documents(self, row_ids: list[int]) -> list[list[int]]:
-        """The doc ids in each row, without the excluded ones. No shard is downloaded."""
+        """The doc ids in each row, without the excluded ones."""
         by_shard: dict[int, list[int]] = {}
         for row in row_ids:
             by_shard.setdefault(bisect_right(self._first_rows, row) - 1, []).append(row)
@@ -222,25 +236,40 @@ class StoredRows(RowSource):
             return self._unmapped[number].read_row(row), 0
         return self._map(number), row
 
+    def recheck_row(self, row_id: int) -> None:
+        number = bisect_right(self._first_rows, row_id) - 1
+        self._mapped.pop(number, None)
+        self._unmapped.pop(number, None)
+        self._checksums_of(number).recompute()
+
+    def _checksums_of(self, number: int) -> ChecksumList:
+        if number not in self._row_checksums:
+            info = self.manifest.shards[number]
+            load = self._cache.load if self._cache else partial(load_shard, self.path)
+            columns = self.layout.columns
+            self._row_checksums[number] = self._checksums.of_rows(
+                info, lambda: [load(info, columns).compute_checksums()]
+            )
+        return self._row_checksums[number]
+
     def _map(self, number: int) -> Shard:
         shard = self._open(number)
+        checksums = self._checksums_of(number).read(0, self.manifest.shards[number].rows)
+        shard = replace(shard, checksums=checksums.data)
         _make_room()
         self._mapped[number] = shard
         return shard
 
     def _unmap_oldest(self) -> None:
         number, shard = self._mapped.popitem(last=False)
-        if self._watch:  # A cache's file may go at any time.
-            self._unmapped[number] = UnmappedShard(shard)
+        if self._cache is None:  # A cache's file may go at any time.
+            self._unmapped[number] = UnmappedShard(shard, self._checksums_of(number))
 
     def _open(self, number: int) -> Shard:
         shards, cache = self.manifest.shards, self._cache
         if cache is None:
-            assert self._watch and isinstance(self.path, Path)
-            self._watch.require_same_dataset()
-            shard = read_shard(self.path, shards[number], self.layout.columns)
-            check = partial(self._watch.require_same_file, str(shard.path), shards[number])
-            return replace(shard, require_unchanged=check)
+            assert isinstance(self.path, Path)
+            return read_shard(self.path, shards[number], self.layout.columns)
         shard = cache.open(shards[number], self.layout.columns)
         # An evicted file keeps its disk space for as long as it is mapped. The oldest go first.
         while self._mapped and (
@@ -255,14 +284,14 @@ class StoredRows(RowSource):
     # Pickling a mapping would copy the whole shard into each worker.
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(
-            ("_mapped", "_unmapped", "_counts", "_passes", "_samples")
+            ("_mapped", "_unmapped", "_row_checksums", "_counts", "_passes", "_samples")
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_watch" not in state:  # Pickled by the first release
+        if "_checksums" not in state:  # Pickled by an earlier release
             self._largest = max(shard.bytes for shard in self.manifest.shards)
-            self._watch = Watch(self.path, self.manifest) if isinstance(self.path, Path) else None
+            self._checksums = Checksums(self.path, self.manifest)
         self._reset()
 
 

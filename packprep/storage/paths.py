@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import re
+import secrets
 import shutil
 import tempfile
 import threading
@@ -223,6 +224,10 @@ def as_location(given: "str | os.PathLike[str] | Url") -> Location:
     )
 
 
+def default_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "packprep")  # noqa: PTH111
+
+
 def read_range(file: Location, start: int, stop: int) -> bytes:
     if isinstance(file, Url):
         return file.read_range(start, stop)
@@ -231,14 +236,32 @@ def read_range(file: Location, start: int, stop: int) -> bytes:
         return opened.read(stop - start)
 
 
-def write_whole(file: Location, data: bytes) -> None:
-    """No reader ever sees a part of it."""
+def write_whole(file: Location, data: bytes, durable: bool = False) -> None:
+    """No reader ever sees a part of it. If it is `durable`, that holds after a power cut too."""
     if isinstance(file, Url):
         file.write_bytes(data)
     else:
-        draft = file.with_name(f"draft-{os.getpid()}-{file.name}")
+        draft = file.with_name(f"draft-{secrets.token_hex(8)}-{file.name}")
         draft.write_bytes(data)
+        if durable:
+            sync(draft)
         draft.replace(file)
+        if durable:
+            sync(file.parent)
+
+
+def sync(path: Location) -> None:
+    """Waits until a file, or a folder's list of names, would outlast a power cut."""
+    if isinstance(path, Url):
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def copy(source: Location, target: Location) -> None:

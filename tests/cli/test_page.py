@@ -165,7 +165,7 @@ def test_the_command(tmp_path, capsys):
 def test_cut_row_counts_are_named(tmp_path):
     out, _ = build(tmp_path, random_texts(50))
     (out / "rows.npy").write_bytes((out / "rows.npy").read_bytes()[:-20])
-    with pytest.raises(packprep.PackprepError, match=r"rows\.npy cannot be read"):
+    with pytest.raises(packprep.PackprepError, match=r"rows\.npy has changed"):
         Parsed(out)
 
 

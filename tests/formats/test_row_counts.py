@@ -3,6 +3,8 @@ import pytest
 
 from packprep.errors import PackprepError
 from packprep.formats import row_counts
+from packprep.formats.checksums import Checksums
+from packprep.formats.manifest import read_manifest
 from packprep.formats.row_counts import RowCounts
 from packprep.storage.paths import Url
 from tests.support import write_dataset
@@ -23,8 +25,12 @@ def location(request, folder, monkeypatch):
     return Url(f"file://{folder}") if request.param == "remote pages" else folder
 
 
+def opened(location):
+    return RowCounts(Checksums(location, read_manifest(location)))
+
+
 def test_rows_are_found_in_any_order(folder, location):
-    counts = RowCounts(location, ROWS)
+    counts = opened(location)
     assert counts.take(np.array([9, 0, 4, 9]))["tokens"].tolist() == [11, 2, 6, 11]
     assert np.concatenate(list(counts.pages())).tolist() == np.load(folder / "rows.npy").tolist()
 
@@ -36,10 +42,12 @@ def test_a_missing_or_cut_file_is_named(folder, location, kept):
         file.unlink()
     else:
         file.write_bytes(file.read_bytes()[:kept])
-    with pytest.raises(PackprepError, match=r"rows\.npy cannot be read"):
-        RowCounts(location, ROWS).take(np.array([9]))
+    with pytest.raises(PackprepError, match=r"rows\.npy (cannot be read|has changed)"):
+        opened(location).take(np.array([9]))
 
 
-def test_another_dataset_s_file_is_refused(location):
-    with pytest.raises(PackprepError, match="does not match the manifest"):
-        RowCounts(location, ROWS - 1).take(np.array([0]))
+def test_another_dataset_s_file_is_refused_even_with_its_own_checksums(folder, location):
+    counts = opened(location)
+    write_dataset(folder, [[[1, 1]]] * ROWS, 16)
+    with pytest.raises(PackprepError, match=r"rows\.npy has changed"):
+        counts.take(np.array([0]))

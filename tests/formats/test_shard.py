@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from packprep import PackprepError
+from packprep.formats.checksums import Checksums
 from packprep.formats.columns import dataset_columns
 from packprep.formats.manifest import read_manifest
 from packprep.formats.row_counts import RowCounts
@@ -50,7 +51,8 @@ def test_reading_gives_back_the_arrays(folder):
 
 
 def test_a_segments_first_token_is_no_target(folder):
-    assert RowCounts(folder, 2).take(np.arange(2)).tolist() == [(5, 2, 2, 13), (4, 2, 1, 16)]
+    counts = RowCounts(Checksums(folder, read_manifest(folder)))
+    assert counts.take(np.arange(2)).tolist() == [(5, 2, 2, 13), (4, 2, 1, 16)]
 
 
 def test_a_cut_shard_is_named(folder):

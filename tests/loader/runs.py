@@ -1,11 +1,14 @@
 """Literal datasets that have a documents.parquet, and all of a run's ranks in one process."""
 
+from dataclasses import replace
 from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packprep import PackedLoader
+from packprep.formats.manifest import read_manifest
+from packprep.storage.checksum import describe_file
 from tests.support import write_dataset
 from tests.training import flat, through_json
 
@@ -18,6 +21,9 @@ def write_named(folder, rows, seq_len, **options):
     table |= {"source": [f"{folder.name}.jsonl"] * len(docs), "reason": [None] * len(docs)}
     table = pa.table(table)
     pq.write_table(table, folder / "documents.parquet", row_group_size=16)
+    manifest = read_manifest(folder)
+    files = [*manifest.files, describe_file(folder / "documents.parquet")]
+    (folder / "manifest.json").write_text(replace(manifest, files=files).to_json())
     return folder
 
 

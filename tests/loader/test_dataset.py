@@ -106,7 +106,7 @@ def test_mistakes_are_named(tmp_path):
         ("cu_seqlens", [0, 2, 2, 5, 0, 2]),
         ("cu_seqlens", [0, 2 * 10**9, -2 * 10**9, 5, 0, 2]),
         ("input_ids", [0, 900, 7]),
-        ("input_ids", [0, -2, 7]),
+        ("input_ids", [0, -3, 7]),
         ("doc_ids", [0, 900, 4]),
         ("doc_ids", [0, 0, 4]),
     ],

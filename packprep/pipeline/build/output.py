@@ -6,7 +6,6 @@ dataset's files, which it knows from their manifest. Datasets go by their folder
 """
 
 import json
-import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from typing import NamedTuple
 
 from packprep.errors import PackprepError
 from packprep.formats.manifest import (
+    CHECKSUMS,
     DOCUMENTS,
     MANIFEST,
     ROW_COUNTS,
@@ -38,7 +38,7 @@ from packprep.pipeline.runtime.work import (
     names_in,
 )
 from packprep.storage.checksum import FileInfo, checksum_of_file
-from packprep.storage.paths import Location, copy, move, on_disk, write_whole
+from packprep.storage.paths import Location, copy, move, on_disk, sync, write_whole
 
 # Once this exists the new dataset is complete, and any later run finishes moving it into place.
 _JOURNAL = "publish.json"
@@ -48,7 +48,8 @@ _HELD_OUT = "validation.json"
 _WORKING_FILES = {*FOLDERS, _DELETER, _HELD_OUT, MANIFEST, ROW_COUNTS, TOKENIZER}
 # What `write_whole` leaves if it is killed, and what the first release called its working files
 _LEFTOVER = re.compile(r"draft-.+|[a-z]+-[0-9a-f]{32}\b.*|spending")
-_NUMBERED = re.compile(r"shard-\d+\.arrow|images-\d+\.(bin|npy)")
+# No one edits these, so one that differs from its manifest is only damaged.
+_BINARY = re.compile(rf"shard-\d+\.arrow|images-\d+\.(bin|npy)|{re.escape(CHECKSUMS)}")
 _THREADS = 16
 
 
@@ -103,17 +104,16 @@ class Output:
             ) from error
 
     def _require_replaceable(self, dataset: str, old: Manifest | None) -> None:
-        """Shards and images are not read for this: one that differs is only damaged."""
         folder = self._at(dataset)
         present = names_in(folder)
         for name in sorted(present - _names(old)):
-            if name in (DOCUMENTS, ROW_COUNTS, TOKENIZER) or _NUMBERED.fullmatch(name):
+            if name in (DOCUMENTS, ROW_COUNTS, TOKENIZER) or _BINARY.fullmatch(name):
                 raise PackprepError(
                     f"{folder / name} is in no packprep manifest, so it will not be replaced. "
                     "Move it away, or choose another output folder."
                 )
         for file in old.files if old else ():
-            if file.name in present and not _NUMBERED.fullmatch(file.name):
+            if file.name in present and not _BINARY.fullmatch(file.name):
                 _require_unchanged(folder, file)
 
     def require_whole(self, old: dict[str, Manifest]) -> None:
@@ -142,10 +142,10 @@ class Output:
             places = self._bring_over(places)
         for name in new | old:
             self._require_replaceable(name, old.get(name))
-        for file in places.values() if old and isinstance(self.own, Path) else ():
-            # The old dataset must outlast a power cut until the new one is on disk.
-            with (self.own / file).open("rb") as opened:
-                os.fsync(opened.fileno())
+        # After a power cut, neither the journal nor a manifest may name a file that was lost.
+        folders = {str(parent) for file in places.values() for parent in Path(file).parents}
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(sync, [self.own / name for name in (*places.values(), *folders)]))
         present = {_joined(name, file) for name in old for file in _names(old[name])}
         journal = {
             "manifest": new[""].manifest.to_json(),
@@ -155,7 +155,7 @@ class Output:
             + sorted(present.difference(places)),
         }
         self.require_claim()
-        write_whole(self.own / _JOURNAL, json.dumps(journal).encode())
+        write_whole(self.own / _JOURNAL, json.dumps(journal).encode(), durable=True)
         self.finish_publishing(replay=False)
 
     def _bring_over(self, places: dict[str, str]) -> dict[str, str]:
@@ -172,9 +172,9 @@ class Output:
             return
         journal = json.loads((self.own / _JOURNAL).read_bytes())
         # Before anything is removed, since these are the only steps that need space.
-        write_whole(self.own / MANIFEST, journal["manifest"].encode())
+        write_whole(self.own / MANIFEST, journal["manifest"].encode(), durable=True)
         if held_out := journal.get(VALIDATION):
-            write_whole(self.own / _HELD_OUT, held_out.encode())
+            write_whole(self.own / _HELD_OUT, held_out.encode(), durable=True)
             make_folder(self._at(VALIDATION))
         for name in (MANIFEST, *journal["obsolete"]):
             (self.folder / name).unlink(missing_ok=True)
@@ -185,15 +185,21 @@ class Output:
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(self._move, moves.values(), moves))
         if held_out:
-            self._move(_HELD_OUT, _joined(VALIDATION, MANIFEST))
+            self._move_manifest(_HELD_OUT, VALIDATION)
         elif _joined(VALIDATION, MANIFEST) in journal["obsolete"]:
             _remove_if_empty(self._at(VALIDATION))
-        self._move(MANIFEST, MANIFEST)
+        self._move_manifest(MANIFEST, "")
         self.clear_work()
         (self.own / _JOURNAL).unlink()
 
     def _move(self, file: str, name: str) -> None:
         move(self.own / file, self.folder / name)
+
+    def _move_manifest(self, file: str, dataset: str) -> None:
+        """It reaches the disk after the names of the other files, and before the journal goes."""
+        sync(self._at(dataset))
+        self._move(file, _joined(dataset, MANIFEST))
+        sync(self._at(dataset))
 
     def has_work(self) -> bool:
         encoded = any(names_in(folder / ENCODE) for folder in {self.own, self.work})

@@ -7,8 +7,8 @@ from itertools import groupby
 import numpy as np
 
 from packprep.formats.columns import Column
-from packprep.formats.manifest import DOCUMENTS, ROW_COUNTS, ShardInfo
-from packprep.formats.row_counts import ROW_DTYPE, write_row_counts
+from packprep.formats.manifest import CHECKSUMS, DOCUMENTS, ROW_COUNTS, ShardInfo
+from packprep.formats.row_counts import ROW_DTYPE, compute_count_checksums, write_row_counts
 from packprep.formats.statistics import ImageCounts
 from packprep.pipeline.accounting.ledger import FateLedger
 from packprep.pipeline.runtime.tasks import Runtime
@@ -86,10 +86,10 @@ def write_all(
         documents = next(joined)
     remove_files(runtime.work, (f"{part.name}/{DOCUMENTS}" for part in parts))
 
-    counts = f"{SHARED}/{fingerprint(table)}.npy"
-    files = [documents, _write_row_counts(runtime, writes, counts)]
+    joined_places = {n: f"{SHARED}/{fingerprint(table)}-{n}" for n in (ROW_COUNTS, CHECKSUMS)}
+    files = [documents, *_join_lists(runtime, writes, table, joined_places)]
     places = {s.name: f"{task.name}/{s.name}" for task, s in zip(writes, shards, strict=True)}
-    places |= {DOCUMENTS: f"{table.name}/{DOCUMENTS}", ROW_COUNTS: counts}
+    places |= {DOCUMENTS: f"{table.name}/{DOCUMENTS}"} | joined_places
     for task, stored in zip(images, packs, strict=True):
         files += stored.files
         places |= {file.name: f"{task.name}/{file.name}" for file in stored.files}
@@ -135,11 +135,21 @@ def _scatter(runtime: Runtime, packed: Packed, last: bool) -> list[tuple[Chunk, 
     return blocks
 
 
-def _write_row_counts(runtime: Runtime, writes: list[WriteShard], place: str) -> FileInfo:
-    files = (runtime.work / task.name / COUNTS for task in writes)
+def _join_lists(
+    runtime: Runtime, writes: list[WriteShard], table: JoinTable, places: dict[str, str]
+) -> list[FileInfo]:
+    """Writes rows.npy and checksums.bin, from the parts that the tasks have left."""
+    work, rows = runtime.work, sum(task.weight for task in writes)
+    files = (work / task.name / COUNTS for task in writes)
     parts = (np.frombuffer(file.read_bytes(), ROW_DTYPE) for file in files)
-    with draft_folder(runtime.work) as draft:
-        write_row_counts(draft / ROW_COUNTS, parts, sum(task.weight for task in writes))
-        info = describe_file(draft / ROW_COUNTS)
-        move(draft / ROW_COUNTS, runtime.work / place)
-    return info
+    with draft_folder(work) as draft:
+        write_row_counts(draft / ROW_COUNTS, parts, rows)
+        counts = describe_file(draft / ROW_COUNTS)
+        with (draft / CHECKSUMS).open("wb") as file:
+            file.writelines((work / task.name / CHECKSUMS).read_bytes() for task in writes)
+            file.writelines(part.data for part in compute_count_checksums(draft, counts, rows))
+            file.write((work / table.name / CHECKSUMS).read_bytes())
+        checksums = describe_file(draft / CHECKSUMS)
+        for name, place in places.items():
+            move(draft / name, work / place)
+    return [counts, checksums]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from packprep.formats.checksums import compute_block_checksums
 from packprep.formats.columns import IMAGE_IDS, Column
-from packprep.formats.manifest import ShardInfo, shard_name
+from packprep.formats.manifest import CHECKSUMS, ShardInfo, shard_name
 from packprep.formats.segments import Segments
 from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.runtime.tasks import Task
@@ -74,7 +75,7 @@ class WriteShard(Task[ShardReceipt]):
 
     def run(self, work: Location, out: Path, advance: Advance) -> ShardReceipt:
         # pyarrow would slow every worker's start.
-        from packprep.formats.shard import count_rows, write_shard
+        from packprep.formats.shard import count_rows, read_shard, write_shard
 
         packed, (first, last) = work / self.pack, self.rows
         offsets = read_array(packed / ROW_OFFSETS, OFFSET, first, last + 1)
@@ -95,4 +96,8 @@ class WriteShard(Task[ShardReceipt]):
         totals: dict[str, Any] = {"rows": len(counts)}
         totals |= {name: int(counts[name].sum()) for name in ("segments", "tokens", "targets")}
         image_tokens = int(np.count_nonzero(segments.per_token.get(IMAGE_IDS.name, ())))
-        return ShardReceipt(ShardInfo(**asdict(describe_file(path)), **totals), image_tokens)
+        info = ShardInfo(**asdict(describe_file(path)), **totals)
+        rows = read_shard(out, info, self.columns).compute_checksums()
+        blocks = compute_block_checksums(out, info)
+        (out / CHECKSUMS).write_bytes(np.concatenate([rows, *blocks]).data)
+        return ShardReceipt(info, image_tokens)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from packprep.formats.manifest import DOCUMENTS
+from packprep.formats.checksums import compute_block_checksums
+from packprep.formats.manifest import CHECKSUMS, DOCUMENTS
 from packprep.pipeline.accounting.ledger import FateLedger
 from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.runtime.tasks import Task
@@ -90,7 +91,9 @@ class JoinTable(Task[FileInfo]):
         join_parquet(
             ((work / part / DOCUMENTS).read_bytes() for part in self.parts), out / DOCUMENTS
         )
-        return describe_file(out / DOCUMENTS)
+        info = describe_file(out / DOCUMENTS)
+        (out / CHECKSUMS).write_bytes(np.concatenate([*compute_block_checksums(out, info)]).data)
+        return info
 
 
 def table_tasks(encoded: Encoded, packed: Packed, records: int) -> list[WriteTable]:
