@@ -26,8 +26,9 @@ from packprep.formats.documents import read_documents
 from packprep.formats.id_lookup import find_ids
 from packprep.formats.images import INSIDE_IMAGE
 from packprep.formats.lookup import FoundSegment, find_document, find_row
-from packprep.formats.manifest import TOKENIZER, VALIDATION, read_manifest
+from packprep.formats.manifest import TOKENIZER, VALIDATION, Manifest, read_manifest
 from packprep.formats.segments import Segments
+from packprep.storage.checksum import read_intact
 from packprep.storage.paths import Location
 
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -44,7 +45,7 @@ class Viewer:
     def __init__(self, folder: Location, colour: bool) -> None:
         self._folder, self._colour = folder, colour
         self._manifest = read_manifest(folder)
-        self._tokenizer = _load_tokenizer(folder) if self._manifest.tokenizer else None
+        self._tokenizer = _load_tokenizer(folder, self._manifest)
         self._legend = f"Trained tokens are {self._mark('marked like this')}."
 
     def row(self, row: int) -> Iterator[str]:
@@ -166,10 +167,6 @@ def _origin(document: dict[str, Any]) -> str:
     return f"{document['source']}:{document['line']}{own_id}"
 
 
-def _load_tokenizer(folder: Location) -> Tokenizer:
-    try:
-        return Tokenizer.from_buffer((folder / TOKENIZER).read_bytes())
-    except Exception as error:  # The library raises no narrower type.
-        raise PackprepError(
-            f"{folder / TOKENIZER}: missing or damaged ({error}). Copy it again."
-        ) from error
+def _load_tokenizer(folder: Location, manifest: Manifest) -> Tokenizer | None:
+    info = manifest.file(TOKENIZER)
+    return Tokenizer.from_buffer(read_intact(folder, info)) if info else None
