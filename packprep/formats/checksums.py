@@ -51,9 +51,10 @@ def read_in_pieces(folder: Location, info: FileInfo, first: int, size: int) -> I
             for piece in iter(partial(file.read, size), b""):
                 digest.update(piece)
                 yield piece
+            size_read = file.tell()
     except OSError as error:
         raise unreadable_file(folder / info.name, error) from error
-    if as_checksum(digest) != info.checksum:
+    if (size_read, as_checksum(digest)) != (info.bytes, info.checksum):
         raise changed_file(folder, info.name)
 
 

@@ -148,7 +148,7 @@ class Manifest:
         columns = [self.required_features, [(c.name, c.per, c.dtype) for c in self.kept_columns]]
         shards = [(s.name, s.rows, s.segments, s.tokens, s.targets) for s in self.shards]
         tokenizer = self.tokenizer and [getattr(self.tokenizer, name) for name in _ID_MEANINGS]
-        return digest([rows, records, columns, shards, tokenizer])
+        return digest([rows, records, columns, shards, tokenizer, bool(self.file(TOKENIZER))])
 
     def file(self, name: str) -> FileInfo | None:
         """The entry of a file that is no shard."""

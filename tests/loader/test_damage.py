@@ -157,6 +157,13 @@ def test_an_old_manifest_that_contradicts_itself_is_refused(tmp_path, name, old,
         PackedArrowDataset(path.parent)
 
 
+def test_a_wrong_size_in_the_manifest_does_not_shift_the_row_counts(tmp_path):
+    path = shutil.copytree(FIXTURES / "v1/text", tmp_path / "data") / "manifest.json"
+    path.write_text(path.read_text().replace('"bytes": 312', '"bytes": 310'))
+    with pytest.raises(PackprepError, match=r"rows\.npy has changed"):
+        next(iter(PackedLoader(PackedArrowDataset(path.parent))))
+
+
 @pytest.mark.parametrize("old", [False, True])
 @pytest.mark.parametrize("mapped", [True, False])
 def test_a_row_that_changes_after_it_was_read_is_refused(tmp_path, monkeypatch, old, mapped):
@@ -219,7 +226,10 @@ def test_a_machine_reads_an_old_shard_whole_once_and_when_it_is_needed(
 @pytest.mark.parametrize("place", ["token", "header", "end"])
 def test_a_damaged_copy_in_the_cache_is_downloaded_again(built, tmp_path, place):
     def opened():
-        return PackedArrowDataset(f"local://{built}", cache_dir=tmp_path / "cache")
+        room = max(file.stat().st_size for file in built.glob("shard-*"))  # None for prefetching
+        return PackedArrowDataset(
+            f"local://{built}", cache_dir=tmp_path / "cache", cache_bytes=room
+        )
 
     dataset = opened()
     row = dataset[0]
