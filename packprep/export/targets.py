@@ -13,6 +13,7 @@ from packprep.export import megatron, tables
 from packprep.export.blocks import Source
 from packprep.formats.columns import SHARED_PREFIXES
 from packprep.formats.manifest import Manifest
+from packprep.storage.paths import sync
 
 _TRL = """\
     train_dataset = datasets.load_dataset("parquet", data_dir={quoted}, split="train")
@@ -90,6 +91,8 @@ def export(name: str, source: Source, output: Path) -> None:
         draft = Path(scratch, "draft")
         draft.mkdir()
         TARGETS[name].write(source, draft)
+        for path in (*draft.iterdir(), draft):
+            sync(path)
         draft.replace(output)
 
 

@@ -29,6 +29,7 @@ def claim_output(folder: Location, work_dir: Path | None) -> Iterator[Output]:
         output = Output(folder, own, work, require_claim)
         clear(work, DRAFTS)
         output.finish_publishing()
+        output.discard_damaged_work()
         resumed = output.has_work()
         try:
             yield output

@@ -7,10 +7,12 @@ dataset's files, which it knows from their manifest. Datasets go by their folder
 
 import json
 import re
+import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,9 +28,11 @@ from packprep.formats.manifest import (
     read_manifest_file,
 )
 from packprep.pipeline.inputs.listing import real
+from packprep.pipeline.runtime.seals import is_intact
 from packprep.pipeline.runtime.work import (
     ENCODE,
     FOLDERS,
+    INPUT,
     PACK,
     READY,
     SIFT,
@@ -132,6 +136,21 @@ class Output:
         if marker.is_file() and marker.read_bytes() != build.encode():
             clear(self.work, ENCODE, SIFT, PACK, WRITE)
             marker.unlink()
+
+    def discard_damaged_work(self) -> None:
+        """A task whose files a power cut has damaged runs again."""
+        if not isinstance(self.work, Path):
+            return
+        stages, used_up = (INPUT, ENCODE, SIFT, PACK, WRITE), (self.work / _DELETER).exists()
+        folders = [p for stage in stages for p in self.work.glob(f"{stage}/*") if p.is_dir()]
+        with ThreadPoolExecutor(_THREADS) as threads:
+            verdicts = list(threads.map(partial(is_intact, allow_missing=used_up), folders))
+        if used_up and not all(verdicts):  # What the task would read again may be gone.
+            clear(self.work, *stages, _DELETER)
+            return
+        for folder, intact in zip(folders, verdicts, strict=True):
+            if not intact:
+                shutil.rmtree(folder)
 
     def mark_work_as_being_used_up(self, build: str) -> None:
         write_whole(self.work / _DELETER, build.encode())
