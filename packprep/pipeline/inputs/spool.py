@@ -15,6 +15,7 @@ from packprep.pipeline.progress.observer import Advance
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.base import BATCH_BYTES, END, Form, Span
 from packprep.pipeline.readers.streams import Stream
+from packprep.pipeline.runtime.seals import seal
 from packprep.pipeline.runtime.work import INPUT, RECEIPT, draft_folder, fingerprint, make_folder
 from packprep.storage.paths import Location, move, write_whole
 
@@ -39,6 +40,7 @@ def divide(source: Source, span: Span, size: int, work: Location, advance: Advan
             spans.append(piece)
     spans = [replace(part, last=part is spans[-1]) for part in spans]
     write_whole(index, msgspec.json.encode(spans))
+    seal(folder)
     return spans
 
 

@@ -16,6 +16,7 @@ import msgspec
 
 from packprep.errors import PackprepError
 from packprep.pipeline.progress.observer import Advance, Observer
+from packprep.pipeline.runtime.seals import seal
 from packprep.pipeline.runtime.sizes import Sizes
 from packprep.pipeline.runtime.work import RECEIPT, draft_folder, fingerprint, make_folder
 from packprep.storage.paths import Location, Url
@@ -83,6 +84,8 @@ def perform(task: Task[Receipt], work: Location, advance: Advance) -> Receipt:
     if not is_done(task, work):
         with draft_folder(work) as draft:
             (draft / RECEIPT).write_bytes(msgspec.json.encode(task.run(work, draft, report)))
+            if not isinstance(work, Url):
+                seal(draft)
             _commit(draft, folder)
     advance(task.weight - reported)
     # The hook makes Counters, which msgspec does not know.
