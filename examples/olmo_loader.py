@@ -53,8 +53,12 @@ class PackprepLoader(TextDataLoaderBase):
         return olmo_batch(next(iter(self._loader())))
 
     def state_dict(self):
-        return {"epoch": self._epoch, "tokens": self.tokens_processed}
+        order = self._loader().state_dict()
+        return {"epoch": self._epoch, "tokens": self.tokens_processed, "packprep": order}
 
     def load_state_dict(self, state):
+        if "packprep" in state:
+            self.seed = state["packprep"]["seed"]
+            self._loader().load_state_dict(state["packprep"])  # It refuses another dataset.
         self._epoch, self.tokens_processed = state["epoch"], state["tokens"]
         self.batches_processed = self.tokens_processed // self.global_batch_size

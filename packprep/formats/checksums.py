@@ -82,6 +82,7 @@ class ChecksumList:
         self, stored: tuple[Location, int] | None, cache_file: Path | None, compute: Compute
     ) -> None:
         """`stored` is checksums.bin and the byte at which this list starts there."""
+        self._file: Location | None
         self._file, self._start = stored or (cache_file, 0)
         self._cache_file, self._compute = cache_file, compute
         self._in_memory: np.ndarray | None = None

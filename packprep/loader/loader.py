@@ -2,20 +2,25 @@
 
 import operator
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from packprep.errors import UsageError
+from packprep.errors import PackprepError, UsageError
+from packprep.formats.manifest import VALIDATION
 from packprep.loader.assemble import Step
 from packprep.loader.dataset import PackedDataset, source_of
 from packprep.loader.documents import documents_of_step
 from packprep.loader.fetch import Fetcher, RowsToFetch
-from packprep.loader.frameworks import LoaderForFrameworks
+from packprep.loader.frameworks import LoaderForFrameworks, UnloadedState
 from packprep.loader.ranks import find_ranks, require_no_new_ranks, split_by_cost, split_evenly
+from packprep.order.exclusions import Exclusions, restore_exclusions, save_exclusions
 from packprep.order.run import Leg
-from packprep.order.state import resume, save
+from packprep.order.saved import Place, read_state, write_state
+from packprep.order.state import resume
 from packprep.parallel.groups import has_process_group
 
 _ROWS_PLANNED_AT_ONCE = 4096
@@ -28,6 +33,15 @@ class _DefaultSeed(int):
 _DEFAULT_SEED = _DefaultSeed(0)
 
 
+class _Loop(NamedTuple):
+    """Where a `for` began, and whether it is an evaluation."""
+
+    epoch: int
+    step: int
+    batches_done: int
+    evaluates: bool
+
+
 class PackedLoader(LoaderForFrameworks):
     """Yields one rank's batches of a dataset or a mix. A `for` finishes the current epoch.
 
@@ -37,7 +51,9 @@ class PackedLoader(LoaderForFrameworks):
         rows_per_batch, accumulation_steps: A step is this many rows times batches on each rank.
         seed, shuffle: Each epoch has a new order, which follows from the seed.
         rank, world_size: By default torch.distributed's. Give the data-parallel ones.
-        restart: Every `for` starts anew, at the same first batch. For validation.
+        restart: Where a `for` begins if the last one stopped early. By default, training goes
+            on from there, and an evaluation begins again: a loop without gradients, or over a
+            build's `validation` folder. True always begins at the first batch, and False never.
         average: What a step's loss is the mean of: every "token", or every "sample", which is a
             segment that has a target. The second sets `batch.loss_weights`.
         drop_last: Drop an incomplete last step, instead of padding it.
@@ -50,6 +66,10 @@ class PackedLoader(LoaderForFrameworks):
     """
 
     _steps_planned = 0
+    # The latest loop, unless a state or a skip has since fixed the loader's place
+    _last_loop: _Loop | None = None
+    _keeps_place = False
+    _absent_exclusions: Exclusions = []  # noqa: RUF012 - It is replaced, and never changed.
 
     def __init__(
         self,
@@ -69,7 +89,7 @@ class PackedLoader(LoaderForFrameworks):
         prefetch_factor: int = 2,
         context_parallel: Any = None,
         layout: str = "contiguous",
-        restart: bool = False,
+        restart: bool | None = None,
         average: str = "token",
         **_from_lightning: Any,
     ) -> None:
@@ -87,7 +107,7 @@ class PackedLoader(LoaderForFrameworks):
         self.accumulation_steps = _at_least(1, "accumulation_steps", accumulation_steps)
         if average not in ("token", "sample"):
             raise UsageError(f'average is {average!r}. Give "token" or "sample".')
-        self._balance, self._restart, self._average = bool(balance), bool(restart), average
+        self._balance, self._restart, self._average = bool(balance), restart, average
         step_rows = self.world_size * self.accumulation_steps * self.rows_per_batch
         if drop_last and len(dataset) < step_rows:
             raise UsageError(
@@ -134,10 +154,12 @@ class PackedLoader(LoaderForFrameworks):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """Each is a PackedBatch, or with `context_parallel` a PackedPart."""
+        return self._batches(self._evaluates())
+
+    def _batches(self, evaluates: bool) -> Iterator[Any]:
         if self._assumed_alone:
             require_no_new_ranks()
-        if self._restart:
-            self._legs, self._step, self._batches_done = [self._first_leg], 0, 0
+        self._begin_loop(evaluates)
         self._current_run = run = object()
         epoch = self.epoch
         while self.epoch == epoch:
@@ -155,25 +177,64 @@ class PackedLoader(LoaderForFrameworks):
             else:
                 return
 
+    def _begin_loop(self, evaluates: bool) -> None:
+        last = self._last_loop
+        if self._restart:
+            self._legs, self._step, self._batches_done = [self._first_leg], 0, 0
+        elif self._restart is None and last is not None and last.epoch == self.epoch:
+            moved = (self._step, self._batches_done) != (last.step, last.batches_done)
+            trains = self._first_leg.shuffle or self.accumulation_steps > 1 or self._keeps_place
+            if last.evaluates:
+                self._step, self._batches_done = last.step, last.batches_done
+            elif moved and not trains:
+                raise UsageError(
+                    "The last loop over this unshuffled loader stopped early with gradients on, "
+                    "so it could be training or validation. Pass restart=True to begin every loop "
+                    "at the first batch, as validation needs, or restart=False to go on."
+                )
+        self._last_loop = _Loop(self.epoch, self._step, self._batches_done, evaluates)
+
+    def _evaluates(self) -> bool:
+        return not torch.is_grad_enabled() or self._is_held_out()
+
+    def _is_held_out(self) -> bool:
+        return all(dataset.path.name == VALIDATION for dataset in self._source.datasets)
+
+    def _keep_place(self) -> None:
+        """Whoever saves or sets the loader's place counts on the next loop to go on from there."""
+        self._last_loop, self._keeps_place = None, True
+
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank."""
-        return save(self._legs, self._step, self._batches_done, self._split())
+        if not self._is_held_out():
+            self._keep_place()
+        leg = self._legs[-1]
+        epoch, rows = leg.place_of(self._step)
+        order: dict[str, Any] = {"seed": leg.seed, "shuffle": leg.shuffle} | self._split()
+        place = Place(epoch=epoch, rows=rows, batches=self._batches_done, **order)
+        exclusions = save_exclusions(self._source.datasets, self._absent_exclusions)
+        return write_state(place, self._legs, exclusions)
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
         """Takes over the saved order and place. Ranks, batch size and workers may differ.
 
         With `allow_changes`, so may a mix's datasets, weights and length, and the seed. Each
         dataset then goes on where it was: it shows the rest of its rows before it repeats one.
+
+        Documents that the saved run excluded are added to the datasets' own `exclude`.
         """
+        saved = read_state(state)
         self._legs, self._step, self._batches_done = resume(
-            state,
+            saved,
             self._source,
             self._first_leg,
             self._split(),
             seed_given=self._seed_given,
             allow_changes=allow_changes,
         )
+        self._absent_exclusions = restore_exclusions(saved.exclusions, self._source.datasets)
         self._current_run = None
+        self._keep_place()
 
     def skip(self, steps: int) -> None:
         """Passes over that many steps, unread. Call it on every rank; inside a loop is fine."""
@@ -183,6 +244,7 @@ class PackedLoader(LoaderForFrameworks):
                 "others. Skip when loader.step_ended is true."
             )
         self._step += _at_least(0, "steps", steps)
+        self._keep_place()
 
     def documents_at(self, step: int) -> list[dict[str, Any]]:
         """All ranks' documents in a step, past or to come. No tokens are read.
@@ -205,7 +267,7 @@ class PackedLoader(LoaderForFrameworks):
             total += int(costs.sum()) / self.world_size
         return {"unbalanced": plain / total, "balanced": balanced / total, "gain": plain / balanced}
 
-    def _split(self) -> dict[str, int]:
+    def _split(self) -> dict[str, Any]:
         """How a step is divided."""
         return {
             "world_size": self.world_size,
@@ -214,10 +276,17 @@ class PackedLoader(LoaderForFrameworks):
             "balance": self._balance,
         }
 
-    def _start_at_epoch(self, epoch: int) -> None:
+    def _start_at_epoch(self, epoch: int, unloaded: UnloadedState | None) -> None:
         """Only a loader that does not know its place yet takes the trainer's word for it."""
-        if self._step == self._batches_done == 0:
-            self._step = self._legs[-1].step_at(epoch, 0)
+        if self._step or self._batches_done or self._evaluates():
+            return
+        self._step = self._legs[-1].step_at(epoch, 0)
+        if unloaded is not None:
+            exclusions = read_state(unloaded.state).exclusions
+            self._absent_exclusions = restore_exclusions(exclusions, self._source.datasets)
+            if unloaded.is_current:
+                with suppress(PackprepError):  # Between epochs, a run is free to take other data.
+                    self.load_state_dict(unloaded.state)
 
     def _count_batch(self) -> int:
         ended, self._batches_done = divmod(self._batches_done + 1, self.accumulation_steps)
@@ -274,7 +343,8 @@ class PackedLoader(LoaderForFrameworks):
             drop_last = state["_least_step_rows"] > 1
             self._begin(state["_seed"], state["_shuffle"], state["_step_rows"], drop_last)
             place = {"epoch": "_epoch", "rows": "_rows_done", "batches": "_batches_done"}
-            self.load_state_dict(self.state_dict() | {k: state[old] for k, old in place.items()})
+            first = self.state_dict() | {"version": 1, "dataset": self._source.fingerprint}
+            self.load_state_dict(first | {new: state[old] for new, old in place.items()})
 
 
 def _at_least(least: int, name: str, value: int) -> int:

@@ -4,7 +4,8 @@
     blend       a position of the mix           -> a dataset, and its how-manyth row
     shuffle     a dataset's how-manyth row      -> a stored row
     run         a step                          -> positions, through every change of the run
-    state       a run                          <-> what a checkpoint holds
+    saved       a run, and its `exclusions`    <-> what a checkpoint holds
+    state       a saved run, and a new loader   -> the run as it goes on
 
 Nothing here reads a file or imports torch.
 """

@@ -1,46 +1,27 @@
-"""A loader's state: what it holds, which changes it allows, and how a run goes on after them."""
+"""Resuming from a loader's state: which changes it allows, and how a run goes on after them."""
 
-import json
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 from packprep.errors import PackprepError
 from packprep.order.blend import Blend
 from packprep.order.first_release import find_saved_source
 from packprep.order.run import Cursor, Leg
+from packprep.order.saved import Place, SavedRun, damaged_state
 from packprep.order.sources import Source
 
-# Version 1 has a fingerprint as its "dataset", and version 2 has the run's legs there, as JSON
-# text. The keys never change, because torch.distributed.checkpoint loads only those that it finds
-# in a new loader's state.
-_VERSION = 2
-_KEYS = {"dataset", "seed", "shuffle", "epoch", "rows", "batches"}
-_SPLIT = ("world_size", "accumulation_steps", "rows_per_batch", "balance")
 _WINDOW = "-window"
-
-
-def save(legs: Sequence[Leg], step: int, batches: int, split: dict[str, int]) -> dict[str, Any]:
-    leg = legs[-1]
-    epoch, rows = leg.place_of(step)
-    simple = leg.step == 0 and [cursor.key for cursor in leg.cursors] == [(leg.seed,)]
-    return {
-        "version": 1 if simple else _VERSION,
-        "dataset": leg.fingerprints[0] if simple else json.dumps(list(map(asdict, legs))),
-        "seed": leg.seed,
-        "shuffle": leg.shuffle,
-        "epoch": epoch,
-        "rows": rows,
-        "batches": batches,
-        **split,
-    }
+_REBUILT = (
+    " A dataset that was built again counts as a new one: it starts at its first row, and leaves "
+    "out only what its own exclude= lists."
+)
 
 
 def resume(
-    state: Mapping[str, Any],
+    saved: SavedRun,
     source: Source,
     wanted: Leg,
     split: dict[str, int],
@@ -49,13 +30,12 @@ def resume(
     allow_changes: bool,
 ) -> tuple[list[Leg], int, int]:
     """The run's legs, its next step, and the batches done of that. `wanted` is a new run's leg."""
-    legs = _read_legs(state, source, wanted.drop_last)
+    legs = saved.legs or [_only_leg(saved, source, wanted.drop_last)]
     last = legs[-1]
-    epoch, rows, batches = (int(state[name]) for name in ("epoch", "rows", "batches"))
-    if (epoch, rows) < (last.epoch, last.rows) or not (
-        0 <= rows < last.blend.rows and 0 <= batches < state["accumulation_steps"]
-    ):
-        raise PackprepError("This state is damaged: its place lies outside the dataset.")
+    epoch, rows, batches = saved.place.epoch, saved.place.rows, saved.place.batches
+    inside = rows < last.blend.rows and last.position_at(epoch, rows) < 2**62
+    if (epoch, rows) < (last.epoch, last.rows) or not inside:
+        raise damaged_state("its place lies outside the dataset")
 
     _require_common_datasets(last, wanted)
     changes = list(_changes(last, wanted))
@@ -63,10 +43,11 @@ def resume(
         raise PackprepError(
             f"This state does not fit the loader: {'; '.join(changes)}. If that is meant, pass "
             "allow_changes=True, and each dataset goes on where it was."
+            + (_REBUILT if _without(wanted.fingerprints, last.fingerprints) else "")
         )
     seed = _choose_seed(last, wanted, seed_given, allow_changes)
     if batches:
-        _require_same_step(state, split, changed=bool(changes) or seed != last.seed)
+        _require_same_step(saved.place, split, changed=bool(changes) or seed != last.seed)
 
     step = last.step_at(epoch, rows)
     leg = replace(wanted, step=step, epoch=epoch, rows=rows, seed=seed, shuffle=last.shuffle)
@@ -84,28 +65,14 @@ def resume(
     return [*(own for own in legs if own.step < step), leg], step, kept
 
 
-def _read_legs(state: Mapping[str, Any], source: Source, drop_last: bool) -> list[Leg]:
-    version = state.get("version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version > _VERSION:
-        raise PackprepError(
-            f"This loader state has version {version}, which is newer than this packprep reads "
-            f"({_VERSION}). Upgrade packprep."
-        )
-    if version not in (1, _VERSION) or not {*_KEYS, *_SPLIT} <= state.keys():
-        raise PackprepError("This is not a state that PackedLoader.state_dict() gave.")
-    if version == _VERSION:
-        try:
-            first, *others = map(Leg.from_json, json.loads(state["dataset"]))
-        except (ValueError, KeyError, TypeError) as error:
-            raise PackprepError(f"This state is damaged ({error!r}).") from error
-        return [first, *others]
-
-    _require_same_window(state["dataset"], [own.fingerprint for own in source.datasets])
-    blend, datasets = find_saved_source(state["dataset"], source)
-    step_rows = math.prod(int(state[name]) for name in _SPLIT[:3])
-    drop_last = drop_last and step_rows <= blend.rows  # Version 1 does not say.
-    options = {"step_rows": step_rows, "drop_last": drop_last, "shuffle": bool(state["shuffle"])}
-    return [Leg.first(blend, datasets, int(state["seed"]), **options)]
+def _only_leg(saved: SavedRun, source: Source, drop_last: bool) -> Leg:
+    """Of a state of version 1, which does not say whether an incomplete step was dropped."""
+    _require_same_window(saved.fingerprint, [own.fingerprint for own in source.datasets])
+    blend, datasets = find_saved_source(saved.fingerprint, source)
+    place = saved.place
+    drop_last = drop_last and place.step_rows <= blend.rows
+    options = {"step_rows": place.step_rows, "drop_last": drop_last, "shuffle": place.shuffle}
+    return Leg.first(blend, datasets, place.seed, **options)
 
 
 def _require_common_datasets(last: Leg, wanted: Leg) -> None:
@@ -185,8 +152,9 @@ def _choose_seed(last: Leg, wanted: Leg, seed_given: bool, allow_changes: bool) 
     return wanted.seed if allow_changes else last.seed
 
 
-def _require_same_step(state: Mapping[str, Any], split: dict[str, int], changed: bool) -> None:
-    needed = [f"{name}={state[name]}" for name, own in split.items() if state[name] != own]
+def _require_same_step(place: Place, split: dict[str, int], changed: bool) -> None:
+    saved = vars(place)
+    needed = [f"{name}={saved[name]}" for name, value in split.items() if saved[name] != value]
     if needed := needed + ["its own mix and seed"] * changed:
         raise PackprepError(
             "This state was saved between a step's accumulated batches, so it needs "

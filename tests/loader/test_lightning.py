@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import packprep
+from tests.loader.runs import write_named
 from tests.training import (
     docs_of,
     flat,
     random_rows,
     run_script,
-    stored,
     tiny_model,
     unpacked_loss,
 )
@@ -41,15 +41,17 @@ class Recorder(lightning.LightningModule):
 
 @pytest.fixture
 def dataset(tmp_path):
-    return stored(tmp_path / "data", ROWS, 32)
+    return packprep.PackedArrowDataset(write_named(tmp_path / "data", ROWS, 32))
 
 
-def fit(dataset, folder, checkpoint=None, **saving):
+def fit(dataset, folder, checkpoint=None, limits=(), **saving):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=saver, **quiet)
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=3, callbacks=saver, **quiet, **dict(limits)
+    )
     training = packprep.PackedLoader(dataset, 2)
-    validation = packprep.PackedLoader(dataset, 2, shuffle=False, restart=True)
+    validation = packprep.PackedLoader(dataset, 2)
     trainer.fit(module := Recorder(), training, validation, ckpt_path=checkpoint)
     return module
 
@@ -78,7 +80,24 @@ def test_a_resumed_run_goes_on_in_the_same_order(dataset, tmp_path, step, saving
 
 def test_the_sanity_check_takes_nothing_from_validation(dataset, tmp_path):
     _, *validated = fit(dataset, tmp_path).validated
-    assert validated == [[piece["doc"] for piece in flat(ROWS)]] * 3
+    assert list(map(sorted, validated)) == [[piece["doc"] for piece in flat(ROWS)]] * 3
+
+
+def test_a_limited_run_validates_on_the_same_batches_and_resumes_exactly(dataset, tmp_path):
+    options = {"limits": {"limit_train_batches": 2, "limit_val_batches": 3}}
+    options["save_on_train_epoch_end"] = True
+    whole = fit(dataset, tmp_path, **options)
+    resumed = fit(dataset, tmp_path / "again", tmp_path / "step=2.ckpt", **options)
+    assert resumed.trained == whole.trained[2:] == three_epochs(dataset)[2:6]
+    assert whole.validated[1:] + resumed.validated[-2:] == [flat(three_epochs(dataset)[:3])] * 5
+
+
+@pytest.mark.parametrize("saving", [{"save_on_train_epoch_end": True}, {"every_n_train_steps": 2}])
+def test_a_resumed_run_remembers_what_was_excluded(dataset, tmp_path, saving):
+    whole = fit(packprep.PackedArrowDataset(dataset.path, exclude=["d1"]), tmp_path, **saving)
+    assert 1 in docs_of(dataset)
+    resumed = fit(dataset, tmp_path / "again", tmp_path / "step=4.ckpt", **saving)
+    assert resumed.trained == whole.trained[4:] and 1 not in flat(resumed.trained)
 
 
 def test_fabric_keeps_the_order(dataset):

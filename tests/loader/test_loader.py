@@ -165,7 +165,9 @@ def test_workers_change_nothing_and_prefetched_batches_do_not_count(tmp_path):
 
 def test_resuming_reads_no_earlier_row(tmp_path):
     loader = PackedLoader(numbered(tmp_path, 20), 5, shuffle=False)
-    loader.load_state_dict(loader.state_dict() | {"rows": 15, "epoch": 10**6})
+    ahead = PackedLoader(loader.dataset, 5, shuffle=False)
+    ahead.skip(4 * 10**6 + 3)
+    loader.load_state_dict(ahead.state_dict())
     for name in ("shard-00000001.arrow", "shard-00000002.arrow"):
         (tmp_path / name).unlink()
     assert docs_of(loader) == [15, 16, 17, 18, 19]

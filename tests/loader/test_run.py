@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from itertools import islice
 
 import pytest
+import torch
 
 from packprep import PackedArrowDataset, PackedLoader, mix
 from packprep.errors import PackprepError, UsageError
 from packprep.order import first_release
 from tests.loader.runs import all_ranks, next_step, sources_and_docs, write_named
 from tests.support import ROOT, segment, sweep
-from tests.training import docs_of, flat, random_rows, stored, through_json
+from tests.training import docs_of, flat, random_rows, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:(These datasets|An epoch of|The phase from)")
 SIZES = [23, 7, 40, 12]
@@ -239,6 +240,41 @@ def test_a_restarting_loader_begins_every_loop_with_the_same_batch(sources):
     assert whole[:6] == part and sorted(whole) == list(range(23)) and docs_of(loader) == whole
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("told_by", ["no_grad", "inference_mode", "folder"])
+def test_an_evaluation_that_stopped_early_takes_nothing_from_the_next(tmp_path, told_by, shuffle):
+    folder = tmp_path / ("validation" if told_by == "folder" else "data")
+    loader = PackedLoader(stored(folder, [[[1, 2]]] * 10, 2), 2, shuffle=shuffle)
+    with getattr(torch, told_by, torch.enable_grad)():
+        first, second, whole, again = (docs_of(islice(loader, n)) for n in (2, 2, None, None))
+    assert first == second == whole[:4] and sorted(whole) == sorted(again) == list(range(10))
+
+
+def test_a_loop_without_gradients_goes_on_from_a_state_or_when_told_to(sources):
+    expected = docs_of(PackedLoader(sources[0], 2))
+    with torch.no_grad():
+        saving, told = PackedLoader(sources[0], 2), PackedLoader(sources[0], 2, restart=False)
+        assert docs_of(islice(told, 3)) + docs_of(told) == expected
+        head = docs_of(islice(saving, 3))
+        (resumed,) = all_ranks(sources[0], 1, 2, saving.state_dict())
+        assert head + docs_of(resumed) == head + docs_of(saving) == expected
+
+
+def test_a_look_without_gradients_takes_no_rows_from_training(sources):
+    loader = PackedLoader(sources[0], 2)
+    head = docs_of(islice(loader, 3))
+    with torch.no_grad():
+        docs_of(islice(loader, 2))
+    assert head + docs_of(loader) == docs_of(PackedLoader(sources[0], 2))
+
+
+def test_an_unshuffled_loop_that_could_be_either_asks(sources):
+    unsure, told = (PackedLoader(sources[0], 2, shuffle=False, restart=r) for r in (None, False))
+    assert docs_of(islice(unsure, 1)) + docs_of(islice(told, 2))[2:] + docs_of(told) == [*range(23)]
+    with pytest.raises(UsageError, match=r"restart=True .* restart=False"):
+        docs_of(unsure)
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_under_average_sample_each_segment_with_a_target_weighs_the_same(tmp_path, masked):
     idle = segment([5, 6, 7], [1, 0, 0]) if masked else segment([5])
@@ -322,7 +358,7 @@ def test_a_state_of_version_2_resumes_to_the_same_batches():
     case = saved("v2/runs/changed.json")
     dataset = fixture_mix(["chats", "text"], {0: [1, 1], 100: [1, 3]}, by="tokens")
     (loader,) = all_ranks(dataset, 1, 1, case["state"])
-    assert through_json(loader.state_dict()) == case["state"]
+    (loader,) = all_ranks(dataset, 1, 1, loader.state_dict())  # Now in the present version
     assert rows_of(next(iter(loader)) for _ in case["after"]) == case["after"]
     before = flat(loader.documents_at(step) for step in range(len(case["before"])))
     assert [document["doc_id"] for document in before] == flat(case["before"])
