@@ -12,6 +12,7 @@ from packprep.formats.columns import SHARED_PREFIXES, WEIGHTS
 from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import PackedArrowDataset
 from packprep.trainers.fit import fit_model
+from packprep.trainers.resuming import check_resuming
 from packprep.trainers.transformers import collate_for_transformers
 
 
@@ -30,8 +31,9 @@ class JoinedRows(ConcatDataset[PackedBatch]):
 
 
 def attach(trainer: Any, tokenizer: Any) -> None:
-    """Prepares the trainer's model, and gives it the collator for that model."""
+    """Prepares the trainer's model, gives it that model's collator, and checks its resuming."""
     parts = (trainer.train_dataset, trainer.eval_dataset)
     fit_model(trainer.model, tokenizer, [own for part in parts if part for own in part.datasets])
     config = find_models(trainer.model)[0].config
     trainer.data_collator = partial(collate_for_transformers, config=config)
+    check_resuming(trainer)

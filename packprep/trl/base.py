@@ -30,6 +30,7 @@ from packprep.loader.dataset import source_of
 from packprep.loader.source import RowLayout
 from packprep.tensors import PADDING_DOC
 from packprep.trainers.fit import fit_model
+from packprep.trainers.resuming import check_resuming
 from packprep.trl import settings
 from packprep.trl.epochs import Epochs
 from packprep.trl.replay import Alone, Replay
@@ -71,6 +72,7 @@ class PackedTrainer:
         initialize(**given)
         self.train_dataset, self.eval_dataset = train, held_out
         settings.check_parallelism(self)
+        check_resuming(self)
         for layout in layouts:
             self._check_layout(layout)
         settings.check_lengths(self.args, train)

@@ -66,6 +66,25 @@ class Job:
         printed = run_cli("export", self.data, "-o", self.folder / "export", "--to", to).stdout
         return "\n".join(line[4:] for line in printed.splitlines() if line.startswith("    "))
 
+    def check_resuming(self, command):
+        """`command(checkpoint)` trains a row a step for two epochs, and saves every step."""
+
+        def newest(step):
+            found = Path(self.output).rglob(f"checkpoint-{step}")
+            return max(found, key=lambda folder: (folder / "trainer_state.json").stat().st_mtime)
+
+        def final_weights():
+            return _weights(transformers.AutoModelForCausalLM.from_pretrained(newest(2 * ROWS)))
+
+        self.run(*command(None))
+        expected = final_weights()
+        for step in (1, 3):  # The second of these is the first resumed run's.
+            self.run(*command(newest(step)))
+            torch.testing.assert_close(final_weights(), expected)
+        write_jsonl(source := self.folder / "data.jsonl", self.records[::-1])
+        packprep.build(source, self.data, seq_len=SEQ_LEN, workers=1, overwrite=True)
+        assert "saved for another dataset" in self.refusal(*command(newest(1)))
+
     def check_checkpoint(self):
         (saved,) = Path(self.output).rglob(f"checkpoint-{STEPS}")
         history = json.loads((saved / "trainer_state.json").read_text())["log_history"]

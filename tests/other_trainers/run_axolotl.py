@@ -37,6 +37,13 @@ def test_it_takes_the_unpacked_steps(tmp_path, features):
     job.check_checkpoint()
 
 
+def test_it_resumes_on_the_same_dataset_only(tmp_path):
+    job = make_job(tmp_path)
+    steps = {"micro_batch_size": 1, "gradient_accumulation_steps": 1, "num_epochs": 2}
+    steps |= {"save_steps": 1, "save_total_limit": 99}
+    job.check_resuming(lambda at: command(job, resume_from_checkpoint=at and str(at), **steps))
+
+
 def test_its_own_packing_is_refused(tmp_path):
     job = make_job(tmp_path)
     assert "sample_packing: The rows are" in job.refusal(*command(job, sample_packing=True))

@@ -32,6 +32,15 @@ def test_it_takes_the_unpacked_steps(tmp_path, mode, features):
     job.check_checkpoint()
 
 
+def test_it_resumes_on_the_same_dataset_only(tmp_path):
+    job = make_job(tmp_path)
+    steps = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    steps |= {"num_train_epochs": 2, "save_steps": 1}
+    job.check_resuming(
+        lambda at: command(job, **steps, **{"resume_from_checkpoint": at} if at else {})
+    )
+
+
 def test_another_mask_is_refused(tmp_path):
     job = make_job(tmp_path)
     assert "loss_scale: What is trained" in job.refusal(*command(job, loss_scale="last_round"))
