@@ -5,6 +5,10 @@ from typing import Any
 
 from packprep.adapters.supervised import refuse_preferences
 from packprep.loader.batch import PackedBatch, collate
+from packprep.trainers.resuming import check_resuming_in_every_trainer
+
+# A program names the collator before it makes its Trainer, so this comes in time.
+check_resuming_in_every_trainer()
 
 
 def collate_for_transformers(rows: Sequence[PackedBatch], config: Any = None) -> dict[str, Any]:
