@@ -19,7 +19,7 @@ FUNCTIONS = {
         "dataset, rows_per_batch=4, *, seed=0, rank=None, world_size=None, num_workers=0, "
         "accumulation_steps=1, shuffle=True, drop_last=False, balance=False, "
         "static_shapes=False, pin_memory=False, prefetch_factor=2, context_parallel=None, "
-        "layout='contiguous', restart=False, average='token', **_from_lightning"
+        "layout='contiguous', restart=None, average='token', **_from_lightning"
     ),
     "attention_backend": "q, *, v=None, window=None, softcap=None, sinks=None, dropout=0.0",
     "build": (
@@ -37,7 +37,7 @@ FUNCTIONS = {
     "collate": "batches",
     "collate_for_transformers": "rows, config=None",
     "context_parallel_attention": "q, k, v, part, group=None, **options",
-    "mix": "datasets, weights, *, by='rows', rows=None",
+    "mix": "datasets, weights, *, by='rows', rows=None, allow_different_eos=False",
     "pack": "lengths, capacity, strategy='optimal', max_items=None, seed=0",
     "prepare": "model, backend='auto'",
     "read_rows": "path, *, cache_dir=None, cache_bytes=21474836480",

@@ -1,6 +1,5 @@
 """Write a dataset as files that another trainer reads without packprep."""
 
-import warnings
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -36,13 +35,8 @@ def run(*, dataset: str, output: str, to: str) -> int:
     targets.check(to, manifest, destination)
     rows = manifest.stats.rows
     title = f"Exporting in {target.passes} passes" if target.passes > 1 else "Exporting"
-    with (
-        observer.stage(title, rows * target.passes, "rows") as advance,
-        warnings.catch_warnings(record=True) as cautions,
-    ):
+    with observer.stage(title, rows * target.passes, "rows") as advance:
         targets.export(to, Source(folder, manifest, advance), destination)
-    for caution in cautions:
-        observer.warn(str(caution.message))
     if manifest.kept_columns and not target.keeps_columns:
         names = ", ".join(column.name for column in manifest.kept_columns)
         observer.warn(f"This form has no place for the kept columns, which were left out: {names}")

@@ -9,7 +9,6 @@ measures the documents, and a second writes each piece at its place.
 
 import os
 import struct
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,7 +42,7 @@ def write(source: Source, folder: Path) -> None:
     extents, kind = _measure(source, scratch)
     _write_index(folder / f"{PREFIX}.idx", extents, kind)
     tokenizer = source.manifest.tokenizer
-    end_token, unmarked = tokenizer.eos_id if tokenizer else None, 0
+    end_token = tokenizer.eos_id if tokenizer else None
     with (folder / f"{PREFIX}.bin").open("wb", buffering=0) as file:
         for block in source:
             docs, ends = _pieces(block)
@@ -54,10 +53,11 @@ def write(source: Source, folder: Path) -> None:
                     raise OSError(f"{folder}: the disk is full.")
             last = np.zeros(len(ids), bool)
             last[bounds[1:][ends == own["end"]] - 1] = True
-            unmarked += int(np.count_nonzero((ids == end_token) != last))
+            if end_token is None and last.any():  # With no tokenizer, the documents show theirs.
+                end_token = int(ids[last][0])
+            if ((ids == end_token) != last).any():
+                raise _unmarked_boundaries(source.manifest)
     scratch.unlink()
-    if unmarked:
-        _report_boundaries(source.manifest)
 
 
 def _pieces(block: Block) -> tuple[np.ndarray, np.ndarray]:
@@ -101,13 +101,12 @@ def _parts(extents: np.ndarray) -> Iterator[np.ndarray]:
     return (extents[start : start + _STEP] for start in range(0, len(extents), _STEP))
 
 
-def _report_boundaries(manifest: Manifest) -> None:
-    cause = (
-        "Some documents do not end with the tokenizer's end token, or hold it earlier. Megatron "
-        "finds boundaries by that token alone, so it would join or cut those documents."
+def _unmarked_boundaries(manifest: Manifest) -> UsageError:
+    way_out = "Build from text with --overflow split"
+    if manifest.kind == "tokens":
+        way_out = "End each record's ids with one token that is used for nothing else"
+    return UsageError(
+        "Some documents do not end with the end token, or hold it earlier. Megatron finds "
+        f"boundaries by that token alone, so it would join or cut those documents. {way_out}, or "
+        "use batch.for_megatron()."
     )
-    if manifest.kind != "tokens":
-        raise UsageError(
-            f"{cause} Build from text with --overflow split, or use batch.for_megatron()."
-        )
-    warnings.warn(f"{cause} Check that your ids end each document with its token.", stacklevel=1)

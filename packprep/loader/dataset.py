@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from packprep.adapters.hf_dataset import hf_view
 from packprep.adapters.supervised import require_supervised
-from packprep.errors import UsageError
+from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import SHARED_PREFIXES
 from packprep.formats.id_lookup import FoundIds
 from packprep.loader.assemble import assemble
@@ -65,7 +65,7 @@ class PackedArrowDataset(PackedDataset):
         shared_prefixes: Says that your loop honours them, as a prepared model and
             `batch.attention` do. A dataset built with --share-prefixes opens only with this.
         exclude: The records' own ids of documents to turn into padding. No other row moves, so
-            a loader's state still fits.
+            a loader's state still fits. The state remembers them.
         shuffle_window: A loader shuffles this many shards at a time, instead of all rows at once.
         cache_dir, cache_bytes: Where a URL's shards are kept, and within what size. All processes
             of a machine share the folder, which is ~/.cache/packprep by default.
@@ -95,7 +95,7 @@ class PackedArrowDataset(PackedDataset):
                 "without the flag."
             )
         if ids := _as_ids(exclude):
-            _warn_of_leftovers(location, len(ids), source.exclude(ids))
+            _require_exclusion(location, len(ids), source.exclude(ids))
 
     @property
     def path(self) -> str:
@@ -117,18 +117,29 @@ def _as_ids(exclude: Any) -> set[str]:
     )
 
 
-def _warn_of_leftovers(location: str, listed: int, found: FoundIds) -> None:
-    if missing := found.missing:
-        warnings.warn(
-            f"{location}: {len(missing):,} of the {listed:,} ids to exclude were not found, "
-            f"such as {min(missing)!r}. They are looked up among the records' own ids, in the "
-            "column `id` of documents.parquet.",
-            stacklevel=3,
+def _require_exclusion(location: str, listed: int, found: FoundIds) -> None:
+    """Refuses a list that would leave its documents in training."""
+    where = (
+        "They are looked up among the records' own ids, in the column `id` of documents.parquet."
+    )
+    if len(found.missing) == listed:
+        raise PackprepError(
+            f"{location}: none of the ids to exclude, such as {min(found.missing)!r}, were found. "
+            f"{where} Mend the ids, or build with --field id=COLUMN. If this dataset holds none "
+            "of those records, open it without exclude."
         )
-    if copies := found.copies:
+    if found.copies:
+        raise PackprepError(
+            f"{location}: {len(found.copies):,} of the ids to exclude, such as "
+            f"{min(found.copies)!r}, are of exact copies that --drop-duplicates dropped, so their "
+            "text is trained under the id of an earlier record. Their `reason` in "
+            "documents.parquet is `duplicate`. List the earlier records' ids in their place, or "
+            "build again with --exclude."
+        )
+    if found.missing:  # One list often serves several datasets.
         warnings.warn(
-            f"{location}: {len(copies):,} of the ids to exclude, such as {min(copies)!r}, are of "
-            "exact copies of earlier records. Those stay, unless their own ids are listed too.",
+            f"{location}: {len(found.missing):,} of the {listed:,} ids to exclude were not found, "
+            f"such as {min(found.missing)!r}. {where}",
             stacklevel=3,
         )
 

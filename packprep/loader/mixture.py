@@ -8,6 +8,7 @@ from packprep.formats.columns import SHARED_PREFIXES
 from packprep.loader.dataset import PackedDataset, source_of
 from packprep.loader.mixed import MixedRows
 from packprep.loader.source import RowSource
+from packprep.loader.stored import StoredRows
 from packprep.order.blend import UNITS, Blend
 from packprep.order.weights import Weights, plan_blend
 
@@ -22,6 +23,7 @@ def mix(
     *,
     by: str = "rows",
     rows: int | None = None,
+    allow_different_eos: bool = False,
 ) -> "Mixture":
     """Several `datasets` as one, which goes wherever a dataset goes. Print it to see its shares.
 
@@ -31,6 +33,7 @@ def mix(
         by: What the weights and a schedule count: rows, tokens or targets.
         rows: The length of an epoch. By default it is just enough to show every row of every
             dataset, or under a schedule, to do that within the last phase.
+        allow_different_eos: Says that the model is meant to learn several ends of a document.
     """
     if isinstance(datasets, PackedDataset) or not (datasets := list(datasets)):
         raise UsageError("mix takes a list of one or more datasets.")
@@ -38,6 +41,8 @@ def mix(
         raise UsageError(f"by is {by!r}. Give one of {', '.join(map(repr, UNITS))}.")
     sources = [source_of(dataset, "mix") for dataset in datasets]
     _check_compatible(sources)
+    if not allow_different_eos:
+        _require_one_eos([dataset for source in sources for dataset in source.datasets])
     sizes = [own.row_size(by) for source in sources for own in source.datasets]
     blend = plan_blend([source.blend for source in sources], sizes, weights, by, rows)
     mixture = Mixture(datasets, blend)
@@ -124,13 +129,6 @@ def _check_compatible(sources: Sequence[RowSource]) -> None:
             f"These datasets have different tokenizers ({', '.join(vocabularies.values())}), so "
             "one id would mean different text. Build them all with the same --tokenizer."
         )
-    if len(ends := {s.tokenizer.eos_id for s in sources if s.tokenizer} - {None}) > 1:
-        warnings.warn(
-            "These datasets end their documents with different EOS tokens "
-            f"(ids {', '.join(sorted(map(str, ends)))}). Unless that is meant, build them all "
-            "with the same --eos-token.",
-            stacklevel=3,
-        )
     processors = [source.layout.processor for source in sources if source.layout.processor]
     if any(processor != processors[0] for processor in processors):
         raise PackprepError(
@@ -149,3 +147,18 @@ def _check_compatible(sources: Sequence[RowSource]) -> None:
             "Pairs, KTO-labelled rows and plain rows need different losses and cannot share a "
             "batch. Give each kind its own loader."
         )
+
+
+def _require_one_eos(datasets: Sequence[StoredRows]) -> None:
+    """Chats may differ from plain text, since a model is meant to end a turn in its own way."""
+    for chats in (False, True):
+        alike = [dataset for dataset in datasets if bool(dataset.manifest.template) == chats]
+        ends = {d.tokenizer.eos_id: d.path for d in alike if d.tokenizer}
+        ends.pop(None, None)
+        if len(ends) > 1:
+            listed = ", ".join(f"id {eos_id} in {path}" for eos_id, path in ends.items())
+            raise PackprepError(
+                f"These datasets end their documents with different EOS tokens ({listed}), so the "
+                "model would learn ends that generation does not stop at. Build them all with the "
+                "same --eos-token. If this is meant, pass allow_different_eos=True."
+            )

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from packprep.errors import UsageError
+from packprep.formats.manifest import Manifest
 from packprep.loader.dataset import PackedDataset, source_of
 from packprep.trainers.refusals import NEFTUNE
 
@@ -69,16 +70,18 @@ def check_lengths(args: Any, dataset: PackedDataset) -> None:
             f"pad_to_multiple_of={multiple} has no effect: packed batches are not padded.",
             stacklevel=1,
         )
-    longest = dataset.seq_len
-    if manifest := getattr(source, "manifest", None):  # A mix has none.
-        documents = manifest.stats.document_lengths["max"]
-        longest = int(min(longest, documents, manifest.options.get("max_doc_len") or longest))
+    longest = max(_longest_sequence(stored.manifest) for stored in source.datasets)
     if args.max_length is None or args.max_length >= longest:
         return
     cause = f"The dataset's sequences may have {longest:,} tokens, and none is cut"
     if args.max_length != type(args).max_length:
         raise _refusal(args, "max_length", f"{cause}. Give None, or build with --max-doc-len.")
     warnings.warn(f"{cause} to TRL's default max_length. Give max_length=None.", stacklevel=1)
+
+
+def _longest_sequence(manifest: Manifest) -> int:
+    limit = manifest.options.get("max_doc_len") or manifest.seq_len
+    return int(min(manifest.seq_len, limit, manifest.stats.document_lengths["max"]))
 
 
 def _refusal(args: Any, name: str, way_out: str) -> UsageError:

@@ -105,6 +105,13 @@ def test_megatron_with_wide_ids(export, tmp_path):
     assert megatron_documents(tmp_path) == [[70_000, 0], [3, 4, 0]]
 
 
+@pytest.mark.parametrize(("last", "status"), [(9, 0), (8, 2)])
+def test_ids_without_a_tokenizer_need_one_end_token_for_megatron(export, tmp_path, last, status):
+    records = [{"input_ids": [1, 2, 9]}, {"input_ids": [3, last]}]
+    result = export(build(tmp_path, records, tokenizer=None, workers=1)[0], "megatron")
+    assert result.status == status and ("join or cut" in result.stderr) == bool(status)
+
+
 def test_kept_columns_are_exported_or_named(export, tmp_path, capsys):
     records = [{"text": text, "score": n / 2} for n, text in enumerate(random_texts(5, mean=3))]
     out, _ = build(tmp_path, records, keep_column=["score"], workers=1)

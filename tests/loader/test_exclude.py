@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from packprep import PackedArrowDataset, PackedLoader, mix
-from packprep.errors import UsageError
+from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import COLUMNS
 from packprep.formats.exclusion import blank_segments
 from packprep.formats.segments import Segments
@@ -83,6 +83,8 @@ def test_ids_that_are_not_found_are_counted_and_a_split_document_goes_whole():
             ROOT / "tests/fixtures/v1/text", exclude=["bread", "blank", "x", 12]
         )
     assert sorted(docs_of(cut)) == [0, 1, 4, 6, 7]
+    with pytest.raises(PackprepError, match="none of the ids to exclude, such as 'Bread'"):
+        PackedArrowDataset(cut.path, exclude=["Bread", "x"])
     for wrong in ("bread", ROOT / "ids.txt", [1.5], 7):
         with pytest.raises(UsageError, match="a list of ids"):
             PackedArrowDataset(cut.path, exclude=wrong)

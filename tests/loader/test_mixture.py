@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from packprep import PackedLoader, mix
+from packprep import PackedArrowDataset, PackedLoader, mix
 from packprep.errors import PackprepError, UsageError
 from tests.support import segment
 from tests.training import docs_of, stored
@@ -166,3 +166,13 @@ def test_datasets_that_cannot_share_a_batch_are_refused(part, options, message):
 def test_impossible_weights_are_refused(part, weights):
     with pytest.raises(UsageError, match=r"weight|rows="):
         mix([part(0, 2), part(1, 2)], weights)
+
+
+def test_documents_must_end_alike_unless_they_are_chats_or_it_is_meant(tmp_path):
+    a, b, chats = (stored(tmp_path / str(n), [[[5, n]]], 2, eos_id=n) for n in range(3))
+    with pytest.raises(PackprepError, match=r"EOS tokens \(id 0 in .*allow_different_eos"):
+        mix([a, b], [1, 1])
+    assert len(mix([a, b], [1, 1], allow_different_eos=True)) == 2
+    path = tmp_path / "2/manifest.json"
+    path.write_text(path.read_text().replace('"template": null', '"template": {"hash": "0"}'))
+    assert len(mix([a, PackedArrowDataset(chats.path)], [1, 1])) == 2

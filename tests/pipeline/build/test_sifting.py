@@ -179,9 +179,10 @@ def test_excluding_a_later_copy_tells_that_the_first_stays(tmp_path, caplog):
         caplog.clear()
         packprep.build(source, tmp_path / str(number), exclude=ids, **options)
         assert "1 of the ids ('b') are of exact copies" in caplog.text
-    with pytest.warns(UserWarning, match="'b', are of exact copies") as told, ids.open() as lines:
-        (row,) = packprep.PackedArrowDataset(out, exclude=lines)
-    assert len(told) == 1 and sorted(row.doc_ids.tolist()) == [-1, 0]
+    with pytest.raises(packprep.PackprepError, match="'b', are of exact copies"):
+        packprep.PackedArrowDataset(out, exclude=["b\n", "\n", "c\n"])
+    (row,) = packprep.PackedArrowDataset(out, exclude=["a\n", "\n", "c\n"])
+    assert row.doc_ids.tolist() == [-1, -1]
 
 
 def test_object_storage_gives_the_same_two_datasets(tmp_path, bucket):

@@ -26,8 +26,6 @@ def test_different_eos_tokens_are_told_of_in_a_merge_and_a_mix(told, tmp_path):
     for inputs in ([a, b], [b, write_jsonl(tmp_path / "new.jsonl", ["rain"])]):
         [warning] = told(inputs)
         assert "different EOS tokens" in warning and f"id 2 in {b}" in warning
-    with pytest.warns(UserWarning, match=r"different EOS tokens \(ids 0, 2\)"):
-        packprep.mix([packprep.PackedArrowDataset(path) for path in (a, b)], [1, 1])
 
 
 def test_a_file_that_a_dataset_holds_is_told_of_under_any_name_and_after_a_repack(told, tmp_path):
