@@ -15,21 +15,21 @@ import numpy as np
 
 from packprep.formats.cache import ShardCache
 from packprep.formats.checksums import ChecksumList, Checksums
-from packprep.formats.columns import DOC_IDS, IMAGES
+from packprep.formats.columns import DOC_IDS, IMAGES, Column
 from packprep.formats.exclusion import blank_segments
 from packprep.formats.id_lookup import FoundIds, find_doc_ids, find_ids
 from packprep.formats.images import ImageStore
-from packprep.formats.manifest import TOKENIZER, read_manifest
+from packprep.formats.manifest import TOKENIZER, ShardInfo, read_manifest
 from packprep.formats.outline import Outline, read_outlines
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.segments import Segments
-from packprep.formats.shard import Shard, load_shard, read_shard
+from packprep.formats.shard import Shard, read_shard
 from packprep.formats.unmapped import UnmappedShard
 from packprep.loader.excluded import ExcludedDocuments
 from packprep.loader.source import RowLayout, RowSource
 from packprep.order.blend import Blend
 from packprep.order.shuffle import WindowedPass, shuffled
-from packprep.storage.checksum import read_intact
+from packprep.storage.checksum import read_intact, require_intact
 from packprep.storage.paths import Location, Url, as_location
 
 CACHE_BYTES = 20 << 30
@@ -245,11 +245,11 @@ class StoredRows(RowSource):
     def _checksums_of(self, number: int) -> ChecksumList:
         if number not in self._row_checksums:
             info = self.manifest.shards[number]
-            load = self._cache.load if self._cache else partial(load_shard, self.path)
-            columns = self.layout.columns
-            self._row_checksums[number] = self._checksums.of_rows(
-                info, lambda: [load(info, columns).compute_checksums()]
+            # It does not refer to this object, whose mappings would then outlive their use.
+            compute = partial(
+                _compute_checksums, self._cache or self.path, info, self.layout.columns
             )
+            self._row_checksums[number] = self._checksums.of_rows(info, compute)
         return self._row_checksums[number]
 
     def _map(self, number: int) -> Shard:
@@ -293,6 +293,18 @@ class StoredRows(RowSource):
             self._largest = max(shard.bytes for shard in self.manifest.shards)
             self._checksums = Checksums(self.path, self.manifest)
         self._reset()
+
+
+def _compute_checksums(
+    place: ShardCache | Location, info: ShardInfo, columns: tuple[Column, ...]
+) -> list[np.ndarray]:
+    """Of a shard's rows. It raises if the shard differs from the manifest."""
+    if isinstance(place, ShardCache):
+        return [place.load(info, columns).compute_checksums()]
+    assert isinstance(place, Path)
+    checksums = read_shard(place, info, columns).compute_checksums()
+    require_intact(place / info.name, info, place)
+    return [checksums]
 
 
 def _make_room() -> None:

@@ -1,7 +1,9 @@
 import pytest
 from olmo_core.data.utils import get_cumulative_document_lengths, get_labels, split_batch
 
+from packprep import PackprepError
 from tests.other_trainers.segments import EXPECTED, SEQ_LEN, cut, example, write
+from tests.support import write_dataset
 
 Loader = example("olmo_loader")["PackprepLoader"]
 
@@ -40,3 +42,10 @@ def test_it_resumes(tmp_path, done):
     resumed.load_state_dict(whole.state_dict())
     rest = [batch["input_ids"].tolist() for batch in epochs(resumed, resumed.epoch)]
     assert len(rest) == 6 - done and rest == [batch["input_ids"].tolist() for batch in batches]
+
+
+def test_it_resumes_on_no_other_dataset(tmp_path):
+    other = write_dataset(tmp_path / "other", [[[1, 2]]] * 8, SEQ_LEN)
+    resumed = Loader(other, work_dir=tmp_path, global_batch_size=4 * SEQ_LEN)
+    with pytest.raises(PackprepError, match="another dataset"):
+        resumed.load_state_dict(build(tmp_path / "a", 1).state_dict())
