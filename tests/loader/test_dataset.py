@@ -160,7 +160,7 @@ def test_a_mapped_shard_that_is_cut_gives_an_error_and_no_signal(tmp_path):
     dataset = same_sized(tmp_path, 0)
     dataset[0]
     os.truncate(tmp_path / "shard-00000000.arrow", 100)
-    with pytest.raises(PackprepError, match=r"shard-0+\.arrow has changed"):
+    with pytest.raises(PackprepError, match=r"shard-0+\.arrow: the shard is damaged"):
         dataset[49]
 
 
