@@ -1,6 +1,8 @@
 """Claims the output and its working folders for one build, and tidies them up afterwards."""
 
 import os
+import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -10,7 +12,7 @@ from packprep.formats.manifest import WORK, digest
 from packprep.pipeline.build.output import Output
 from packprep.pipeline.inputs.listing import real
 from packprep.pipeline.runtime.locks import locked
-from packprep.pipeline.runtime.work import DRAFTS, clear
+from packprep.pipeline.runtime.work import DRAFTS
 from packprep.storage.paths import Location, Url
 from packprep.storage.urls import is_web
 
@@ -27,7 +29,7 @@ def claim_output(folder: Location, work_dir: Path | None) -> Iterator[Output]:
             work = stack.enter_context(_made(work_dir / name))
             stack.enter_context(locked(work_dir, name))
         output = Output(folder, own, work, require_claim)
-        clear(work, DRAFTS)
+        _discard_drafts(work)
         output.finish_publishing()
         output.discard_damaged_work()
         resumed = output.has_work()
@@ -41,6 +43,15 @@ def claim_output(folder: Location, work_dir: Path | None) -> Iterator[Output]:
                     output.clear_work()
             raise
         output.clear_work()
+
+
+def _discard_drafts(work: Location) -> None:
+    """A killed build's task may still run on a cluster, and must not hand in half a draft."""
+    if isinstance(work, Path):
+        discarded = work / f"draft-{secrets.token_hex(8)}"
+        with suppress(FileNotFoundError):
+            (work / DRAFTS).rename(discarded)
+        shutil.rmtree(discarded, ignore_errors=True)
 
 
 def _require_usable(folder: Location) -> None:
