@@ -33,7 +33,7 @@ _ABOUT = re.compile(r"(?:^|[/_.])(manifest|meta|metadata|stats|info|config|token
 # The files of a dataset that packprep built or save_to_disk wrote
 _OF_A_DATASET = re.compile(
     r"(manifest|tokenizer|state|dataset_dict)\.json|documents\.parquet|rows\.npy"
-    r"|(shard|data|cache)-.+\.arrow|images-\d+\.(bin|npy)"
+    r"|checksums\.bin|(shard|data|cache)-.+\.arrow|images-\d+\.(bin|npy)"
 )
 _HELD_OUT = re.compile(r"(?:^|[/_.-])(test|validation|valid|val|dev|eval)[/_.-]", re.IGNORECASE)
 _TRAIN = re.compile(r"(?:^|[/_.-])train(?:ing)?[/_.-]", re.IGNORECASE)
