@@ -7,6 +7,10 @@ from typing import Any
 from packprep.adapters.supervised import refuse_preferences
 from packprep.adapters.transformers_evaluation import correct_evaluation_loss
 from packprep.loader.batch import PackedBatch, collate
+from packprep.trainers.resuming import check_resuming_in_every_trainer
+
+# A program names the collator before it makes its Trainer, so this comes in time.
+check_resuming_in_every_trainer()
 
 if find_spec("transformers"):
     correct_evaluation_loss()

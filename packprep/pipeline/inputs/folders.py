@@ -41,7 +41,7 @@ _TAKES = {
 # The files of a dataset that packprep built or save_to_disk wrote
 _OF_A_DATASET = re.compile(
     r"(manifest|tokenizer|state|dataset_dict)\.json|documents\.parquet|rows\.npy"
-    r"|(shard|data|cache)-.+\.arrow|images-\d+\.(bin|npy)"
+    r"|checksums\.bin|(shard|data|cache)-.+\.arrow|images-\d+\.(bin|npy)"
 )
 
 

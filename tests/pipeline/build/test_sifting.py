@@ -190,9 +190,10 @@ def test_an_id_that_was_dropped_as_a_copy_excludes_its_original(tmp_path):
     for number, source in enumerate([tmp_path / "data.jsonl", out]):
         packprep.build(source, tmp_path / str(number), exclude=ids, strict=True, **options)
         assert ids_in(tmp_path / str(number)) == [" c"]
-    with pytest.warns(UserWarning, match="'b', are of exact copies") as told:
-        (row,) = packprep.PackedArrowDataset(out, exclude=["b\n", "\n", "c\n"])
-    assert len(told) == 1 and sorted(row.doc_ids.tolist()) == [-1, 0]
+    with pytest.raises(packprep.PackprepError, match="'b', are of exact copies"):
+        packprep.PackedArrowDataset(out, exclude=["b\n", "\n", "c\n"])
+    (row,) = packprep.PackedArrowDataset(out, exclude=["a\n", "\n", "c\n"])
+    assert row.doc_ids.tolist() == [-1, -1]
 
 
 def test_a_copy_whose_original_cannot_be_told_stops_the_repacking(tmp_path):
