@@ -7,7 +7,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from packprep.moved import keep_old_paths
 from packprep.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -51,7 +50,6 @@ _HOMES = {
 }
 
 __all__ = list(_HOMES)
-keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:

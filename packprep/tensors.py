@@ -106,7 +106,7 @@ class BatchTensors(_Movable):
     _tokenizer: StoredTokenizer | None = None
 
     def __post_init__(self) -> None:
-        if self.doc_offsets is None:  # Made by hand, or pickled before the field existed.
+        if self.doc_offsets is None:  # The batch was made by hand.
             vars(self)["doc_offsets"] = torch.full_like(self.doc_ids, DOC_OFFSETS.padding)
 
     @classmethod
@@ -122,9 +122,6 @@ class BatchTensors(_Movable):
             else:
                 kept[name] = values
         return batch
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        type(self).__init__(self, **state)
 
     @property
     def loss_scale(self) -> float:

@@ -5,17 +5,13 @@ not the fixtures or the expectations.
 """
 
 import json
-import pickle
 import shutil
-import subprocess
-import sys
 from itertools import pairwise
 
 import pytest
 
 import packprep
 from packprep.formats.documents import read_documents
-from packprep.storage.paths import Url
 from tests.cli.calling import call
 from tests.support import ROOT
 
@@ -232,44 +228,3 @@ def test_later_versions_are_refused_and_later_entries_passed_over(tmp_path):
     path.write_text(json.dumps({"format_version": 3}))
     with pytest.raises(packprep.PackprepError, match=r"version 3.*Upgrade packprep"):
         packprep.PackedArrowDataset(path.parent)
-
-
-@pytest.fixture
-def pickled(monkeypatch):
-    monkeypatch.chdir(V1)
-    return pickle.loads((V1 / "pickles/public.pickle").read_bytes())
-
-
-def test_pickled_datasets_and_loaders_read_on(pickled, tmp_path, monkeypatch):
-    assert [segments(row) for row in pickled["dataset"]] == ROWS["labelled"]
-    assert pickled["dataset"][0].desirable.tolist() == [True, False]
-    starts = [[" ".join(s.lower().split()[:3]) for s in segments(b)] for b in pickled["loader"]]
-    assert starts == RESUMED["mix"][:-1]
-    assert next(iter(pickled["parallel_loader"])).input_ids.equal(pickled["part"].input_ids)
-
-    monkeypatch.chdir(tmp_path)
-    for file in (V1 / "text").iterdir():
-        (Url("memory://pickled") / file.name).write_bytes(file.read_bytes())
-    assert [segments(row) for row in pickled["remote"]] == ROWS["text"]
-
-
-def test_pickled_batches_and_parts_go_wherever_new_ones_do(pickled):
-    batch, part = pickled["batch"].to("cpu"), pickled["part"].to("cpu")
-    assert segments(batch) == ROWS["labelled"][0] and batch.columns == {}
-    joined = packprep.collate([batch, opened("labelled")[1]])
-    assert joined.desirable.tolist() == [True, False, True]
-    assert joined.doc_offsets.tolist() == [-1, -1, 0]  # The pickle does not know them.
-    assert part.shift_labels.equal(opened("pairs")[0].shard(1, 2, "zigzag").shift_labels)
-    assert segments(part.batch) == ROWS["pairs"][0]
-
-
-def test_the_other_pickled_objects_are_whole(pickled):
-    assert (pickled["packing"].num_rows, pickled["packing"].sizes.sum()) == (2, 20)
-    assert "Likely cause: a leak" in str(pickled["report"]) and not pickled["report"].passed
-    assert isinstance(pickled["error"], packprep.PackprepError)
-    assert all(getattr(packprep, own.__name__) is own for own in pickled["functions"])
-
-
-def test_an_old_path_works_in_a_process_that_has_not_imported_packprep():
-    code = "import pickle; print(pickle.loads(b'cpackprep.formats.storage\\nUrl\\n.').__name__)"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "Url\n"

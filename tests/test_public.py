@@ -50,8 +50,8 @@ FUNCTIONS = {
 
 # Of each class, or of what the function returns.
 MEMBERS = {
-    "PackedArrowDataset": {"pairs", "path", "seq_len", "vocab_size", "to_hf_dataset()"},
-    "mix": {"pairs", "repeats", "seq_len", "vocab_size", "to_hf_dataset()"},
+    "PackedArrowDataset": {"pairs", "path", "seq_len", "vocab_size"},
+    "mix": {"pairs", "repeats", "seq_len", "vocab_size"},
     "PackedBatch": {
         "align",
         "columns",

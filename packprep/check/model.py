@@ -1,6 +1,5 @@
 """Proves on real rows that a model keeps packed segments apart."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,8 +45,7 @@ class CheckReport:
     def __str__(self) -> str:
         lines = ["PASS: packed equals one by one" if self.passed else "FAIL"]
         if self.figures:
-            # An older report has no figures for gradients.
-            lines.append(_FIGURES.format_map(defaultdict(lambda: np.nan, self.figures)))
+            lines.append(_FIGURES.format_map(self.figures))
         lines += [f"Likely cause: {problem}" for problem in self.problems]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from packprep.formats.manifest import TOKENIZER, Manifest
+from packprep.storage.checksum import FileInfo, read_intact
 from packprep.storage.paths import as_location
 
 
@@ -19,15 +20,17 @@ class StoredTokenizer:
     vocab_hash: str
     vocab_size: int
     folder: str  # The dataset's path or URL
+    checksum: str | None  # That of tokenizer.json, if the dataset has the file
 
     def read_vocabulary(self) -> Vocabulary | None:
         """None if the dataset's folder lacks the file."""
         from tokenizers import Tokenizer
 
-        file = as_location(self.folder) / TOKENIZER
-        if not file.is_file():
+        folder = as_location(self.folder)
+        if self.checksum is None or not (folder / TOKENIZER).is_file():
             return None
-        tokenizer = Tokenizer.from_buffer(file.read_bytes())
+        file = FileInfo(name=TOKENIZER, bytes=0, checksum=self.checksum)
+        tokenizer = Tokenizer.from_buffer(read_intact(folder, file))
         added = frozenset(token.content for token in tokenizer.get_added_tokens_decoder().values())
         return Vocabulary(tokenizer.get_vocab(), added)
 
@@ -37,4 +40,6 @@ def stored_tokenizer(manifest: Manifest, folder: str) -> StoredTokenizer | None:
     info = manifest.tokenizer
     if info is None:
         return None
-    return StoredTokenizer(info.name, info.vocab_hash, info.vocab_size, folder)
+    file = manifest.file(TOKENIZER)
+    checksum = None if file is None else file.checksum
+    return StoredTokenizer(info.name, info.vocab_hash, info.vocab_size, folder, checksum)

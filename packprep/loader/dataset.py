@@ -9,8 +9,6 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from packprep.adapters.hf_dataset import hf_view
-from packprep.adapters.supervised import require_supervised
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import SHARED_PREFIXES
 from packprep.formats.id_lookup import FoundIds
@@ -51,11 +49,6 @@ class PackedDataset(Dataset[PackedBatch]):
 
     def __iter__(self) -> Iterator[PackedBatch]:
         return (self[index] for index in range(len(self)))
-
-    def to_hf_dataset(self) -> Any:
-        """A `datasets.Dataset` of `input_ids`, `labels` and `seq_lengths`, for TRL's SFTTrainer."""
-        require_supervised("to_hf_dataset()", self._source.layout)
-        return hf_view(self, self._source.content_fingerprint)
 
 
 class PackedArrowDataset(PackedDataset):

@@ -68,7 +68,6 @@ class PackedLoader(LoaderForFrameworks):
     _steps_planned = 0
     # The latest loop, unless a state or a skip has since fixed the loader's place
     _last_loop: _Loop | None = None
-    _keeps_place = False
     _absent_exclusions: Exclusions = []  # noqa: RUF012 - It is replaced, and never changed.
 
     def __init__(
@@ -181,17 +180,8 @@ class PackedLoader(LoaderForFrameworks):
         last = self._last_loop
         if self._restart:
             self._legs, self._step, self._batches_done = [self._first_leg], 0, 0
-        elif self._restart is None and last is not None and last.epoch == self.epoch:
-            moved = (self._step, self._batches_done) != (last.step, last.batches_done)
-            trains = self._first_leg.shuffle or self.accumulation_steps > 1 or self._keeps_place
-            if last.evaluates:
-                self._step, self._batches_done = last.step, last.batches_done
-            elif moved and not trains:
-                raise UsageError(
-                    "The last loop over this unshuffled loader stopped early with gradients on, "
-                    "so it could be training or validation. Pass restart=True to begin every loop "
-                    "at the first batch, as validation needs, or restart=False to go on."
-                )
+        elif self._restart is None and last and last.evaluates and last.epoch == self.epoch:
+            self._step, self._batches_done = last.step, last.batches_done
         self._last_loop = _Loop(self.epoch, self._step, self._batches_done, evaluates)
 
     def _evaluates(self) -> bool:
@@ -202,7 +192,7 @@ class PackedLoader(LoaderForFrameworks):
 
     def _keep_place(self) -> None:
         """Whoever saves or sets the loader's place counts on the next loop to go on from there."""
-        self._last_loop, self._keeps_place = None, True
+        self._last_loop = None
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank."""
@@ -334,17 +324,6 @@ class PackedLoader(LoaderForFrameworks):
                 own = ids[self.rank * share : (self.rank + 1) * share].tolist()
             for at in range(0, share, size):
                 yield own[at : at + size], step
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_legs" not in state:  # Pickled by the first release
-            self._restart, self._average, self._seed_given = False, "token", False
-            self.num_workers, self.pin_memory = self._fetcher.num_workers, self._fetcher.pin_memory
-            drop_last = state["_least_step_rows"] > 1
-            self._begin(state["_seed"], state["_shuffle"], state["_step_rows"], drop_last)
-            place = {"epoch": "_epoch", "rows": "_rows_done", "batches": "_batches_done"}
-            first = self.state_dict() | {"version": 1, "dataset": self._source.fingerprint}
-            self.load_state_dict(first | {new: state[old] for new, old in place.items()})
 
 
 def _at_least(least: int, name: str, value: int) -> int:

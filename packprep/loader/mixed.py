@@ -19,7 +19,6 @@ from packprep.formats.shard import Shard
 from packprep.loader.source import RowLayout, RowSource
 from packprep.loader.stored import StoredRows
 from packprep.order.blend import Blend
-from packprep.order.first_release import blend_of_quotas
 
 
 class MixedRows(RowSource):
@@ -46,11 +45,7 @@ class MixedRows(RowSource):
         if len(blend.phases) == 1 and sum(blend.phases[0].quotas) == blend.rows:
             order = list(blend.phases[0].quotas)  # As the first release's states have it
         self.fingerprint = digest([[source.fingerprint for source in sources], order])
-        self.content_fingerprint = digest([[own.content_fingerprint for own in sources], order])
         self._source_ids = np.array([path[0] for path in blend.paths], np.int64)
-
-    def tokenizer_json(self) -> bytes | None:
-        return next((source.tokenizer_json() for source in self.sources if source.tokenizer), None)
 
     def read_image(self, image: int) -> bytes:
         # An id is a hash of the file, so any dataset's copy will do.
@@ -104,13 +99,6 @@ class MixedRows(RowSource):
                 excluded = (numbers == number) & exclusion.holds(rows.per_segment[DOC_IDS.name])
                 blank_segments(rows, excluded, self.layout.columns)
                 source_ids[excluded] = -1
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_quotas" in state:  # Pickled by the first release
-            sources = state["_sources"]
-            MixedRows.__init__(self, sources, blend_of_quotas(sources, state["_quotas"]))
-        else:
-            vars(self).update(state)
 
 
 Source = StoredRows | MixedRows

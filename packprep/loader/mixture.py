@@ -12,7 +12,6 @@ from packprep.loader.stored import StoredRows
 from packprep.order.blend import UNITS, Blend
 from packprep.order.weights import Weights, plan_blend
 
-_MixedRows = MixedRows  # The name in the first release's pickles
 # Beyond these, a mix is probably not what its weights were meant to give.
 _MANY_REPEATS, _FAR_OFF = 4, 0.05
 

@@ -49,9 +49,8 @@ class RowSource(ABC):
     tokenizer: TokenizerInfo | None
     blend: Blend
     stored_rows: int
-    # Of the rows and their order. Only the second also changes with `exclude`.
+    # Of the rows and their order. It does not change with `exclude`.
     fingerprint: str
-    content_fingerprint: str
 
     def __len__(self) -> int:
         return self.blend.rows
@@ -83,10 +82,6 @@ class RowSource(ABC):
     @abstractmethod
     def prefetch(self, row_ids: np.ndarray) -> None:
         """Says that a loader has come to these rows, so that downloads can run ahead of it."""
-
-    @abstractmethod
-    def tokenizer_json(self) -> bytes | None:
-        """The stored file of `tokenizer`."""
 
     @abstractmethod
     def _amend(self, rows: Segments, row_ids: list[int], row_segments: list[int]) -> None:

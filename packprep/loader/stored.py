@@ -19,7 +19,7 @@ from packprep.formats.columns import DOC_IDS, IMAGES, Column
 from packprep.formats.exclusion import blank_segments
 from packprep.formats.id_lookup import FoundIds, find_doc_ids, find_ids
 from packprep.formats.images import ImageStore
-from packprep.formats.manifest import TOKENIZER, ShardInfo, read_manifest
+from packprep.formats.manifest import ShardInfo, read_manifest
 from packprep.formats.outline import Outline, read_outlines
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.segments import Segments
@@ -30,7 +30,7 @@ from packprep.loader.excluded import ExcludedDocuments
 from packprep.loader.source import RowLayout, RowSource
 from packprep.order.blend import Blend
 from packprep.order.shuffle import WindowedPass, shuffled
-from packprep.storage.checksum import read_intact, require_intact
+from packprep.storage.checksum import require_intact
 from packprep.storage.paths import Location, Url, as_location
 
 CACHE_BYTES = 20 << 30
@@ -90,9 +90,6 @@ class StoredRows(RowSource):
         self.images = ImageStore(self.path, self.manifest)
         self.blend, self.first_ids = Blend(rows=self.stored_rows), [0, self.stored_rows]
         self.prefetches = bool(self._cache and self._window)
-        self.content_fingerprint = self.fingerprint + (
-            f"-{self.exclusion.fingerprint}" if self.exclusion else ""
-        )
         self._passes: dict[tuple[int, ...], WindowedPass] = {}
         self._prefetched: tuple[int, ...] = ()
         _in_use[id(self)] = self
@@ -127,10 +124,6 @@ class StoredRows(RowSource):
 
     def row_id_at(self, index: int) -> int:
         return index
-
-    def tokenizer_json(self) -> bytes | None:
-        info = self.manifest.file(TOKENIZER)
-        return read_intact(self.path, info) if info and (self.path / TOKENIZER).exists() else None
 
     def read_image(self, image: int) -> bytes:
         return self.images.read(image)
@@ -291,9 +284,6 @@ class StoredRows(RowSource):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_checksums" not in state:  # Pickled by an earlier release
-            self._largest = max(shard.bytes for shard in self.manifest.shards)
-            self._checksums = Checksums(self.path, self.manifest)
         self._reset()
 
 

@@ -1,7 +1,6 @@
 """transformers' `Trainer`."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 from packprep.adapters.supervised import refuse_preferences
@@ -9,11 +8,9 @@ from packprep.adapters.transformers_evaluation import correct_evaluation_loss
 from packprep.loader.batch import PackedBatch, collate
 from packprep.trainers.resuming import check_resuming_in_every_trainer
 
-# A program names the collator before it makes its Trainer, so this comes in time.
+# A program names the collator before it makes its Trainer, so these come in time.
 check_resuming_in_every_trainer()
-
-if find_spec("transformers"):
-    correct_evaluation_loss()
+correct_evaluation_loss()
 
 
 def collate_for_transformers(rows: Sequence[PackedBatch], config: Any = None) -> dict[str, Any]:

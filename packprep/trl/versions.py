@@ -16,5 +16,5 @@ def require_versions() -> None:
         if found < least:
             raise ImportError(
                 f"packprep.trl needs a newer {name}, {least[0]}.{least[1]} or later. {_INSTALL} "
-                "To keep an older one, give TRL's own SFTTrainer to_hf_dataset()."
+                "To keep an older one, give TRL's own SFTTrainer the rows of `packprep export`."
             )

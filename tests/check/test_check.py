@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import packprep
-from packprep.formats.manifest import vocab_hash
+from tests.adapters.prepared.test_vocabulary import WORDS, dataset_of
 from tests.check import architectures
 from tests.support import segment, sweep
-from tests.training import prepared_model, random_rows, stored, tiny_model
+from tests.training import prepared_model, stored, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -125,16 +125,13 @@ def test_ids_and_lengths_beyond_the_model_are_found(dataset):
 
 
 def test_another_tokenizer_is_noticed_but_extra_tokens_are_not_a_fault(tmp_path):
-    from tokenizers import Tokenizer, models
-
-    vocab = {"a": 0, "b": 1, "c": 2}
-    dataset = stored(tmp_path, random_rows(2), 32, vocab_hash=vocab_hash(vocab))
-    Tokenizer(models.WordLevel(vocab, "a")).save(str(tmp_path / "tokenizer.json"))
+    dataset = dataset_of(tmp_path)
+    vocab = {word: number for number, word in enumerate(WORDS)}
 
     def check(theirs):
         tokenizer = SimpleNamespace(get_vocab=lambda: theirs)
         return packprep.check_model(tiny_model(), dataset, tokenizer=tokenizer)
 
-    assert check(vocab) and check(vocab | {"<pad>": 3})
-    swapped = check({"a": 0, "c": 1, "b": 2})
-    assert not swapped and "id 1 is 'b' in the data and 'c' to the model" in str(swapped)
+    assert check(vocab) and check(vocab | {"<pad>": 50})
+    swapped = check(vocab | {"w2": 1, "w1": 2})
+    assert not swapped and "id 1 is 'w1' in the data and 'w2' to the model" in str(swapped)

@@ -88,7 +88,7 @@ def everything_read(path, exclude, **options):
         yield values_of(batch)
         yield loader.documents_at(step)
     yield from map(values_of, dataset)
-    yield dataset._source.tokenizer_json()
+    yield dataset._source.layout.tokenizer.read_vocabulary()
 
 
 def fuzz(folder, names, flips, read):

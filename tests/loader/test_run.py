@@ -268,11 +268,9 @@ def test_a_look_without_gradients_takes_no_rows_from_training(sources):
     assert head + docs_of(loader) == docs_of(PackedLoader(sources[0], 2))
 
 
-def test_an_unshuffled_loop_that_could_be_either_asks(sources):
-    unsure, told = (PackedLoader(sources[0], 2, shuffle=False, restart=r) for r in (None, False))
-    assert docs_of(islice(unsure, 1)) + docs_of(islice(told, 2))[2:] + docs_of(told) == [*range(23)]
-    with pytest.raises(UsageError, match=r"restart=True .* restart=False"):
-        docs_of(unsure)
+def test_an_unshuffled_training_loop_goes_on_where_it_stopped(sources):
+    loader = PackedLoader(sources[0], 2, shuffle=False)
+    assert docs_of(islice(loader, 1)) + docs_of(loader) == [*range(23)]
 
 
 @pytest.mark.parametrize("masked", [False, True])

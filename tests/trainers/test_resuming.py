@@ -36,7 +36,7 @@ def train(kind, data, output, checkpoint=None, exclude=(), **settings):
 
         config = trl.SFTConfig(output, gradient_checkpointing=False, **SETTINGS | settings)
         with pytest.MonkeyPatch.context() as patch:  # These rows come from no tokenizer.
-            patch.setattr(dataset._source, "tokenizer", None)
+            patch.setattr("packprep.trainers.fit.compare_tokenizers", lambda *_: ([], []))
             trainer = SFTTrainer(
                 model, args=config, train_dataset=dataset, processing_class=word_tokenizer()
             )

@@ -21,7 +21,7 @@ def require_same_tokenizer(model: Any, stored: StoredTokenizer) -> None:
     config = model.config
     named_ids = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
     mismatch = _mismatch_of_constants(
-        (stored.name, stored.vocab_hash, stored.vocab_size, stored.folder),
+        (stored.name, stored.vocab_hash, stored.vocab_size, stored.folder, stored.checksum),
         model.name_or_path,
         getattr(model.get_input_embeddings(), "num_embeddings", config.vocab_size),
         tuple(_flatten(named_ids)),

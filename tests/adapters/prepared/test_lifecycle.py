@@ -224,7 +224,5 @@ def test_the_context_parallelism_of_accelerate_is_refused(tmp_path, monkeypatch)
     monkeypatch.setitem(state, "parallelism_config", accelerate.ParallelismConfig(cp_size=2))
     with pytest.raises(UsageError, match="cp_size"):
         packprep.collate_for_transformers([dataset[0]])
-    with pytest.raises(UsageError, match="cp_size"):
-        dataset.to_hf_dataset()[0]
     monkeypatch.setitem(state, "parallelism_config", accelerate.ParallelismConfig(dp_shard_size=2))
     assert "labels" in packprep.collate_for_transformers([dataset[0]])
