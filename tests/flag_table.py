@@ -1,7 +1,6 @@
 """Writes docs/reference.md's table of a build's flags: python -m tests.flag_table"""
 
 import re
-from dataclasses import MISSING
 
 from packprep.pipeline.options import GROUPS, OPTIONS, flag
 from tests.pages import rewrite_table
@@ -12,11 +11,14 @@ def table_of_flags():
     lines = ["| flag | value | default | meaning |", "|---|---|---|---|"]
     for option in sorted(OPTIONS.values(), key=lambda option: GROUPS.index(option.group)):
         values = ", ".join(f"`{value}`" for value in option.choices if value)
-        default = {None: "", (): "", MISSING: "required"}.get(option.default, f"`{option.default}`")
+        default = {None: "", (): ""}.get(option.default, f"`{option.default}`")
         meaning = re.sub(r"--[\w-]+", r"`\g<0>`", option.help) + "; repeatable" * (
             option.default == ()
         )
-        lines.append(f"| `{flag(option.keyword)}` | {values} | {values and default} | {meaning} |")
+        flags = f"`{flag(option.keyword)}`"
+        if option.default is True:
+            flags += f", `{flag('no_' + option.keyword)}`"
+        lines.append(f"| {flags} | {values} | {values and default} | {meaning} |")
     return "\n".join(lines)
 
 

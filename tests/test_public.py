@@ -23,12 +23,12 @@ FUNCTIONS = {
     ),
     "attention_backend": "q, *, v=None, window=None, softcap=None, sinks=None, dropout=0.0",
     "build": (
-        "inputs, output, *, tokenizer=None, seq_len, kind='auto', field=(), format='auto', "
+        "inputs, output, *, tokenizer=None, seq_len=None, kind='auto', field=(), format='auto', "
         "encoding=None, config=None, split=None, overflow=None, max_doc_len=None, "
         "train_on='assistant', chat_template=None, template_var=(), template_date='2026-01-01', "
-        "eos_token=None, special_tokens='text', strategy='optimal', max_docs_per_row=None, "
+        "eos_token=None, special_tokens=None, strategy='optimal', max_docs_per_row=None, "
         "align=1, on_bad_record='error', engine='auto', seed=0, workers=None, scheduler=None, "
-        "overwrite=False, keep_column=(), ignore_column=(), strict=False, "
+        "overwrite=False, keep_column=(), ignore_column=(), strict=True, "
         "empty_thinking='train', work_dir=None, image_root=None, allow_outside_images=False, "
         "processor_option=(), validation=None, drop_duplicates=False, share_prefixes=False, "
         "exclude=None"

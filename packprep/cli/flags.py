@@ -1,8 +1,7 @@
 """Flags that several commands take."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from collections.abc import Container
-from dataclasses import MISSING
 from typing import Any
 
 from packprep.pipeline.options import GROUPS, OPTIONS, Option, flag
@@ -30,14 +29,12 @@ def add_options(parser: ArgumentParser, without: Container[str] = ()) -> dict[st
 def _how_to_parse(option: Option) -> dict[str, Any]:
     """The build checks the value, so that Python callers get the same message."""
     if option.metavar is None:
-        return {"action": "store_true", "help": option.help}
+        action = BooleanOptionalAction if option.default else "store_true"
+        return {"action": action, "help": option.help}
     help = option.help.replace("%", "%%") + "; repeatable" * (option.default == ())
     return {
         "action": "append" if option.default == () else "store",
         "type": int if option.metavar == "N" else str,
-        "required": option.default is MISSING,
         "metavar": option.metavar,
-        "help": help
-        if option.default in (None, (), MISSING)
-        else f"{help} (default: {option.default})",
+        "help": help if option.default in (None, ()) else f"{help} (default: {option.default})",
     }

@@ -12,7 +12,6 @@ from packprep.formats.statistics import (
     Statistics,
     TokenCounts,
     list_reasons,
-    tells_of_loss,
 )
 
 
@@ -41,7 +40,7 @@ def summary(folder: str, manifest: Manifest, anything_left_out: bool = False) ->
             f"{counted(documents.truncated, 'document')} truncated, "
             f"{documents.dropped:,} dropped{reasons}."
         )
-    elif not (stats.unread or any(map(tells_of_loss, stats.notes)) or anything_left_out):
+    elif not (stats.unread or stats.notes or anything_left_out):
         lines.append("Nothing was lost.")
     else:
         lines.append("No document was dropped or truncated.")

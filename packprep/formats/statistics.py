@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass, field
 
-# The notes that tell of a loss hold one of these.
-DROPPED = "dropped by the template"
-NOT_READ = "was not read"
 # The reasons for which a record is dropped on purpose
 DUPLICATE, EXCLUDED = "duplicate", "excluded"
 
@@ -82,10 +79,6 @@ class Padded:
 
     slots: int
     compute_saved: float
-
-
-def tells_of_loss(note: str) -> bool:
-    return DROPPED in note or NOT_READ in note
 
 
 def list_reasons(reasons: dict[str, int]) -> str:

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterable
-from dataclasses import MISSING, asdict
+from dataclasses import asdict
 from typing import Any
 
 from packprep.pipeline.build.job import run_build
@@ -23,7 +23,7 @@ def build(inputs: StrPath | Iterable[Any], output: StrPath, **keywords: Any) -> 
 
     An input is a path, a `datasets.Dataset`, a data frame or an iterable of dicts; a list gives
     several. A string is always a path. Progress and warnings go to the "packprep" logger, and
-    mistakes raise `PackprepError`.
+    mistakes raise `PackprepError`. So does input that would lose content, unless `strict=False`.
 
     The keywords are the flags of `packprep build`. A flag that can be repeated takes a list,
     `field`, `template_var` and `processor_option` also take a dict, and `scheduler` a
@@ -41,8 +41,7 @@ def _show_keywords(function: Any) -> None:
     *parameters, _ = signature.parameters.values()
     lines = [function.__doc__ or ""]
     for keyword, option in OPTIONS.items():
-        default = new.empty if option.default is MISSING else option.default
-        parameters.append(new(keyword, new.KEYWORD_ONLY, default=default))
+        parameters.append(new(keyword, new.KEYWORD_ONLY, default=option.default))
         lines.append(f"    {keyword} ({option.metavar or 'bool'}): {option.help}")
     function.__signature__ = signature.replace(parameters=parameters)
     function.__doc__ = "\n".join(lines)

@@ -13,7 +13,7 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,14 @@ from packprep.storage.paths import as_location
 
 # Offsets within a shard are 32-bit.
 MAX_SEQ_LEN = 2**30
-# Those of the first release
-_FIRST_OPTIONS = frozenset(
+# Those of the first release, and `strict`, whose default has changed since
+_ALWAYS_RECORDED = frozenset(
     {"seq_len", "kind", "fields", "format", "encoding", "config", "split", "on_bad_record"}
     | {"special_tokens", "train_on", "template_vars", "template_date", "strategy", "overflow"}
-    | {"max_doc_len", "max_docs_per_row", "align", "seed"}
+    | {"max_doc_len", "max_docs_per_row", "align", "seed", "strict"}
 )
+# The roles that can take several columns, one after the other
+_JOINED_ROLES = ("text", "input", "system", "images")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -40,7 +42,7 @@ class Option:
     help: str
     # (keyword, value, the options checked so far) -> the value to use
     check: Callable[[str, Any, Any], Any] | None
-    # MISSING if the option is required, and () if it can be repeated.
+    # () if it can be repeated
     default: Any = None
     # Declared only where it differs from the attribute's name.
     keyword: str = ""
@@ -79,8 +81,13 @@ class _Group:
 
         return self.option("N", help, check, default=default)
 
-    def switch(self, help: str) -> Any:
-        return self.option(None, help, lambda keyword, given, _: bool(given), default=False)
+    def switch(self, help: str, default: bool = False) -> Any:
+        """One that is on by default also has a flag that starts with --no-."""
+
+        def check(keyword: str, given: object, _: Any) -> bool:
+            return default if given is None else bool(given)
+
+        return self.option(None, help, check, default=default)
 
     def repeatable(self, keyword: str, metavar: str, help: str, check: Any) -> Any:
         return self.option(metavar, help, check, default=(), keyword=keyword)
@@ -156,7 +163,9 @@ def _check_pairs(keyword: str, given: Any, _: Any) -> dict[str, Any]:
         if not (name and equals):
             form = OPTIONS[keyword].metavar
             raise UsageError(f"{flag(keyword)} is {item!r}. Write it as {form}.")
-        if pairs.setdefault(name, value) != value:
+        if name in pairs and keyword == "field" and fold(name) in _JOINED_ROLES:
+            pairs[name] = "+".join(dict.fromkeys(f"{pairs[name]}+{value}".split("+")))
+        elif pairs.setdefault(name, value) != value:
             raise UsageError(f"{flag(keyword)} sets {name} twice. Give it once.")
     return pairs
 
@@ -217,7 +226,11 @@ class _Checked:
 class Options(_Checked):
     """Those that the manifest records. With the inputs and tokenizer, they decide every byte."""
 
-    seq_len: int = _MAIN.number(MISSING, 2, MAX_SEQ_LEN, "tokens in a row")
+    seq_len: int = _MAIN.number(
+        None, 2, MAX_SEQ_LEN, "tokens in a row (default, except for text: enough for the longest)"
+    )
+    # No length was given. `seq_len` is the largest possible until the records are measured.
+    automatic_seq_len: bool = False
 
     kind: str = _READING.choice(
         "auto|text|completion|chat|preference|tokens", "what the records are"
@@ -240,9 +253,15 @@ class Options(_Checked):
     config: str | None = _READING.option("NAME", "a Hugging Face dataset's config")
     split: str | None = _READING.option("NAME", "its split (default: the only one, or train)")
     on_bad_record: str = _READING.choice("error|skip", "stop, or count it and go on")
-    strict: bool = _READING.switch("a record that would lose content is a bad record")
+    strict: bool = _READING.switch(
+        "stop if content would be lost or input is ambiguous; --no-strict only warns", default=True
+    )
 
-    special_tokens: str = _TOKENIZING.choice("text|parse", "control tokens typed inside content")
+    special_tokens: str | None = _TOKENIZING.choice(
+        "text|parse",
+        "control tokens typed inside content (default: text, but stop at formatted records)",
+        default=None,
+    )
 
     train_on: str = _CHATS.choice(
         "assistant|last|all|each", "which turns are trained; each gives every turn a sequence"
@@ -273,7 +292,7 @@ class Options(_Checked):
     strategy: str = _PACKING.choice("optimal|bfd|sequential|concat", "how rows are filled")
     overflow: str | None = _PACKING.choice(
         "split|drop|keep-start|keep-end|keep-turns|error",
-        "for long documents (default: split text, drop the rest)",
+        "for long documents (default: split text, stop at any other)",
         default=None,
     )
     max_doc_len: int | None = _PACKING.number(
@@ -285,12 +304,19 @@ class Options(_Checked):
     align: int = _PACKING.number(1, 1, None, "leave room to pad segments to a multiple of N")
     seed: int = _PACKING.number(0, 0, 2**63 - 1, "orders rows, and documents of equal length")
 
+    def __post_init__(self) -> None:
+        if self.seq_len is None:
+            object.__setattr__(self, "seq_len", MAX_SEQ_LEN)
+            object.__setattr__(self, "automatic_seq_len", True)
+        super().__post_init__()
+
     def to_json(self) -> dict[str, Any]:
         """A later option is left out unless used, so that a dataset from before it is current."""
         unused: dict[str, Any] = {
-            f.name: (f.default, {}) for f in fields(self) if f.name not in _FIRST_OPTIONS
+            f.name: (f.default, {}) for f in fields(self) if f.name not in _ALWAYS_RECORDED
         }
         used = {n: value for n, value in asdict(self).items() if value not in unused.get(n, ())}
+        used["special_tokens"] = self.special_tokens or "text"
         return dict(json.loads(json.dumps(used, sort_keys=True)))
 
     @property
@@ -303,9 +329,24 @@ class Options(_Checked):
         return min(self.max_doc_len or self.seq_len, self.row_capacity)
 
     def overflow_for(self, kind: str) -> str:
-        return self.overflow or ("split" if kind == "text" else "drop")
+        return self.overflow or ("split" if kind == "text" else "error")
+
+    @property
+    def stops_at_long_records(self) -> bool:
+        """At those that are not split."""
+        return self.overflow in (None, "error")
+
+    @property
+    def skips_losses(self) -> bool:
+        """Whether a record that would lose content is dropped as a bad one."""
+        return self.strict and self.on_bad_record == "skip"
 
     def check_kind(self, kind: str, source: str) -> None:
+        if kind == "text" and self.automatic_seq_len:
+            raise UsageError(
+                f"{source} holds plain text, which is split to fit a row. Give the row's length, "
+                "such as --seq-len 4096."
+            )
         if kind == "text" and self.overflow == "keep-turns":
             raise UsageError(
                 f"{source} holds plain text, which has no turns. "
@@ -352,7 +393,7 @@ class Settings(_Checked):
 
 
 def _declared(holder: type) -> dict[str, Option]:
-    options = {entry.name: entry.metadata["option"] for entry in fields(holder)}
+    options = {entry.name: entry.metadata["option"] for entry in fields(holder) if entry.metadata}
     return {name: replace(own, keyword=own.keyword or name) for name, own in options.items()}
 
 
@@ -364,8 +405,6 @@ def read_keywords(**keywords: Any) -> tuple[Options, Settings]:
     """Checks the keywords of a call, or the flags of a command."""
     if unknown := sorted(keywords.keys() - OPTIONS):
         raise TypeError(f"build() got an unexpected keyword argument {unknown[0]!r}")
-    if "seq_len" not in keywords:
-        raise TypeError("build() missing 1 required keyword-only argument: 'seq_len'")
     options, settings = (
         {
             name: keywords[o.keyword]

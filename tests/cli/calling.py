@@ -25,4 +25,5 @@ def call(capsys, *arguments):
 def flags_of(command):
     """The long flags that the command's help lists."""
     text = command_parser(command).format_help()
-    return set(re.findall(r"^  (?:-\w(?: \w+)?, )?(--[\w-]+)", text, re.MULTILINE)) - {"--help"}
+    listed = re.findall(r"^  (?:-\w(?: \w+)?, )?(--[\w-]+)(?:, (--no-[\w-]+))?", text, re.M)
+    return {flag for flags in listed for flag in flags} - {"--help", ""}

@@ -39,7 +39,8 @@ def test_build_then_stats():
 
 def test_the_flags_are_the_keywords_of_build():
     keywords = inspect.signature(packprep.build).parameters.keys() - {"inputs"}
-    assert flags_of("build") == {"--" + name.replace("_", "-") for name in keywords}
+    flags = {"--" + name.replace("_", "-") for name in keywords}
+    assert flags_of("build") == flags | {"--no-strict"}
 
 
 def test_flags_may_stand_between_inputs():

@@ -40,7 +40,7 @@ def test_workers_make_the_pixels_of_a_mix_from_disk_and_object_storage(tmp_path,
     (other := tmp_path / "other").mkdir()
     (other / "d.png").write_bytes(tiny.picture(9, 9))
     chat = turns([{"type": "image", "path": str(other / "d.png")}], "Dots")
-    options = {"tokenizer": example.folder, "seq_len": 400, "engine": "hf"}
+    options = {"tokenizer": example.folder, "seq_len": 400, "engine": "hf", "strict": False}
     datasets = [
         packprep.PackedArrowDataset(str(bucket.url), cache_dir=tmp_path / "cache"),
         packprep.PackedArrowDataset(build(other, [{"messages": chat}], **options)[0]),

@@ -93,6 +93,7 @@ class Example:
         self.family, self.folder = family, tiny.save_folder(family, folder / "model")
         source, self.chats = write_chats(folder / "data")
         options = {"seq_len": 400, "engine": "hf", "workers": 1} | options
+        options.setdefault("strict", family != "llava")  # Its template ends no answer.
         packprep.build(source, folder / "out", tokenizer=self.folder, **options)
         self.dataset = packprep.PackedArrowDataset(folder / "out")
 

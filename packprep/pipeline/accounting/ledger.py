@@ -30,7 +30,13 @@ class Ledger(_Sum):
     input_tokens: int = 0
     truncated_tokens: int = 0
     dropped_tokens: int = 0
+    # Those that became several sequences, which may lie in different rows
+    divided_chats: int = 0
+    # The shortest row that holds each item, and each sequence with its prefix written out
+    most_room: int = 0
     drop_reasons: Counter[str] = field(default_factory=Counter)
+    # Records by what could stop the build: a `Problem`, or that they are bad or too long
+    problems: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     # Records by the column or key that was not read
     unread: Counter[str] = field(default_factory=Counter)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from packprep.formats.manifest import DOCUMENTS
-from packprep.formats.statistics import DROPPED, Statistics, list_reasons
+from packprep.formats.statistics import Statistics, list_reasons
 from packprep.pipeline.accounting.ledger import Ledger
 from packprep.pipeline.options import Options
 
@@ -91,15 +91,6 @@ def _length_advice(most: int, every: int, options: Options) -> str:
 
 
 def _advice(note: str, options: Options) -> str:
-    if note == f"reasoning {DROPPED}" and options.train_on != "each":
-        return (
-            " For chats, --train-on each --share-prefixes trains every turn with its reasoning. "
-            "Or pass a --chat-template that writes it."
-        )
-    if note.endswith(DROPPED):
-        return (
-            " Pass a --chat-template that writes it, or --strict --on-bad-record skip to drop them."
-        )
     if note != TYPED_CONTROLS:
         return ""
     if options.special_tokens == "parse":

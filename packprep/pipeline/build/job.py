@@ -14,8 +14,10 @@ from packprep.formats.columns import (
 )
 from packprep.formats.manifest import TOKENIZER, VALIDATION, Manifest, digest
 from packprep.pipeline.accounting.notices import not_found, notices, why_no_rows
+from packprep.pipeline.accounting.problems import may_stop
 from packprep.pipeline.accounting.statistics import summarise
 from packprep.pipeline.build.claim import claim_output
+from packprep.pipeline.build.existing import require_same
 from packprep.pipeline.build.output import Finished, Output
 from packprep.pipeline.inputs.find import changed_input, find_inputs
 from packprep.pipeline.inputs.source import Found
@@ -25,8 +27,9 @@ from packprep.pipeline.runtime.work import INPUT, SHARED, clear, fingerprint
 from packprep.pipeline.stages.encode import Encoded
 from packprep.pipeline.stages.pack import fewest_rows, pack_all, row_ledger
 from packprep.pipeline.stages.run import Request, Run, start_run
-from packprep.pipeline.stages.sift import require_both_sides, sift
+from packprep.pipeline.stages.sift import Sifted, require_both_sides, sift
 from packprep.pipeline.stages.sift.excluded import read_excluded
+from packprep.pipeline.stages.stop import stop_if_wrong
 from packprep.pipeline.stages.write import write_all
 from packprep.storage.checksum import FileInfo, checksum_of
 from packprep.storage.faults import StorageError
@@ -58,7 +61,7 @@ def _build(request: Request, found: list[Found], output: Output) -> Manifest:
     with start_run(request, found, output.work, checksums=True) as run:
         asked = _asked_for(run, excluded)
         if "" in old and not overwrite:
-            _require_same(old[""], asked, output.folder)
+            require_same(old[""], asked, run, output.folder)
             output.require_whole(old)
             request.observer.note(f"{output.folder} is already up to date. Nothing to do.")
             return old[""]
@@ -90,27 +93,71 @@ def _run_stages(
         encoded.ledger.notes.update(manifest.stats.notes)
         encoded.ledger.unread.update(manifest.stats.unread)
     sifted = sift(runtime, encoded, run.sources, excluded)
+    if may_stop(encoded.ledger.problems, options) or (options.strict and run.doubts):
+        stop_if_wrong(run, sifted)
     if sifted.not_found:
         runtime.observer.warn(not_found(sifted.not_found, len(excluded)))
     require_both_sides(sifted)
     if not any(chunk.segments for chunk in sifted.training.chunks):
         raise PackprepError(why_no_rows(sifted.training.ledger, options))
+    each_turn = _has_divided_chats(run, encoded)
+    if options.automatic_seq_len:
+        sifted = _with_measured_seq_len(sifted)
     columns = _stored_columns(encoded, prepared.recipe)
     output.mark_work_as_being_used_up(build)
     clear(runtime.work, INPUT)
 
     finished, held = {}, sifted.validation
     if held:
-        finished[VALIDATION] = _finish(run, held, columns, excluded, last=False)
-    manifest, places = _finish(run, sifted.training, columns, excluded, last=True)
+        finished[VALIDATION] = _finish(run, held, columns, excluded, each_turn, last=False)
+    manifest, places = _finish(run, sifted.training, columns, excluded, each_turn, last=True)
     stats = replace(
         manifest.stats, held_out=held.docs if held else 0, ids_not_found=len(sifted.not_found)
     )
     return finished | {"": Finished(replace(manifest, stats=stats), places)}
 
 
+def _has_divided_chats(run: Run, encoded: Encoded) -> bool:
+    """Whether a document's sequences may lie in different rows."""
+    options, count = encoded.options, encoded.ledger.divided_chats
+    if options.train_on == "each" or any(old.each_turn for old in run.prepared.earlier):
+        return True
+    if not count:
+        return False
+    if groups := [source.path for source in run.sources if source.shape and source.shape.grouped]:
+        raise PackprepError(
+            f"{count:,} chats need several sequences, which may lie in different rows, and "
+            f"{groups[0]} holds groups, whose sequences may not. Build them apart."
+        )
+    can_share = not (options.share_prefixes or run.prepared.recipe.processor)
+    run.runtime.observer.note(
+        f"{count:,} of {encoded.docs:,} chats became several sequences, since in one the template "
+        "would drop a part of a trained turn."
+        + (" --share-prefixes would store their history once." if can_share else "")
+    )
+    return True
+
+
+def _with_measured_seq_len(sifted: Sifted) -> Sifted:
+    """With rows that are just long enough for the longest record of either dataset."""
+    training, validation = sifted.training, sifted.validation
+    options = training.options
+    room = max(side.ledger.most_room for side in (training, validation) if side)
+    options = replace(options, seq_len=max(room, options.max_doc_len or 2))
+    return replace(
+        sifted,
+        training=replace(training, options=options),
+        validation=validation and replace(validation, options=options),
+    )
+
+
 def _finish(
-    run: Run, encoded: Encoded, columns: list[Column], excluded: list[str], last: bool
+    run: Run,
+    encoded: Encoded,
+    columns: list[Column],
+    excluded: list[str],
+    each_turn: bool,
+    last: bool,
 ) -> Finished:
     """Packs and writes one dataset."""
     runtime, prepared, options = run.runtime, run.prepared, encoded.options
@@ -127,6 +174,7 @@ def _finish(
         written.files.append(FileInfo(name=TOKENIZER, bytes=len(data), checksum=checksum_of(data)))
 
     asked = _asked_for(run, excluded)
+    asked["options"] = options.to_json()  # With the row length, if that was measured
     asked["inputs"] = [
         replace(e, records=encoded.records[n]) for n, e in enumerate(asked["inputs"])
     ]
@@ -147,7 +195,7 @@ def _finish(
         packprep_version=__version__,
         required_features=tuple(sorted({c.feature for c in columns if c.feature})),
         groups=any(source.shape and source.shape.grouped for source in run.sources),
-        each_turn=options.train_on == "each" or any(old.each_turn for old in prepared.earlier),
+        each_turn=each_turn,
         kept_columns=tuple(column for column in columns if column.name in kept),
         max_row_keys=rows.most_keys if rows.shared_tokens else 0,
         repacked_checksums=tuple(own for old in prepared.earlier for own in old.file_checksums),
@@ -184,14 +232,3 @@ def _asked_for(run: Run, excluded: list[str]) -> dict[str, Any]:
         "template": run.prepared.template,
         "inputs": [source.info() for source in run.sources],
     }
-
-
-def _require_same(old: Manifest, asked: dict[str, Any], folder: Location) -> None:
-    stored = vars(old) | {"inputs": [replace(entry, records=0) for entry in old.inputs]}
-    # Compared as JSON, since 0 == False, and a template may tell them apart.
-    differing = (name for name in asked if fingerprint(asked[name]) != fingerprint(stored[name]))
-    if changed := [name.replace("_", " ") for name in differing]:
-        raise PackprepError(
-            f"{folder} already holds a dataset, which differs in its "
-            f"{' and '.join(changed)}. Pass --overwrite to replace it, or use another folder."
-        )

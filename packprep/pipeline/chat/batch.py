@@ -6,6 +6,7 @@ from packprep.errors import FatalRecord, RecordError
 from packprep.pipeline.chat.rendered import Rendered
 from packprep.pipeline.chat.renderer import Renderer
 from packprep.pipeline.chat.sandbox import allow_render
+from packprep.pipeline.chat.template import TemplateRunaway
 from packprep.pipeline.runtime.confine import OutOfTime
 from packprep.pipeline.runtime.tasks import keep
 from packprep.pipeline.shapes.example import Chat, Example
@@ -22,7 +23,7 @@ def render_all(
 ) -> dict[int, Outcome]:
     """`key` stands for the renderer that `make` gives, which is kept from batch to batch.
 
-    Unless bad records are to be skipped, the first one's fault stands for all that follow it.
+    Unless bad records are to be skipped, a template that runs to its limit stops the build at once.
     """
     renderer, results = keep("renderer", key, make), dict[int, Outcome]()
     for index, example in examples.items():
@@ -32,9 +33,10 @@ def render_all(
             sides = renderer.render(example)
             results[index] = sides, _read(example, renderer) if example.passed_on else ()
         except RecordError as error:
+            if isinstance(error, TemplateRunaway) and not skip:
+                # Each of the other records might take as long as this one did.
+                raise FatalRecord(index, f"{error}.") from None
             results[index] = str(error)
-            if not skip:  # Each might loop for as long as this one did.
-                return dict.fromkeys(examples, str(error)) | results
         except (MemoryError, OutOfTime) as error:
             results.clear()
             # What is too slow here may not be elsewhere, so skipping would not give equal bytes.

@@ -10,7 +10,7 @@ from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.losses import find_losses
 from packprep.pipeline.chat.pieces import locate
 from packprep.pipeline.chat.ranges import TextRange
-from packprep.pipeline.chat.rendered import Rendered, choose_turns, chosen_messages
+from packprep.pipeline.chat.rendered import Rendered, choose_turns, chosen_messages, trained_turns
 from packprep.pipeline.chat.stencils import Stencils
 from packprep.pipeline.chat.template import Template
 from packprep.pipeline.chat.tool_text import with_listed_tools, without_repeats
@@ -63,9 +63,10 @@ class Chats:
             rendered = choose_turns(text, chat, turns, verdict, train_on)
             if train_on != "all":
                 _apply_exceptions(rendered, finder.dialect, chat, trace.text, size, train_on)
-            rendered.notes, hollow = find_losses(trace.text, chat, verdict, train_on == "each")
-            if hollow:
-                rendered.leave_out([span for number in hollow for span in turns[number]])
+            trained = trained_turns(chat, train_on)
+            rendered.losses, emptied = find_losses(trace.text, chat, verdict, trained)
+            if emptied:  # Training these would teach the model to say nothing.
+                rendered.leave_out([span for number in emptied for span in turns[number]])
         rendered.literals = literals
         return rendered
 

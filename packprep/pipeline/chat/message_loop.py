@@ -63,6 +63,16 @@ class MessageLoop:
         if self._stops["user"]:
             self._stops["tool"] = self._learn_stop((USER, CALL, RESULT), check_end=False)
         self._result_tags = self._learn_result_tags()
+        answered = dialect.probe((USER, REPLY))
+        self._ends_last_turn = not answered.text.rstrip().endswith(answered.last(ANSWER))
+
+    def ending(self, last: Message) -> str:
+        """What must follow a chat's last answer for the model to learn to stop.
+
+        GLM has no end-of-turn token. It stops on the header of the message that it expects next.
+        """
+        expected = "tool" if "tool_calls" in last else "user"
+        return "" if self._ends_last_turn else self._stops.get(expected, "")
 
     def spans(self, trace: Trace, messages: list[Message]) -> Turns:
         text, replies = trace.text, iter(trace.replies)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from packprep.pipeline.chat.losses import Loss
 from packprep.pipeline.chat.ranges import TextRange, merge, subtract
 from packprep.pipeline.chat.template import Turns
 from packprep.pipeline.chat.turn_finder import UnknownSpans, Verdict
@@ -25,6 +26,9 @@ class Rendered:
     images: tuple[TextRange, ...] = ()
     weighted: tuple[tuple[TextRange, float], ...] = ()
     """The trained tokens that overlap a range have its weight. A later range overrides."""
+    losses: tuple[Loss, ...] = ()
+    message_count: int | None = None
+    """How many of the chat's messages the text shows, if the chat was divided."""
 
     @classmethod
     def of(
@@ -79,6 +83,13 @@ def chosen_messages(chat: Chat, train_on: str) -> list[int]:
     return chosen
 
 
+def trained_turns(chat: Chat, train_on: str) -> set[int]:
+    """The same for the assistant's, by their numbers among its turns."""
+    chosen = set(chosen_messages(chat, train_on))
+    replies = (i for i, message in enumerate(chat.messages) if message["role"] == "assistant")
+    return {turn for turn, index in enumerate(replies) if index in chosen or train_on == "all"}
+
+
 def choose_turns(text: str, chat: Chat, turns: Turns, verdict: Verdict, train_on: str) -> Rendered:
     """With the turns that are trained whole, or but for some pieces."""
     chosen = set(chosen_messages(chat, train_on))
@@ -91,6 +102,10 @@ def choose_turns(text: str, chat: Chat, turns: Turns, verdict: Verdict, train_on
             "off, so the model would never write it. Switch it on (for most templates, "
             "--template-var enable_thinking=true), or remove the reasoning"
         )
+    if verdict.ending:
+        text += verdict.ending
+        *earlier, (start, _) = turns[-1]
+        turns[-1] = [*earlier, (start, len(text))]
     spans = merge([span for number in trained for span in turns[number]])
     ends = [turn[-1][1] for turn in turns if turn]
     rendered = Rendered.of(text, spans, spans[0][0] if spans else len(text), ends)

@@ -3,13 +3,14 @@
 import datetime
 import json
 import re
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from packprep.errors import PackprepError, RecordError, UsageError
 from packprep.pipeline.chat.chats import Chats, encode
 from packprep.pipeline.chat.literals import TypedControls
 from packprep.pipeline.chat.rendered import Rendered
+from packprep.pipeline.chat.sequences import as_few_as_keep_every_turn, one_for_each_turn
 from packprep.pipeline.chat.template import Template
 from packprep.pipeline.shapes.example import Chat, Completion, Example
 
@@ -54,18 +55,31 @@ class Renderer:
         results = []
         for side in example.sides:
             if isinstance(side, Chat):
-                own = self._own_variables(example.variables, side) if example.variables else "{}"
-                rendered = self._chats(own).render(side, train_on)
-                if self._empty_thinking == "context" and train_on != "all":
-                    starts = (start for start, _ in rendered.spans)
-                    blocks = (_EMPTY_THINKING.match(rendered.text, start) for start in starts)
-                    rendered.leave_out([block.span() for block in blocks if block])
+                results += self._sequences(example, side, train_on)
             else:
-                rendered = self._completion(side, train_on)
-            if self._train_on != train_on:
-                rendered.notes += (ALL_IGNORED,)
-            results.append(rendered)
+                results.append(self._completion(side, train_on))
+        if self._train_on != train_on:
+            results[0].notes += (ALL_IGNORED,)
         return results
+
+    def _sequences(self, example: Example, chat: Chat, train_on: str) -> list[Rendered]:
+        variables = self._own_variables(example.variables, chat) if example.variables else "{}"
+        chats = self._chats(variables)
+        if train_on == "each":
+            sequences = one_for_each_turn(chat, partial(chats.render, train_on=train_on))
+        else:
+            whole = chats.render(chat, train_on)
+            sequences = [whole]
+            # Under `all` a further sequence would train the history again.
+            if whole.losses and train_on != "all" and not example.judged_whole:
+                render = partial(chats.render, train_on=train_on)
+                sequences = as_few_as_keep_every_turn(chat, whole, render)
+        if self._empty_thinking == "context" and train_on != "all":
+            for rendered in sequences:
+                starts = (start for start, _ in rendered.spans)
+                blocks = (_EMPTY_THINKING.match(rendered.text, start) for start in starts)
+                rendered.leave_out([block.span() for block in blocks if block])
+        return sequences
 
     def reads(self, name: str, chat: Chat) -> bool:
         """Whether the chat's template mentions this variable or key."""

@@ -39,6 +39,10 @@ def allow_render(size: int, steps: int = BASE_LIMIT) -> None:
     allow(memory=(1 << 30) + 32 * size, seconds=4 + steps / 1e6)
 
 
+class PastLimit(TemplateError):
+    """The template has used up its steps or its output."""
+
+
 def _fail(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -108,10 +112,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         allow_render(size, steps)
 
     def out_of_steps(self) -> NoReturn:
-        _fail(f"it was still looping after {self.limit:,} steps")
+        raise PastLimit(f"it was still looping after {self.limit:,} steps")
 
     def too_long(self) -> NoReturn:
-        _fail(f"its output passed the limit of {self.limit:,} characters")
+        raise PastLimit(f"its output passed the limit of {self.limit:,} characters")
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)

@@ -13,7 +13,6 @@ from itertools import accumulate
 from typing import Any
 
 from packprep.errors import RecordError
-from packprep.formats.statistics import tells_of_loss
 from packprep.pipeline.chat.blank_sandbox import BlankSandbox
 from packprep.pipeline.chat.blanks import (
     BLANK,
@@ -27,7 +26,7 @@ from packprep.pipeline.chat.blanks import (
 from packprep.pipeline.chat.literals import TypedControls, to_json
 from packprep.pipeline.chat.losses import find_losses
 from packprep.pipeline.chat.outlines import Outline
-from packprep.pipeline.chat.rendered import Rendered, choose_turns
+from packprep.pipeline.chat.rendered import Rendered, choose_turns, trained_turns
 from packprep.pipeline.chat.sandbox import BASE_LIMIT
 from packprep.pipeline.chat.tool_text import without_repeats
 from packprep.pipeline.chat.turn_finder import TurnFinder, Verdict
@@ -118,9 +117,9 @@ class Stencils:
                 return self.render(chat, train_on, True) if outline.values and not spelled else None
         rendered = stencil.fill(outline.texts, outline.values)
         if rendered and stencil.lossy:
-            each = train_on == "each"
-            rendered.notes, hollow = find_losses(rendered.text, chat, stencil.lossy, each)
-            return None if hollow else rendered
+            trained = trained_turns(chat, train_on)
+            rendered.losses, emptied = find_losses(rendered.text, chat, stencil.lossy, trained)
+            return None if emptied else rendered
         return rendered
 
     def _is_made(self, key: tuple[Any, ...], chat: Chat, outline: Outline, spelled: bool) -> bool:
@@ -157,6 +156,6 @@ class Stencils:
         stencil = Stencil(blanked, assumed, self._control)
         answers = [m.get("content", "") for m in chat.messages if m["role"] == "assistant"]
         whole = all(outline_of(answer) in trace.text for answer in answers)
-        if not whole or any(map(tells_of_loss, verdict.notes)):
+        if not whole or verdict.lossy:
             stencil.lossy = verdict
         return stencil

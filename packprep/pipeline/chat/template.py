@@ -12,7 +12,7 @@ from jinja2.runtime import Context
 from packprep.errors import RecordError, UsageError
 from packprep.pipeline.chat.compiler import CLOSE, LOOP_END, instrument
 from packprep.pipeline.chat.ranges import TextRange
-from packprep.pipeline.chat.sandbox import Sandbox
+from packprep.pipeline.chat.sandbox import PastLimit, Sandbox
 from packprep.pipeline.shapes.example import Message
 
 Turns = list[list[TextRange]]
@@ -22,6 +22,10 @@ Tools = list[dict[str, Any]] | None
 
 class TemplateFailure(RecordError):
     """The template raised an error on this chat."""
+
+
+class TemplateRunaway(TemplateFailure):
+    """It failed only at its limit, which takes long to reach."""
 
 
 @dataclass(slots=True)
@@ -100,7 +104,8 @@ class Template:
         except MemoryError:
             raise
         except Exception as error:  # A template is a program, and can raise anything.
-            raise TemplateFailure(
+            failure = TemplateRunaway if isinstance(error, PastLimit) else TemplateFailure
+            raise failure(
                 f"the chat template failed on this chat: {str(error) or type(error).__name__}. "
                 "Change the record, or pass another template with --chat-template FILE"
             ) from None

@@ -3,20 +3,27 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from itertools import pairwise
 
 from packprep.errors import RecordError
-from packprep.formats.statistics import DROPPED
 from packprep.pipeline.chat.dialect import Dialect
 from packprep.pipeline.chat.message_loop import MessageLoop, Unsure
-from packprep.pipeline.chat.probes import ANSWER, REASONING, WORD, Probe, Structure, structure_of
+from packprep.pipeline.chat.probes import (
+    ANSWER,
+    CALLS,
+    REASONING,
+    USER,
+    WORD,
+    Probe,
+    Structure,
+    structure_of,
+)
 from packprep.pipeline.chat.ranges import merge
 from packprep.pipeline.chat.template import TemplateFailure, Tools, Trace, Turns
 from packprep.pipeline.shapes.example import Message
 
-NO_END = "no end-of-turn token after the last answer"
 TAGS_IGNORED = "generation tags ignored: they do not mark just the assistant's text"
 _ENDS_IN_WORD = re.compile(rf"{WORD.pattern}\s*$")
 
@@ -35,8 +42,22 @@ class Verdict:
     notes: tuple[str, ...] = ()
     shut_out: tuple[int, ...] = ()
     """The assistant turns with reasoning that the generation prompt rules out."""
-    written: frozenset[tuple[int | None, str]] = frozenset()
-    """What of each assistant turn is in the text, such as (0, CALLS)."""
+    missing: tuple[tuple[int | None, str], ...] = ()
+    """What is not in the text, with its assistant turn if it has one, such as (0, CALLS)."""
+    never_written: frozenset[tuple[int, str]] = frozenset()
+    """What of that is missing even when its turn is the last."""
+    outside_tags: tuple[tuple[int, str], ...] = ()
+    """What is in the text, but not within the template's generation tags."""
+    calling_turns: frozenset[int] = frozenset()
+    """The assistant turns of which at least one call is in the text."""
+    ending: str = ""
+    """The token that the model stops on, where the template leaves it to the next message."""
+    unended_turn: int | None = None
+    """The last assistant turn, if nothing ends it."""
+
+    @property
+    def lossy(self) -> bool:
+        return bool(self.missing or self.outside_tags) or self.unended_turn is not None
 
 
 class TurnFinder:
@@ -45,6 +66,7 @@ class TurnFinder:
         self._loop = MessageLoop(dialect)
         # A verdict depends on its arguments alone, so the cache changes no result.
         self._verdict = lru_cache(maxsize=4096)(self._judge)
+        self._missing_when_last = cache(self._probe_last_turn)
         self._methods: tuple[Method, ...] = (self._by_tags, self._by_loop, self._by_prefixes)
 
     def find_turns(
@@ -117,22 +139,33 @@ class TurnFinder:
             return Verdict("it fails on a test chat with the same turns")
         try:
             turns = method(trace, probe.messages, probe.tools, probe.size)
-            notes, reasoned = _check_words(probe, turns, method == self._by_tags)
+            verdict, reasoned = _check_words(probe, turns, method == self._by_tags)
             self._check_headers(structure, trace.text, turns, method == self._by_prefixes)
         except Unsure as doubt:
             return Verdict(str(doubt))
-        if structure[-1][0] == "assistant" and _ENDS_IN_WORD.search(trace.text):
-            notes.append(NO_END)
-        written = frozenset((w.reply, w.what) for w in probe.words if w.text in trace.text)
+        replies = [message for message in structure if message[0] == "assistant"]
+        never_written = frozenset(
+            (turn, what)
+            for turn, what in verdict.missing
+            if turn is not None and what in self._missing_when_last(replies[turn])
+        )
+        verdict = replace(verdict, never_written=never_written)
+        if structure[-1][0] == "assistant":
+            ending = self._loop.ending(probe.messages[-1]) if method == self._by_loop else ""
+            unended = not ending and _ENDS_IN_WORD.search(trace.text)
+            last = len(replies) - 1
+            verdict = replace(verdict, ending=ending, unended_turn=last if unended else None)
         if method == self._by_tags:
-            return Verdict(None, tuple(notes), (), written)
-        if trace.tagged:
-            notes.append(TAGS_IGNORED)
+            return verdict
         roles = [None, *(message["role"] for message in probe.messages)]
         befores = [before for before, role in pairwise(roles) if role == "assistant"]
         openings = {reply: self._loop.opening(befores[reply]) for reply in reasoned}
         shut = [reply for reply, found in openings.items() if found and found.shuts_out_reasoning]
-        return Verdict(None, tuple(notes), tuple(shut), written)
+        return replace(verdict, notes=(TAGS_IGNORED,) if trace.tagged else (), shut_out=tuple(shut))
+
+    def _probe_last_turn(self, reply: tuple[object, ...]) -> set[str]:
+        probe = self.dialect.probe((USER, reply))
+        return {word.what for word in probe.words if word.text not in probe.text}
 
     def _check_headers(
         self, structure: Structure, text: str, turns: Turns, needs_cue: bool
@@ -146,8 +179,8 @@ class TurnFinder:
             raise Unsure("the assistant's header cannot be told from its answer")
 
 
-def _check_words(probe: Probe, turns: Turns, tagged: bool) -> tuple[list[str], set[int]]:
-    """Notes on what was left out, and the turns whose reasoning was written."""
+def _check_words(probe: Probe, turns: Turns, tagged: bool) -> tuple[Verdict, set[int]]:
+    """What was left out, and the turns whose reasoning was written."""
     written = set(WORD.findall(probe.text))
     owners: dict[str, set[int]] = {}
     for reply, spans in enumerate(turns):
@@ -155,7 +188,7 @@ def _check_words(probe: Probe, turns: Turns, tagged: bool) -> tuple[list[str], s
             for found in WORD.findall(probe.text, start, end):
                 owners.setdefault(found, set()).add(reply)
     replies = [message for message in probe.messages if message["role"] == "assistant"]
-    notes, reasoned = [], set()
+    missing, outside_tags, reasoned = [], [], set()
     for word, what, turn in probe.words:
         trained = owners.get(word, set())
         if trained - {turn}:
@@ -163,13 +196,18 @@ def _check_words(probe: Probe, turns: Turns, tagged: bool) -> tuple[list[str], s
         if word not in written:
             if what == ANSWER and turn is not None and "tool_calls" not in replies[turn]:
                 raise Unsure("it leaves out an assistant message")
-            beside = " beside tool calls" if what == ANSWER else ""
-            notes.append(f"{what}{beside} {DROPPED}")
+            missing.append((turn, what))
         elif turn is not None and not trained and tagged and what != ANSWER:
-            notes.append(f"{what} not trained: outside the template's generation tags")
+            outside_tags.append((turn, what))
         elif turn is not None:
             if what == REASONING:
                 reasoned.add(turn)
             if not trained:
                 raise Unsure(f"it writes {what} outside the assistant's turn")
-    return list(dict.fromkeys(notes)), reasoned
+    calls = (word.reply for word in probe.words if word.what == CALLS and word.text in written)
+    verdict = Verdict(
+        missing=tuple(dict.fromkeys(missing)),
+        outside_tags=tuple(dict.fromkeys(outside_tags)),
+        calling_turns=frozenset(turn for turn in calls if turn is not None),
+    )
+    return verdict, reasoned

@@ -15,6 +15,7 @@ import numpy as np
 
 from packprep.formats.columns import LOSS_MASK
 from packprep.formats.segments import starts_of
+from packprep.pipeline.accounting.problems import Problems
 from packprep.pipeline.tokenizing.tokens import Tokens
 
 
@@ -50,6 +51,9 @@ class Documents:
     apart: bool = False
     # Records that gave no document, with the cause.
     unusable: dict[int, str] = field(default_factory=dict)
+    problems: Problems = field(default_factory=dict)
+    # Records that gave a document, but are dropped for what it lost, with the cause
+    skipped: dict[int, str] = field(default_factory=dict)
     # How many documents each remark applies to.
     notes: Counter[str] = field(default_factory=Counter)
     # How many documents left each column or key unread.

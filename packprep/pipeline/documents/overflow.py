@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from packprep.formats.segments import ranges
-from packprep.pipeline.accounting.notices import EMPTY, IDENTICAL, NO_TARGETS, TOO_LONG
+from packprep.pipeline.accounting.notices import BAD_RECORD, EMPTY, IDENTICAL, NO_TARGETS, TOO_LONG
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.documents.sharing import Sharing
 from packprep.pipeline.documents.truncation import Cutter
@@ -36,6 +36,8 @@ def fit(
     whole = documents.tokens.lengths
     needed = _needed(documents, options, sharing)
     dropped = _useless(documents)
+    skipped = np.flatnonzero(np.isin(documents.records, list(documents.skipped)))
+    dropped |= dict.fromkeys(skipped.tolist(), BAD_RECORD)
     usable = np.ones(len(needed), bool)
     usable[list(dropped)] = False
     longest = documents.per_document(np.maximum, whole)

@@ -9,7 +9,8 @@ from pathlib import Path
 from packprep.errors import PackprepError
 from packprep.formats.statistics import DocumentCounts, TokenCounts
 from packprep.pipeline.accounting.ledger import document_counts, total_of
-from packprep.pipeline.accounting.notices import needs_longer_rows, not_found
+from packprep.pipeline.accounting.notices import TOO_LONG, needs_longer_rows, not_found
+from packprep.pipeline.accounting.problems import may_stop
 from packprep.pipeline.forecast.comparison import Comparison, Outcome, SampleSize
 from packprep.pipeline.forecast.margins import estimate_margins
 from packprep.pipeline.inputs.chunks import Chunks
@@ -19,12 +20,13 @@ from packprep.pipeline.inputs.source import Part, Source
 from packprep.pipeline.options import OPTIONS, Options
 from packprep.pipeline.readers.dataset import LENGTHS_FORMAT
 from packprep.pipeline.runtime.work import PACK, clear
-from packprep.pipeline.stages.encode import can_count_copies
+from packprep.pipeline.stages.encode import Encoded, can_count_copies
 from packprep.pipeline.stages.pack import pack_all, row_ledger
 from packprep.pipeline.stages.run import Request, Run, start_run
 from packprep.pipeline.stages.sift import Sifted, sift
 from packprep.pipeline.stages.sift.copies import count_copies
 from packprep.pipeline.stages.sift.excluded import read_excluded
+from packprep.pipeline.stages.stop import Causes
 from packprep.pipeline.stages.write import count_fates
 from packprep.storage.paths import as_location
 
@@ -100,6 +102,7 @@ class Forecast:
         }
         if not sample and (missing := sifted[_variant(candidates[0])].not_found):
             observer.warn(not_found(missing, len(excluded)))
+        self._tell_of_stops(run, sifted[_variant(candidates[0])], results, bool(sample))
         plans = []
         with observer.stage("Packing", len(candidates + shared), "plans") as advance:
             for candidate in candidates + shared:
@@ -125,6 +128,23 @@ class Forecast:
             observer.warn(
                 "A sample shows only few of the duplicates. Leave --sample out to count them."
             )
+
+    def _tell_of_stops(
+        self, run: Run, sifted: Sifted, results: list[Encoded], sampled: bool
+    ) -> None:
+        """A forecast gives its figures where a build would stop, and says why that would."""
+        options, observer = self.request.options, self.request.observer
+        lines = list(run.doubts) if options.strict else []
+        if set(may_stop(results[0].ledger.problems, options)) - {TOO_LONG}:
+            lines += Causes(run, sifted, sampled).of_records()
+        lengths = {r.options.seq_len for r in results if r.ledger.problems[TOO_LONG]}
+        if lengths and options.stops_at_long_records:
+            lines.append(
+                f"Some records are too long for --seq-len {', '.join(map(str, sorted(lengths)))}. "
+                "The figures are those of --overflow drop."
+            )
+        for line in lines:
+            observer.warn(f"A build would stop. {line}")
 
     def _outcome(
         self, run: Run, sifted: Sifted, options: Options, sampled: Chunks, scale: float

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from packprep.pipeline.accounting.notices import TYPED_CONTROLS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.inputs.source import Source
+from packprep.pipeline.kinds.formatted import formatted_records
 from packprep.pipeline.kinds.kept import narrowest, read_per_record
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.kinds.stored import restore
@@ -16,6 +18,7 @@ from packprep.pipeline.kinds.tokens import encode_tokens
 from packprep.pipeline.kinds.tuning import encode_tuning
 from packprep.pipeline.kinds.unread import Unread
 from packprep.pipeline.kinds.weights import RecordWeights
+from packprep.pipeline.options import Options
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.head import without_ignored
 from packprep.pipeline.tokenizing.encoder import Encoder
@@ -41,15 +44,17 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
         recipe.options.check_kind(documents.kind, source.path)
         return documents
     shape, options = source.shape, recipe.options
-    unread = Unread(without_ignored(values, options), shape, options)
+    unread = Unread(without_ignored(values, options), shape, recipe)
     values = unread.check_columns()
-    weights = RecordWeights(values, unread.present(shape.marks), shape)
+    weights = RecordWeights(values, unread.present(shape.marks), shape, options)
     values, numbers = read_per_record(values, shape)
     documents = weights.apply(KINDS[shape.kind](values, shape, encoder, recipe, unread))
 
-    counts, warnings = unread.counts(documents.unusable)
-    documents.unread.update(counts)
-    documents.notes.update(warnings)
+    documents.problems.update(unread.problems())
+    if documents.notes[TYPED_CONTROLS] and options.special_tokens is None:
+        documents.problems.update(formatted_records(values, shape, encoder))
+    _settle_problems(documents, options)
+    documents.unread.update(unread.counts([*documents.unusable, *documents.skipped]))
     for name, own in numbers.items():
         usable = [own[index] for index in documents.records.tolist()]
         if shape.grouped:
@@ -57,3 +62,16 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
         else:
             documents.columns[name] = narrowest(usable)[documents.owners]
     return documents
+
+
+def _settle_problems(documents: Documents, options: Options) -> None:
+    """Notes what becomes of the records that have them, for a build that does not stop."""
+    for problem, indexes in documents.problems.items():
+        usable = [index for index in indexes if index not in documents.unusable]
+        note = problem.what
+        if options.skips_losses and not problem.ambiguous:
+            note = f"skipped as bad records: {note}"
+            for index in usable:
+                documents.skipped.setdefault(index, f"{problem.what}. {problem.fix}")
+        if usable:
+            documents.notes[note] += len(usable)

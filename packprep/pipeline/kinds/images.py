@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, cycle
 
 import numpy as np
 
@@ -73,12 +73,18 @@ class BatchImages:
             )
         return file
 
-    def write_out(
+    def write_out(self, example: Example, sequences: list[Rendered]) -> list[list[Picture]]:
+        """Puts each image's text in place of its mark. Returns each sequence's images, in order."""
+        # All the sequences of a chat that was divided come from its one side.
+        sides = cycle(example.sides)
+        return [self._write_out(example, next(sides), rendered) for rendered in sequences]
+
+    def _write_out(
         self, example: Example, side: Chat | Completion, rendered: Rendered
     ) -> list[Picture]:
-        """Puts each image's text in place of its mark. Returns the side's images, in order."""
         own, text = self._processor, rendered.text
-        numbers = [int(n) for part in texts_of(side) for n in STAND_IN.findall(part)]
+        shown = texts_of(side)[: rendered.message_count]
+        numbers = [int(n) for part in shown for n in STAND_IN.findall(part)]
         literals = set(rendered.literals)
         marks = [m for m in self._tokens.finditer(text) if m.span() not in literals]
         if isinstance(side, Completion) and not marks:

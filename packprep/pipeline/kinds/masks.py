@@ -29,9 +29,13 @@ class Masked:
 
 
 def mask_tokens(
-    rendered: list["Rendered"], encoder: Encoder, framed: bool, led: bool = False
+    rendered: list["Rendered"],
+    encoder: Encoder,
+    framed: bool,
+    led: bool = False,
+    ended: np.ndarray | None = None,
 ) -> Masked:
-    """Plain text is `framed` by the tokenizer's special tokens and an EOS.
+    """Plain text is `framed` by the tokenizer's special tokens and an EOS, unless it has `ended`.
 
     A processor's text is `led` by those that go before it, unless the template wrote them.
     """
@@ -45,7 +49,9 @@ def mask_tokens(
     )
     which = (found.tokens.lengths > 0) & (framed or led)
     lead = encoder.leads(found.tokens, which)
-    tokens = encoder.frame(found.tokens, which) if framed else encoder.lead(found.tokens, lead)
+    tokens = (
+        encoder.frame(found.tokens, which, ended) if framed else encoder.lead(found.tokens, lead)
+    )
 
     spans = np.fromiter((r.span_count for r in rendered), np.int64, len(rendered))
     firsts = np.cumsum([0, *map(len, places)])

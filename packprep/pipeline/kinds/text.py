@@ -36,10 +36,12 @@ def encode_text(
     records = np.delete(np.arange(len(texts)), list(unusable))
     if unusable:
         texts = [texts[i] for i in records]
-    tokens = encoder.encode(texts, parse=recipe.options.special_tokens == "parse")
+    parse = recipe.options.special_tokens == "parse"
+    tokens = encoder.encode(texts, parse=parse)
+    ended = encoder.have_ended(texts) if parse else None
     return Documents(
         kind="text",
-        tokens=encoder.frame(tokens, tokens.lengths > 0),
+        tokens=encoder.frame(tokens, tokens.lengths > 0, ended),
         records=records,
         sequence_counts=np.ones_like(records),
         unusable=unusable,

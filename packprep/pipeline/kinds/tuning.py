@@ -12,8 +12,8 @@ import numpy as np
 from packprep.errors import RecordError
 from packprep.formats.columns import DESIRABLE, IMAGE_IDS, LOSS_MASK, LOSS_WEIGHTS
 from packprep.formats.segments import starts_of
-from packprep.formats.statistics import tells_of_loss
 from packprep.pipeline.accounting.notices import TYPED_CONTROLS
+from packprep.pipeline.accounting.problems import Problem, Problems
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.kinds.masks import mask_tokens
 from packprep.pipeline.kinds.recipe import Recipe
@@ -24,7 +24,6 @@ from packprep.pipeline.runtime.confine import confined
 from packprep.pipeline.runtime.work import fingerprint
 from packprep.pipeline.shapes.content import strings_in
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.each_turn import LEFT_OVER, split_turns
 from packprep.pipeline.shapes.example import Example
 from packprep.pipeline.shapes.forms import OWN_TOOLS
 from packprep.pipeline.shapes.parse import Parser
@@ -37,6 +36,9 @@ if TYPE_CHECKING:
     from packprep.pipeline.chat.rendered import Rendered
     from packprep.pipeline.kinds.images import BatchImages
 
+_UNANSWERED = "the field {!r} is empty, where an answer should be"
+_UNASKED = "the field {!r} is empty, where the user's message should be"
+
 
 def encode_tuning(
     values: list[Any], shape: Shape, encoder: Encoder, recipe: Recipe, unread: Unread
@@ -44,8 +46,8 @@ def encode_tuning(
     parser, examples, rendered = Parser(shape), {}, []
     records, counts, desirable, unusable = [], [], [], {}
     notes: Counter[str] = Counter()
+    problems: Problems = {}
     images, pictures = _images(shape, encoder, recipe), []
-    each = recipe.options.train_on == "each" and shape.templated
     for index, value in enumerate(values):
         try:
             if isinstance(value, Unreadable):
@@ -55,8 +57,6 @@ def encode_tuning(
                 images.place(example)
             elif example.images or example.listed_images:
                 raise RecordError(f"the record has images. {recipe.why_no_images}")
-            if each:
-                split_turns(example)
             examples[index] = example
         except RecordError as error:
             unusable[index] = str(error)
@@ -72,9 +72,12 @@ def encode_tuning(
                 texts = [side.text for side in sides]
                 unread.add(index, _left_unread(example, texts, read), texts)
             if images:
-                own = list(map(partial(images.write_out, example), example.sides, sides))
-            if example.unanswered or example.notes or any(map(_has_remarks, sides)):
-                notes.update(_notes(example, sides, recipe.options))
+                own = images.write_out(example, sides)
+            incomplete = example.unanswered or example.unasked
+            if incomplete or example.notes or any(map(_has_remarks, sides)):
+                notes.update(_notes(example, sides))
+                for problem in _problems(example, sides, recipe.options):
+                    problems.setdefault(problem, []).append(index)
         except RecordError as error:
             unusable[index] = str(error)
             continue
@@ -85,7 +88,9 @@ def encode_tuning(
         counts.append(len(sides))
         desirable += [example.desirable] * len(sides)
 
-    masked = mask_tokens(rendered, encoder, framed=not shape.templated, led=bool(images))
+    parsed = recipe.options.special_tokens == "parse" and not shape.templated
+    ended = encoder.have_ended([side.text for side in rendered]) if parsed else None
+    masked = mask_tokens(rendered, encoder, not shape.templated, led=bool(images), ended=ended)
     columns = {}
     if images:
         masked, columns[IMAGE_IDS.name] = images.repeat(masked, pictures)
@@ -104,8 +109,9 @@ def encode_tuning(
         turn_ends=masked.turn_ends,
         prompt_ids=_prompt_ids(rendered, counts, encoder, led=bool(images) or not shape.templated),
         read_image=images.read if images else Documents.read_image,
-        apart=each,
+        apart=shape.kind == "chat" and not shape.grouped and max(counts, default=1) > 1,
         unusable=unusable,
+        problems=problems,
         notes=notes,
     )
 
@@ -150,23 +156,24 @@ def _left_unread(
 
 
 def _has_remarks(side: "Rendered") -> bool:
-    return bool(side.notes or side.literals)
+    return bool(side.notes or side.losses or side.literals)
 
 
-def _notes(example: Example, sides: list["Rendered"], options: Options) -> list[str]:
+def _notes(example: Example, sides: list["Rendered"]) -> list[str]:
     notes = [*example.notes, *(note for side in sides for note in side.notes)]
     notes += [TYPED_CONTROLS for side in sides if side.literals]
-    if options.strict and (lost := next(filter(tells_of_loss, notes), None)):
-        fix = "Remove it" if lost == LEFT_OVER else "Pass a --chat-template that writes it"
-        raise RecordError(f"{lost}. {fix}, or leave out --strict")
-    for name in example.unanswered if options.train_on != "all" else ():
-        if options.strict:
-            raise RecordError(f"the field {name!r} is empty; give it the answer")
-        notes.append(
-            f"the field {name!r} is empty, where an answer should be. "
-            "--strict --on-bad-record skip drops such records"
-        )
+    if example.grouped:  # A rollout may well be empty, and its group is still of use.
+        notes += [_UNANSWERED.format(name) for name in example.unanswered]
     return list(dict.fromkeys(notes))
+
+
+def _problems(example: Example, sides: list["Rendered"], options: Options) -> list[Problem]:
+    found = [Problem(loss.what, loss.fix) for side in sides for loss in side.losses]
+    if options.train_on != "all" and not example.grouped:
+        found += [Problem(_UNANSWERED.format(n), "Fill it in") for n in example.unanswered]
+    if not example.images:  # An image may be all that the user sends.
+        found += [Problem(_UNASKED.format(name), "Fill it in") for name in example.unasked]
+    return list(dict.fromkeys(found))
 
 
 def _render(
@@ -180,7 +187,7 @@ def _render(
         Renderer,
         recipe.templates,
         recipe.named_tokens,
-        controls if recipe.options.special_tokens == "text" else [],
+        [] if recipe.options.special_tokens == "parse" else controls,
         recipe.options.template_vars,
         datetime.date.fromisoformat(recipe.options.template_date),
         recipe.options.train_on,

@@ -1,4 +1,4 @@
-"""Counts the values of a batch's records that were not read, and tells of those that matter."""
+"""Counts the values of a batch's records that were not read, and finds those that matter."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,43 +9,51 @@ from operator import eq, is_
 from typing import Any
 
 from packprep.errors import RecordError
-from packprep.formats.statistics import NOT_READ
 from packprep.pipeline.accounting.ledger import MOST_NAMES, OTHER_NAMES
+from packprep.pipeline.accounting.problems import Problem, Problems
+from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.advice import Adviser, ignore_flag
 from packprep.pipeline.shapes.content import marks_in, needs_a_look, passages, strings_in, words_of
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.fields import below, getter, is_empty, rest_of
+from packprep.pipeline.shapes.fields import below, getter, is_empty, parts_of, rest_of
+from packprep.pipeline.shapes.forms import ROLES
 from packprep.pipeline.shapes.images import looks_like_images
-from packprep.pipeline.shapes.known import KNOWN_NAMES
+from packprep.pipeline.shapes.known import BODY_ROLES, KNOWN_NAMES, usual_names
 from packprep.pipeline.shapes.structured import decoded_or_same
 
 _TEXT, _MARK = "holds text that", "looks like a training mark, and"
 _IMAGES = "holds images, and"
 _IDS = "says more about the tokens, and"
+# A second column for one of these is another choice, and no addition.
+_RIVAL_ROLES = ("text", "prompt", "completion", "chosen", "rejected")
+_LIST_INDEX = re.compile(r"\.\d+(?=\.|$)")
 _LONGEST_MARK = len("assistant")
 # Such as rejected_input_ids and prompt_len
 _BESIDE_IDS = re.compile(
     r"(prompt|completion|response|target|chosen|rejected)\w*_ids$|prompt_len", re.I
 )
+Advise = Callable[[Adviser], str]
 
 
 class Unread:
-    def __init__(self, records: list[Any], shape: Shape, options: Options) -> None:
-        self._records, self._shape, self._options = records, shape, options
+    def __init__(self, records: list[Any], shape: Shape, recipe: Recipe) -> None:
+        self._records, self._shape, self._recipe = records, shape, recipe
+        options = recipe.options
         self._objects = records
         if set(map(type, records)) != {dict}:
             self._objects = [record if type(record) is dict else {} for record in records]
         self._keys: set[str] = set().union(*self._objects)
         self._ignored = list(map(fold, options.ignore_columns))
+        self._passed_over = _passed_over(shape, options)
         self._used = list(map(fold, shape.used))
         self._getters = list(map(getter, self.present(shape.used)))
         # By name: a value or None for each record, or else the indexes of those that have one
         self._columns: dict[str, list[Any]] = {}
         self._holders: dict[str, set[int]] = defaultdict(set)
-        # By (name, what it holds): the warning, and the records that it is about
-        self._losses: dict[tuple[str, str], tuple[str, set[int]]] = {}
+        # By (name, what it holds): the problem, and the records that have it
+        self._losses: dict[tuple[str, str], tuple[Problem, set[int]]] = {}
 
     def present(self, columns: Iterable[str]) -> list[str]:
         """Those that some record of the batch may have."""
@@ -93,6 +101,8 @@ class Unread:
             if self._is_ignored(name):
                 continue
             self._holders[self._shown(name)].add(index)
+            if fold(name) in self._passed_over or self._is_formatted_copy(index, name, value):
+                continue
             for path, mark in marks_in(name, value):
                 if not self._is_ignored(path):
                     self._lose(index, path, _MARK, partial(Adviser.on_mark, name=path, value=mark))
@@ -105,29 +115,37 @@ class Unread:
                 texts = list(read) if texts is None else texts
                 if not any(text in own for own in texts):
                     advise = partial(Adviser.on_content, name=name, path=path, text=text)
-                    self._lose(index, name, _TEXT, advise)
+                    self._lose(index, name, _TEXT, advise, partial(advise, sparse=True))
                     break
 
-    def counts(self, bad: Iterable[int]) -> tuple[Counter[str], Counter[str]]:
-        """The records by name, and by warning. A bad record is counted as that alone."""
+    def counts(self, bad: Iterable[int]) -> Counter[str]:
+        """The records by name. A bad record is counted as that alone."""
         bad = set(bad)
         unread = Counter({name: len(own - bad) for name, own in self._holders.items()})
         for name, column in self._columns.items():
             if not self._is_ignored(name):
                 good = [value for i, value in enumerate(column) if i not in bad] if bad else column
                 unread[self._shown(name)] += _count_filled(good)
-        return +unread, +Counter({note: len(own - bad) for note, own in self._losses.values()})
+        return +unread
 
-    def _lose(self, index: int, name: str, what: str, advise: Callable[[Adviser], str]) -> None:
-        key, options = (self._shown(name), what), self._options
+    def problems(self) -> Problems:
+        return {problem: sorted(held) for problem, held in self._losses.values() if held}
+
+    def _lose(
+        self, index: int, name: str, what: str, advise: Advise, if_sparse: Advise | None = None
+    ) -> None:
+        key = (self._shown(name), what)
         if key not in self._losses:
-            fix = advise(Adviser(self._shape, self._records[index], options))
-            self._losses[key] = f"the field {name[:80]!r} {what} {NOT_READ}. {fix}", set()
-        note, holders = self._losses[key]
-        if options.strict:
-            raise RecordError(note)
+            templates = "".join(self._recipe.templates.values())
+            adviser = Adviser(self._shape, self._records[index], self._recipe.options, templates)
+            cause = f"the field {name[:80]!r} {what} was not read"
+            problem = Problem(cause, advise(adviser), if_sparse(adviser) if if_sparse else "")
+            self._losses[key] = problem, set()
+        problem, holders = self._losses[key]
         if what == _TEXT and self._comes_late(name):
-            raise RecordError(f"the file's first records lack this field, so {note}")
+            raise RecordError(
+                f"the file's first records lack this field, so {problem.what}. {problem.fix}"
+            )
         holders.add(index)
 
     def _twins(self) -> Iterator[tuple[int, str]]:
@@ -161,6 +179,14 @@ class Unread:
     def _is_copy(self, text: str, record: Any) -> bool:
         return len(text) > _LONGEST_MARK and any(text in own for own in self._strings_used(record))
 
+    def _is_formatted_copy(self, index: int, name: str, value: Any) -> bool:
+        """As in Alpaca, whose `text` is the instruction and its answer in a fixed wording."""
+        if fold(name) != "text" or not isinstance(value, str) or self._shape.kind == "text":
+            return False
+        columns = (column for role, column in self._shape.columns.items() if role in BODY_ROLES)
+        read = strings_in([getter(column)(self._records[index]) for column in columns])
+        return all(text.strip() in value for text in read if text not in ROLES)
+
     def _strings_used(self, record: Any) -> Iterator[str]:
         for get in self._getters:
             yield from strings_in(value := get(record))
@@ -176,6 +202,21 @@ class Unread:
         name = name[:80] or "(unnamed)"
         listed = name in self._holders or name in self._columns
         return name if listed or len(self._holders) < MOST_NAMES else OTHER_NAMES
+
+
+def _passed_over(shape: Shape, options: Options) -> set[str]:
+    """The columns that the flags have chosen against, and lists of which they name one entry."""
+    names = set()
+    if options.kind in ("chat", "completion"):  # A record's own answer is chosen over its pair.
+        names |= {"chosen", *usual_names("rejected")}
+    for role, column in options.fields.items():
+        if fold(role) == "completions":
+            names |= {*usual_names("completion"), fold(shape.columns.get("messages", ""))}
+        elif fold(role) in _RIVAL_ROLES:
+            names |= usual_names(fold(role))
+        for path in parts_of(fold(column)):
+            names.update(path[: entry.start()] for entry in _LIST_INDEX.finditer(path))
+    return names
 
 
 def _on_ids(_: Adviser, name: str) -> str:

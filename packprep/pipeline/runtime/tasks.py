@@ -88,8 +88,12 @@ def perform(task: Task[Receipt], work: Location, advance: Advance) -> Receipt:
                 seal(draft)
             _commit(draft, folder)
     advance(task.weight - reported)
+    return read_receipt(task, work)
+
+
+def read_receipt(task: Task[Receipt], work: Location) -> Receipt:
+    stored = (work / task.name / RECEIPT).read_bytes()
     # The hook makes Counters, which msgspec does not know.
-    stored = (folder / RECEIPT).read_bytes()
     return msgspec.json.decode(stored, type=task.receipt, dec_hook=lambda kind, value: kind(value))
 
 

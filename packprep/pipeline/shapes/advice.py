@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -14,13 +15,12 @@ from packprep.pipeline.shapes.detect import Shape, as_flags
 from packprep.pipeline.shapes.example import Chat, Example
 from packprep.pipeline.shapes.fields import getter
 from packprep.pipeline.shapes.head import shape_of
-from packprep.pipeline.shapes.known import BODY_ROLES
+from packprep.pipeline.shapes.known import BODY_ROLES, usual_names
 from packprep.pipeline.shapes.parse import parse
 from packprep.pipeline.shapes.survey import form_of
 
 Fields = dict[str, str]
-# Marks under which true may mean "do not train"
-_NEGATIVE = re.compile(r"skip|ignor|exclu|masked|(^|_|is)(un|not?_?|dont)(train|loss|super)|^mask$")
+_REASONING_KEY = re.compile(r"\b(reasoning_content|thinking)\b")
 
 
 def ignore_flag(name: str) -> str:
@@ -28,14 +28,20 @@ def ignore_flag(name: str) -> str:
 
 
 class Adviser:
-    def __init__(self, shape: Shape, record: Any, options: Options) -> None:
+    def __init__(self, shape: Shape, record: Any, options: Options, templates: str) -> None:
+        """`templates` is the source of the chat templates, if any are used."""
         self._shape, self._record, self._options = shape, record, options
+        self._writes_reasoning = _REASONING_KEY.search(templates) is not None
         # Of the shape's columns, those that this record has
         self._columns = {r: c for r, c in shape.columns.items() if getter(c)(record) is not None}
 
-    def on_content(self, name: str, path: str, text: str) -> str:
-        """`text` lies at `path`, within the unread `name`."""
+    def on_content(self, name: str, path: str, text: str, sparse: bool = False) -> str:
+        """`text` lies at `path`, within the unread `name`. Other records lack a `sparse` one."""
         for fields in self._uses(name, path, text):
+            if sparse and "completion" in fields and "completion" in self._columns:
+                # Every record needs an answer, so this one goes before that which they all have.
+                both = f"{fields['completion']}+{self._columns['completion']}"
+                fields = {"completion": "+".join(dict.fromkeys(both.split("+")))}
             if any(text in own for own in _strings_read(self._record, fields, self._options)):
                 return (
                     f"Use it with {self._flags(fields)}, or leave it out with {ignore_flag(name)}"
@@ -47,7 +53,7 @@ class Adviser:
     def on_mark(self, name: str, value: Any) -> str:
         listed = isinstance(value, list) or hasattr(value, "dtype")
         fields = {"mask" if listed else "weight": name}
-        if _NEGATIVE.search(name.rpartition(".")[2].lower()) or not self._honours(fields, name):
+        if content.may_be_negative(name) or not self._honours(fields, name):
             usual = "loss_mask for each token" if self._shape.kind == "tokens" else "weight"
             return f"Make it a {usual} (0 is untrained), or leave it out with {ignore_flag(name)}"
         return (
@@ -72,7 +78,9 @@ class Adviser:
 
     def _flags(self, fields: Fields) -> str:
         replaced = " and ".join(_replaced(fields, self._options))
-        return as_flags(fields) + f" (in place of what you gave for {replaced})" * bool(replaced)
+        glued = _is_glued(self._record, fields, self._options)
+        flags = as_flags(fields) + (" --kind chat" if glued else "")
+        return flags + f" (in place of what you gave for {replaced})" * bool(replaced)
 
     def _uses(self, name: str, path: str, text: str) -> Iterator[Fields]:
         """The likeliest first. An answer is never offered as a part of the prompt."""
@@ -82,7 +90,8 @@ class Adviser:
             yield {"text": name}  # The whole record, already formatted
         elif words & content.THOUGHTS and "text" not in self._columns:
             if "chosen" not in self._columns:
-                yield {"reasoning": name if value is None else path}
+                if self._writes_reasoning:
+                    yield {"reasoning": name if value is None else path}
                 yield from [self._beside("completion", path, first=True)] * bool(answer)
         elif words & content.ANSWERS or not self._has_answer():
             whole = form_of(value) in ("messages", "json") and "text" not in self._columns
@@ -102,6 +111,8 @@ class Adviser:
             yield {"rejected" if rejected else "chosen": column}
         elif rejected:
             yield {"chosen": own.get("completion") or question, "rejected": column}
+        elif fold(column.partition(".")[0]) in usual_names("completions"):
+            yield {"completions": column.partition(".")[0]}
         elif "completion" in own:
             yield {"completion": column}
         else:
@@ -140,8 +151,16 @@ def for_unknown_shape(record: Any, options: Options) -> str:
         answer = {"completion": answers[0]}
         for fields in (answer, {"prompt": questions[0]} | answer):
             if _read(record, fields, options):
-                return as_flags(fields)
+                kind = " --kind chat (or --kind completion, for no chat template)"
+                return as_flags(fields) + (kind if _is_glued(record, fields, options) else "")
     return ""
+
+
+def _is_glued(record: Any, fields: Fields, options: Options) -> bool:
+    """Whether these flags would make the prompt run on into its answer."""
+    with suppress(PackprepError):
+        return _shape(record, fields, options).glued
+    return False
 
 
 def _replaced(fields: Fields, options: Options) -> list[str]:
@@ -150,12 +169,16 @@ def _replaced(fields: Fields, options: Options) -> list[str]:
     return [role for role in options.fields if fold(role) in (*fields, *rivals)]
 
 
-def _read(record: Any, fields: Fields, options: Options) -> Any:
-    """The record's example or text under these flags. None if they fail, or leave no answer."""
+def _shape(record: Any, fields: Fields, options: Options) -> Shape:
     replaced = _replaced(fields, options)
     given = {role: name for role, name in options.fields.items() if role not in replaced}
+    return shape_of([record], replace(options, fields=given | fields), columnar=True)[0]
+
+
+def _read(record: Any, fields: Fields, options: Options) -> Any:
+    """The record's example or text under these flags. None if they fail, or leave no answer."""
     try:
-        shape, _ = shape_of([record], replace(options, fields=given | fields), columnar=True)
+        shape = _shape(record, fields, options)
         if shape.kind in ("text", "tokens"):
             return getter(shape.columns.get("text", ""))(record)
         example = parse(shape, record)

@@ -1,6 +1,6 @@
 """Judges a value that was not read: does it look like content, or like a training mark?
 
-The verdict only decides how loudly it is reported. Ids, URLs, dates and scores are neither.
+A strict build stops at either. Ids, URLs, titles, dates and scores are neither.
 """
 
 import re
@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from packprep.pipeline.shapes.marks import as_switch, is_number
+from packprep.pipeline.shapes.marks import LIKELY_WEIGHT, as_number, as_switch
 from packprep.pipeline.shapes.structured import decoded_or_same
 
 
@@ -26,13 +26,19 @@ _CONTENT = ANSWERS | THOUGHTS | QUESTIONS
 _CONTENT |= _words("text content context input passage history choice option call hint")
 # Under these, two words are.
 _WORDY = _words("system message code schema description")
-# Under these, a line or two is still a label.
-_LABELS = _words("title name author license licence topic subject tag keyword category categorie")
-_LABELS |= _words("path url id date agent")
+# Under these, text of any length is a label.
+_LABELS = _words("title headline name author license licence tag keyword category categorie")
+_LABELS |= _words("path url link id date")
+# Under these, a line or two is.
+_SHORT_LABELS = _words("topic subject agent source origin dataset domain publisher model")
 _LONGEST_LABEL = 300
+# With one of these in its name, a value only measures the content, as in score_chosen.
+_MEASURES = _words("score rating reward logp len length count num")
 _SETTINGS = _words("on off true false yes no none low medium high auto required")
 
 _MARK = re.compile(r"weight|loss|(un|no)?(train|mask|supervis)|learn|skip|ignor|exclu")
+# Marks under which true may mean "do not train"
+_NEGATIVE = re.compile(r"skip|ignor|exclu|masked|(^|_|is)(un|not?_?|dont)(train|loss|super)|^mask$")
 # Marks only as booleans within something else: a record's label is its class.
 _OF_TURNS = _words("label target")
 # These may follow a mark's word, as in train_on_turn and loss_scale.
@@ -70,16 +76,29 @@ def _says_content(name: str) -> bool:
 def _is_content(name: str, text: str) -> bool:
     last = words_of(name)[-1]
     if _says_content(name):
+        if (
+            _MEASURES.intersection(words_of(name.rpartition(".")[2]))
+            and as_number(text) is not None
+        ):
+            return False
         is_switch = last not in ANSWERS and is_setting(text)
         return bool(text.strip()) and not is_switch and not _URL.fullmatch(text)
     if last in _WORDY:
         return " " in text.strip()
-    if (last in _LABELS and len(text) <= _LONGEST_LABEL) or _HEADERS.fullmatch(text):
+    is_label = last in _LABELS or (last in _SHORT_LABELS and len(text) <= _LONGEST_LABEL)
+    if is_label or _HEADERS.fullmatch(text):
         return False
     # Saint Vincent and the Grenadines is no prose.
     if _FIVE_WORDS.search(text) and sum(not word[0].isupper() for word in text[:2000].split()) > 2:
         return True
     return _SENTENCE.search(text) is not None
+
+
+def _takes_numbers(name: str) -> bool:
+    """Whether a number under this name is content, as among the choices of a question."""
+    words, last_key = words_of(name), name.rpartition(".")[2]
+    is_entry = last_key.isdecimal() or last_key in tuple("ABCDE")
+    return is_entry and words[-1] in ("choice", "option") and not _MEASURES.intersection(words)
 
 
 def _inside(name: str, value: Any) -> Any:
@@ -97,6 +116,8 @@ def passages(name: str, value: Any) -> Iterator[tuple[str, str]]:
     if isinstance(value := _inside(name, value), str):
         if _is_content(name, value):
             yield name, value.strip()
+    elif type(value) in (int, float) and _takes_numbers(name):
+        yield name, str(value)
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from passages(_key_name(name, key, value), item)
@@ -118,15 +139,29 @@ def marks_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             weighs = bool({"weight", "scale"} & {*words_of(name)})
             found = as_switch(value) is not None or str(value).lower() == "assistant"
             found = found or (weighs and _could_be_weight(value))
+            # A loss of 0.0 is a score.
+            is_score = words_of(name)[-1] == "loss" and "." in str(value)
+            found = found and not (is_score or _says_train(name, value))
         yield from [(name, value)] * found
-    elif type(value) is bool and "." in name and words_of(name)[-1] in _OF_TURNS:
+    elif value is False and "." in name and words_of(name)[-1] in _OF_TURNS:
         yield name, value
+
+
+def may_be_negative(name: str) -> bool:
+    """Whether a mark of this name may be true for what is not to be trained."""
+    return _NEGATIVE.search(name.rpartition(".")[2].lower()) is not None
+
+
+def _says_train(name: str, value: Any) -> bool:
+    """Such a mark changes nothing, whether or not it is read. A bare `mask` is used both ways."""
+    is_bare_mask = name.rpartition(".")[2].lower() == "mask"
+    return not is_bare_mask and as_switch(value) is (not may_be_negative(name))
 
 
 def _could_be_weight(value: Any) -> bool:
     """Also as a spreadsheet may write it: 0,5 or 50%."""
-    text = str(value).strip().replace(",", ".").replace("%", "e-2")
-    return is_number(text) and abs(float(text)) <= 10
+    number = as_number(str(value).strip().replace("%", "e-2"))
+    return number is not None and abs(number) <= LIKELY_WEIGHT
 
 
 @lru_cache(maxsize=4096)
@@ -140,6 +175,8 @@ def needs_a_look(name: str, values: list[Any]) -> bool:
     """Whether a whole column may hold content or marks. This is far quicker to rule out."""
     types = set(map(type, values))
     if _names_a_mark(name) or (bool in types and "." in name and words_of(name)[-1] in _OF_TURNS):
+        return True
+    if not types.isdisjoint((list, dict)) and _takes_numbers(f"{name}.0"):
         return True
     if str in types:
         texts = values if len(types) == 1 else [value for value in values if type(value) is str]

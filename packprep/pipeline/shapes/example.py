@@ -48,17 +48,24 @@ class Completion:
 @dataclass(slots=True)
 class Example:
     sides: tuple[Chat | Completion, ...]
-    """One; chosen and rejected; a group's completions; or a chat up to each of its turns."""
+    """One; chosen and rejected; or a group's completions."""
     desirable: bool | None = None
     # The record's own, for the template
     variables: dict[str, Any] | None = None
     # As in `Reading`
     unread: Sequence[tuple[str, Any]] = field(default=(), compare=False)
     passed_on: Sequence[tuple[str, Any]] = field(default=(), compare=False)
-    # Columns that should have held an answer
+    # Columns that should have held an answer, or a user's message
     unanswered: Sequence[str] = field(default=(), compare=False)
+    unasked: Sequence[str] = field(default=(), compare=False)
     # Those that the messages hold, by their stand-ins' numbers; and those still to be given a place
     images: Sequence[Image] = ()
     listed_images: Sequence[Image] = ()
     notes: Sequence[str] = ()
     paired: bool = False
+    grouped: bool = False
+
+    @property
+    def judged_whole(self) -> bool:
+        """Whether each side has one label or reward, and so must stay one sequence."""
+        return self.paired or self.grouped or self.desirable is not None

@@ -11,7 +11,7 @@ from packprep.pipeline.options import Options, fold
 from packprep.pipeline.shapes.detect import UNUSED, Shape
 from packprep.pipeline.shapes.fields import below, each_of, parts_of, without
 from packprep.pipeline.shapes.known import SWITCH_NAMES, WEIGHT_NAMES
-from packprep.pipeline.shapes.marks import as_switch, is_number
+from packprep.pipeline.shapes.marks import as_number, as_switch
 from packprep.pipeline.shapes.parse import Parser
 from packprep.pipeline.shapes.survey import Survey
 from packprep.pipeline.shapes.tokens import detect_any
@@ -73,10 +73,13 @@ def _marks(survey: Survey, shape: Shape, options: Options) -> tuple[str, ...]:
         values = survey.filled(name)
         if shape.grouped:
             values = [own for value in values for own in each_of(value)]
+        switches = sum(as_switch(value) is not None for value in values)
+        numbers = sum(as_switch(value) is None and as_number(value) is not None for value in values)
+        # A value such as n/a makes a bad record, and does not switch its column off.
         # Beside text, a weight is as likely a parcel's.
         if name in WEIGHT_NAMES and (name != "weight" or shape.kind not in ("text", "tokens")):
-            return all(is_number(value) or as_switch(value) is not None for value in values)
-        return all(as_switch(value) is not None for value in values)
+            return not values or switches + numbers > 0
+        return not numbers and 2 * switches >= len(values)
 
     taken = set(map(fold, [*shape.used, *options.keep_columns]))
     return tuple(

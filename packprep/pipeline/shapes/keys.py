@@ -24,6 +24,8 @@ class Reading:
     passed_on: list[tuple[str, Any]] = field(default_factory=list)
     # Columns that should have held an answer
     unanswered: list[str] = field(default_factory=list)
+    # The same for a user's message
+    unasked: list[str] = field(default_factory=list)
     # Those that the messages hold
     images: list[Image] = field(default_factory=list)
     # Whether a part only says where an image goes

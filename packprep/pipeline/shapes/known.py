@@ -164,6 +164,12 @@ KNOWN_NAMES = frozenset(
     for name in own
 )
 
+
+def usual_names(role: str) -> set[str]:
+    """The columns that have this role in some shape that needs it."""
+    return {name for known in KNOWN_SHAPES for name in known.needs.get(role, ())}
+
+
 OTHER_TEXT_NAMES = (
     "content",
     "contents",

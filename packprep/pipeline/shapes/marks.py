@@ -17,6 +17,10 @@ _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?", re.I)
 _NAMED = Mark(any_speaker=True, weighs=True)
 # Far beyond any use, and well within what a float32 sum holds
 MOST_WEIGHT = 10**6
+# Above this, a column that is merely called `weight` is as likely a parcel's or a count of votes.
+LIKELY_WEIGHT = 10
+# As in 0,5. With three digits after it, a comma may mark thousands.
+_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,\d{1,2}")
 
 
 def as_label(value: Any) -> bool | None:
@@ -33,6 +37,14 @@ def is_number(value: Any) -> bool:
     return _NUMBER.fullmatch(str(value).strip()) is not None
 
 
+def as_number(value: Any) -> float | None:
+    """Also with a decimal comma."""
+    text = str(value).strip()
+    if _DECIMAL_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
+    return float(text) if is_number(text) else None
+
+
 def read_switch(value: Any, what: str) -> bool:
     if (switch := as_switch(value)) is None:
         raise RecordError(
@@ -45,12 +57,13 @@ def read_switch(value: Any, what: str) -> bool:
 def read_weight(value: Any, what: str) -> float:
     if (switch := as_switch(value)) is not None:
         return switch
-    if not (is_number(value) and 0 <= float(value) <= MOST_WEIGHT):
+    weight = as_number(value)
+    if weight is None or not 0 <= weight <= MOST_WEIGHT:
         raise RecordError(
             f"{what} is {str(value)[:40]!r}; give a weight from 0 to {MOST_WEIGHT:,}, "
             f"or pass over the mark with --ignore-column {what}"
         )
-    return float(value)
+    return weight
 
 
 def take_mark(keys: Keys, reading: Reading, assistant: bool) -> float | None:

@@ -134,6 +134,9 @@ def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
     if (weights := take_ranges(keys, reading, len(turn.texts.get(TEXT, "")))) is not None:
         _weigh_characters(weights, turn)
 
+    if role == "user" and not (turn.pieces or results or keys.peek(forms.OWN_TOOLS)):
+        reading.unasked.append(f"{path}.content")
+
     turn.extras |= keys.rest()
     if role == "tool":
         for link in forms.LINKS:
@@ -173,6 +176,8 @@ def _read_exchange(keys: Keys, reading: Reading) -> list[Turn]:
         if spoken or role != "system":
             turns.append(turn := Turn(role, role == "assistant" and (mark is None or mark)))
             turn.add(TEXT, text_of(spoken, reading, keys.path), turn.trained)
+        if role == "user" and not spoken:
+            reading.unasked.append(keys.path)
     keys.leave_to(reading.unread)
     return turns
 

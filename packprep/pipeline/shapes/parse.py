@@ -56,7 +56,8 @@ class Parser:
                 "the record is nested too deeply; flatten its tools or calls"
             ) from None
         example = Example(sides, None, None, reading.unread, reading.passed_on, reading.unanswered)
-        example.paired = shape.kind == "preference"
+        example.unasked = reading.unasked
+        example.paired, example.grouped = shape.kind == "preference", shape.grouped
         if reading.wants_images and not listed:
             raise RecordError(
                 "a part stands for an image, but the record lists none; "

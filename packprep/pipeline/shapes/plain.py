@@ -21,6 +21,8 @@ def make_completions(shape: Shape, values: Values, reading: Reading) -> tuple[Co
     if read_tools(values.pop("tools", None), False):
         raise RecordError("plain text has no place for tools; use --kind chat")
     replies = [values.take_text(r) for r in ("completion", "chosen", "rejected") if r in values]
+    if replies == [""]:
+        reading.unanswered.append(values.columns["completion"])
     if shape.grouped:
         replies = [own.take_text("completion") for own in values.take_completions()]
         if not all(replies):

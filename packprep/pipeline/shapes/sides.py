@@ -93,7 +93,9 @@ def _turns(values: Values, role: str, reading: Reading, tools: Any) -> Chat:
         keys.leave_to(reading.unread)
         return chat
     if role == "prompt":
-        return Chat([{"role": "user", "content": values.take_instruction()}], [False])
+        if not (question := values.take_instruction()):
+            reading.unasked.append(path)
+        return Chat([{"role": "user", "content": question}], [False])
     text = values.take_text(role)
     if missing := role == "completion" and not text.strip():
         reading.unanswered.append(path)

@@ -39,7 +39,14 @@ def detect_any(records: list[Any], options: Options, columnar: bool) -> tuple[Sh
         return _shape(survey, named, columnar), None
     if fold(column) != "input_ids":
         return other, None
-    return _shape(survey, named, columnar), (
+    shape = _shape(survey, named, columnar)
+    if options.strict and shape.stored_kind == "text" and other.kind != "text":
+        raise PackprepError(
+            f"the records hold {other.name}, and also token ids without a mask, with which the "
+            f"prompts would be trained too. Pass --kind {other.kind} to tokenize the records "
+            "again, or --kind tokens to train all the ids"
+        )
+    return shape, (
         f"holds token ids and also {other.name}. The ids are used; "
         f"pass --kind {other.kind} to tokenize the records again."
     )

@@ -96,7 +96,7 @@ def _refuse_unused(sources: list[Source], options: Options, settings: Settings, 
         "--chat-template": not raw and settings.chat_template is not None,
         "--template-var": not raw and options.template_vars,
         "--empty-thinking": not raw and options.empty_thinking != "train",
-        "--special-tokens": not raw and options.special_tokens != "text",
+        "--special-tokens": not raw and options.special_tokens == "parse",
         "--field": only_built and options.fields,
         "--ignore-column": only_built and options.ignore_columns,
         "--kind": only_built and options.kind != "auto",
@@ -117,7 +117,7 @@ def _may_have_a_mask(source: Source) -> bool:
 def _load(prepared: Prepared, raw: list[Source], settings: Settings) -> Prepared:
     name, chat_template, engine = str(settings.tokenizer), settings.chat_template, settings.engine
     chats = [source for source in raw if source.shape and source.shape.templated]
-    spec = load_spec(name, settings.eos_token, templates=bool(chats))
+    spec = load_spec(name, settings.eos_token, templates=bool(chats) and not chat_template)
     templates = spec.processor_templates if prepared.recipe.processor else spec.templates
     templates = {"default": read_template(chat_template)} if chat_template else templates
     if chats and not templates:

@@ -21,7 +21,7 @@ from packprep.pipeline.runtime.pool import Pool, default_workers
 from packprep.pipeline.runtime.sizes import Sizes
 from packprep.pipeline.runtime.tasks import Runtime
 from packprep.pipeline.runtime.work import SHARED, make_folder
-from packprep.pipeline.stages.cautions import cautions
+from packprep.pipeline.stages.cautions import cautions, doubts
 from packprep.pipeline.stages.encode import Encoded, encode_all
 from packprep.pipeline.stages.encode.task import Encode, load_encoder
 from packprep.pipeline.stages.preparation import Prepared, prepare
@@ -50,6 +50,14 @@ class Run:
     prepared: Prepared
     # Whether the inputs' checksums are wanted
     checksums: bool
+    # What may be wrong with the inputs as a whole. A strict build stops at these.
+    doubts: list[str]
+
+    @property
+    def may_hold_text(self) -> bool:
+        """Whether some documents may be of the kind that is split."""
+        shapes = filter(None, (source.shape for source in self.sources))
+        return any(shape.stored_kind in ("text", "mixed") for shape in shapes)
 
     def chunks(self, sample: Sample | None = None) -> Chunks:
         """Of the sample, or else of all the input."""
@@ -65,7 +73,7 @@ class Run:
         if tokenizer := self.prepared.tokenizer_json:
             write_whole(make_folder(work / SHARED) / recipe.tokenizer_file, tokenizer)
         chunks = regroup(self.runtime, chunks, self.checksums)
-        return encode_all(self.runtime, chunks, recipe, variants, sampled)
+        return encode_all(self.runtime, chunks, recipe, self.may_hold_text, variants, sampled)
 
 
 @contextmanager
@@ -94,11 +102,13 @@ def start_run(
                 )
         if checksums:
             sources = with_image_checksums(add_checksums(sources, observer), options, observer)
+        doubtful = list(doubts(sources, prepared, request.settings))
+        for caution in [] if options.strict else doubtful:
+            observer.warn(caution)
         for caution in cautions(sources, prepared, request.settings):
             observer.warn(caution)
-        yield Run(
-            Runtime(work, executor, request.sizes, observer), sources, kind, prepared, checksums
-        )
+        runtime = Runtime(work, executor, request.sizes, observer)
+        yield Run(runtime, sources, kind, prepared, checksums, doubtful)
 
 
 def _executor(request: Request, input_bytes: int) -> Pool | Cluster:

@@ -79,8 +79,14 @@ class Encoder:
         ids = np.insert(tokens.ids, np.repeat(tokens.bounds[:-1], leads), before)
         return Tokens(ids, tokens.bounds + np.append(0, leads.cumsum()))
 
-    def frame(self, tokens: Tokens, which: np.ndarray) -> Tokens:
-        """Adds the post-processor's tokens and an EOS to the chosen sequences."""
+    def have_ended(self, texts: list[str]) -> np.ndarray:
+        """Whether each ends in the EOS, perhaps with the line break that a template adds."""
+        if (eos := self.reference.added.get(self._eos)) is None:
+            return np.zeros(len(texts), bool)
+        return np.array([text.rstrip().endswith(eos.content) for text in texts], bool)
+
+    def frame(self, tokens: Tokens, which: np.ndarray, ended: np.ndarray | None = None) -> Tokens:
+        """Adds the post-processor's tokens to the chosen sequences, and an EOS unless `ended`."""
         if not which.any():
             return tokens
-        return tokens.wrap(which, self.reference.before, self.reference.after, self._eos)
+        return tokens.wrap(which, self.reference.before, self.reference.after, self._eos, ended)

@@ -30,8 +30,22 @@ _HUB_NAME = re.compile(
 _HINT = "Give a Hub name such as openai-community/gpt2, a model folder, or a tokenizer.json."
 
 
-def find_tokenizer_files(name: str, templates: bool, more: tuple[str, ...] = ()) -> dict[str, Path]:
+class TokenizerFiles(dict[str, Path]):
     """The files that exist, by their usual names."""
+
+    # Those of which an offline cache cannot say whether they exist
+    unknown: tuple[str, ...] = ()
+
+    def require_known(self, name: str, files: tuple[str, ...], decides: str) -> None:
+        if unknown := [file for file in files if file in self.unknown]:
+            raise PackprepError(
+                f"Tokenizer {name}: HF_HUB_OFFLINE is set, and the cache cannot say if it has "
+                f"{' or '.join(unknown)}, which would decide {decides}. Run once with it unset. "
+                f"{_way_out(self[TOKENIZER_JSON])}"
+            )
+
+
+def find_tokenizer_files(name: str, templates: bool, more: tuple[str, ...] = ()) -> TokenizerFiles:
     optional = _CONFIGS + _TEMPLATES * templates + more
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if path.is_dir():
@@ -44,7 +58,7 @@ def find_tokenizer_files(name: str, templates: bool, more: tuple[str, ...] = ())
         # Under another name the file may lie anywhere, and its neighbours are not its own.
         beside = (*optional, MANIFEST) if path.name == TOKENIZER_JSON else ()
         found = {file: path.parent / file for file in beside if (path.parent / file).is_file()}
-        return found | {TOKENIZER_JSON: path}
+        return TokenizerFiles(found | {TOKENIZER_JSON: path})
     match = _HUB_NAME.fullmatch(name)
     # A slip in a local path must not go to the network.
     if not match or name.endswith(".json") or (match["subfolder"] and Path(path.parts[0]).exists()):
@@ -58,7 +72,7 @@ def _download(
     repository: str,
     subfolder: str | None,
     revision: str | None,
-) -> dict[str, Path]:
+) -> TokenizerFiles:
     """Going on without a file that may exist could choose another EOS or template."""
     files, prefix = (TOKENIZER_JSON, *optional), f"{subfolder}/" if subfolder else ""
     with _quiet_client(), ThreadPoolExecutor(len(files)) as threads:
@@ -71,8 +85,7 @@ def _download(
         cause = f"the Hub has no {prefix}{TOKENIZER_JSON} under that name. Check the name"
         raise _unconverted(name, cause, repository, subfolder=subfolder, revision=revision)
 
-    found, unknown = {TOKENIZER_JSON: main}, []
-    way_out = f"If the model has no such file, you can also pass --tokenizer {main.parent}"
+    found, way_out = TokenizerFiles({TOKENIZER_JSON: main}), _way_out(main)
     for file, attempt in tries.items():
         try:
             if path := attempt.result():
@@ -81,13 +94,17 @@ def _download(
             # Other programs fill the cache too, and leave no mark for a file they never ask for.
             if not isinstance(error, hub.NotCached) or file == _CONFIG:
                 raise PackprepError(f"Tokenizer {name}: {error} {way_out}") from error
-            unknown.append(file)
-    if unknown:
+            found.unknown += (file,)
+    if unknown := found.unknown:
         current_observer.get().warn(
             f"HF_HUB_OFFLINE is set, and the cache cannot say if {name} has {', '.join(unknown)}, "
             f"which could change the EOS or the template. Run once with it unset. {way_out}"
         )
     return found
+
+
+def _way_out(main: Path) -> str:
+    return f"If the model has no such file, you can also pass --tokenizer {main.parent}"
 
 
 @contextmanager

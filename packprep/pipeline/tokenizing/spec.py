@@ -49,6 +49,10 @@ class TokenizerSpec:
 
 def load_spec(name: str, eos_token: str | None, templates: bool) -> TokenizerSpec:
     files = find_tokenizer_files(name, templates)
+    if files.unknown:
+        files.require_known(name, ("chat_template.jinja",), "the template")
+        if eos_token is None and not _read(files, "tokenizer_config.json").get("eos_token"):
+            files.require_known(name, ("special_tokens_map.json", "config.json"), "the EOS")
     try:
         return _merge(name, files, eos_token)
     except (KeyError, TypeError, AttributeError, ValueError) as error:

@@ -52,7 +52,14 @@ class Tokens:
             found[found] = self.ids[starts[found] + place] == own
         return found
 
-    def wrap(self, which: np.ndarray, before: list[int], after: list[int], eos: int) -> "Tokens":
+    def wrap(
+        self,
+        which: np.ndarray,
+        before: list[int],
+        after: list[int],
+        eos: int,
+        ended: np.ndarray | None = None,
+    ) -> "Tokens":
         """Frames the chosen, non-empty sequences, with no token that one already has there."""
         starts, ends = self.bounds[:-1][which], self.bounds[1:][which]
         values = np.tile(np.array([*before, *after, eos], self.ids.dtype), (len(starts), 1))
@@ -61,6 +68,8 @@ class Tokens:
         wanted[self.has(which, before)[which], : len(before)] = False
         wanted[self.has(which, after, at_end=True)[which], len(before) : -1] = False
         wanted[:, -1] = (after[-1] if after else self.ids[ends - 1]) != eos
+        if ended is not None:
+            wanted[ended[which], len(before) :] &= np.array([*after, eos]) != eos
         added = np.zeros(len(self.bounds), np.int64)
         added[1:][which] = wanted.sum(axis=1)
         ids = np.insert(self.ids, places[wanted], values[wanted])

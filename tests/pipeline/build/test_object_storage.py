@@ -74,7 +74,7 @@ def test_a_build_in_a_bucket_gives_the_bytes_of_a_local_one(tmp_path, bucket, st
 
 def test_masks_survive_a_store_that_often_fails(tmp_path, bucket):
     source = write_jsonl(tmp_path / "data.jsonl", random_pairs(12))
-    options = {"chat_template": chatml(tmp_path), "seq_len": 256}
+    options = {"chat_template": chatml(tmp_path), "seq_len": 256, "overflow": "drop"}
     build_in_pieces(source, tmp_path / "out", **options)
     bucket.become_flaky()
     build_in_pieces(source, bucket.url / "out", **options)

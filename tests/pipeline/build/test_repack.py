@@ -38,7 +38,7 @@ RECORDS = {
         ("text", {"strategy": "concat"}, {"align": 8}),
         ("chats", {"seq_len": 1024}, {"overflow": "keep-turns"}),
         ("pairs", {"seq_len": 1024}, {"seq_len": 128, "overflow": "keep-end"}),
-        ("labelled", {"seq_len": 1024}, {"seq_len": 128}),
+        ("labelled", {"seq_len": 1024}, {"seq_len": 128, "overflow": "drop"}),
     ],
 )
 def test_repacking_equals_building_from_the_text(tmp_path, name, first, second):
@@ -86,6 +86,10 @@ def test_merged_text_is_split_and_merged_chats_are_not(tmp_path):
     a, _ = build(tmp_path / "a", texts, seq_len=4096)
     b, _ = build(tmp_path / "b", chats, seq_len=4096, chat_template=chatml(tmp_path))
     packprep.build([a, b], tmp_path / "both", seq_len=4096)
+    with pytest.raises(packprep.PackprepError, match=r"too long .*\(31 of 80 .* long text too"):
+        packprep.build(tmp_path / "both", tmp_path / "short", seq_len=64)
+    packprep.build(b, tmp_path / "fewer", seq_len=64, overflow="drop")
+    packprep.build([a, tmp_path / "fewer"], tmp_path / "both", seq_len=4096, overwrite=True)
     stats = packprep.build(tmp_path / "both", tmp_path / "short", seq_len=64)
     table = read_table(tmp_path / "short")
     assert {(r["kind"], r["fate"]) for r in table} == {

@@ -96,6 +96,7 @@ def test_answers_to_one_prompt_stay_together(tmp_path):
 @pytest.mark.parametrize("kind", ["completions", "turns", "images"])
 def test_documents_keep_their_sides_when_they_are_repacked(tmp_path, kind):
     options = {"tokenizer": vision.save_folder("llava", tmp_path / "model"), "engine": "hf"}
+    options["strict"] = False  # LLaVA's template ends no answer.
     (tmp_path / "a.png").write_bytes(vision.picture(20, 20))
     records = [
         {"id": n, "prompt": f"question {n}:", "completion": "b"}
@@ -118,7 +119,7 @@ def test_a_record_and_its_stored_copy_fall_on_one_side(tmp_path):
     records = [{"id": n, "prompt": f"question {n} ", "completion": "the row"} for n in range(30)]
     out, _ = build(tmp_path, records, engine="hf")
     options = {"tokenizer": TINY, "engine": "hf", "seq_len": 64, "validation": "40%"}
-    packprep.build([out, tmp_path / "data.jsonl"], tmp_path / "both", **options)
+    packprep.build([out, tmp_path / "data.jsonl"], tmp_path / "both", strict=False, **options)
     assert not set(ids_in(tmp_path / "both")) & set(ids_in(tmp_path / "both/validation"))
 
 

@@ -3,7 +3,8 @@
 import datetime
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from itertools import count
@@ -188,7 +189,7 @@ def breaks_rules(rendered, record):
         if re.match(r"\s*(<[^<>]*>)?(assistant|model\n|<.?assistant)", piece, re.I):
             return f"{piece!r} starts with a header"
         # GLM has no end token: a turn stops at the next header, unless that is the assistant's.
-        unended = end == len(text) or text.startswith("<|assistant|>", end)
+        unended = text.startswith("<|assistant|>", end)
         # Gemma 4 lets text that follows a tool's result run on into the next message.
         unended |= text.endswith("<tool_response|>", 0, start)
         if not re.search(r"<[^<>]+>\s*$", piece) and not unended:
@@ -203,7 +204,7 @@ class Outcome:
     result: str
     """One of RIGHT, `refused`, `WRONG`, or `-` where transformers cannot render the chat."""
     detail: str = ""
-    notes: tuple = ()
+    losses: Sequence[str] = ()
 
 
 def judge(name, kind):
@@ -232,29 +233,57 @@ def without_empty_turns(mask, text):
 
 
 def judge_record(name, record, **variables):
-    template, tools = source(name), record.get("tools")
+    """The worst outcome among the chat's sequences, each of which is judged as a chat."""
+    template = source(name)
     messages = in_template_form(template, record)
-    expected = by_transformers(template, messages, tools, **variables)
-    if expected is None:
+    if by_transformers(template, messages, record.get("tools"), **variables) is None:
         return Outcome("-")
     try:
-        (ours,) = cached_renderer(template, **variables).render(sample(record))
+        sequences = cached_renderer(template, **variables).render(sample(record))
     except RecordError as error:
         return Outcome("refused", str(error))
-    if ours.text != expected[0]:
-        return Outcome("WRONG", f"text {ours.text!r} is not {expected[0]!r}")
+    ends = [ours.message_count or len(messages) for ours in sequences]
+    outcomes = [
+        judge_sequence(
+            name, ours, record | {"messages": record["messages"][:end]}, start, variables
+        )
+        for ours, start, end in zip(sequences, [0, *ends], ends, strict=False)
+    ]
+    worst = max(outcomes, key=lambda outcome: (*RIGHT, "WRONG").index(outcome.result))
+    return replace(worst, losses=[loss.what for ours in sequences for loss in ours.losses])
+
+
+def judge_sequence(name, ours, record, start, variables):
+    """The messages before `start` were trained in an earlier sequence."""
+    template, tools = source(name), record.get("tools")
+    messages = in_template_form(template, record)
+    if start:
+        # It must be the same chat trained whole, less its first turns.
+        (whole,) = cached_renderer(template, **variables).render(
+            replace(sample(record), paired=True)
+        )
+        earlier = sum(message["role"] == "assistant" for message in messages[:start])
+        later = {at for at in positions(whole.spans) if at >= whole.turn_ends[earlier - 1]}
+        if (ours.text, positions(ours.spans)) != (whole.text, later):
+            return Outcome("WRONG", f"{pieces(ours)} are not the last of {pieces(whole)}")
+        ours = whole
+    text, tagged = by_transformers(template, messages, tools, **variables)
+    if name.startswith("glm") and messages[-1]["role"] == "assistant":
+        text += "<|observation|>" if messages[-1].get("tool_calls") else "<|user|>"
+    if ours.text != text:
+        return Outcome("WRONG", f"text {ours.text!r} is not {text!r}")
     if broken := breaks_rules(ours, record):
         return Outcome("WRONG", f"{broken} in {ours.text!r}")
 
     twin = source(f"{name}_training")
     marked = twin and by_transformers(twin, messages, tools, **variables)
-    how, mask = ("twin", marked[1]) if marked and marked[0] == ours.text else ("tags", expected[1])
+    how, mask = ("twin", marked[1]) if marked and marked[0] == ours.text else ("tags", tagged)
     if mask is None or (how == "tags" and twin):
         missed = misses_takeover(ours, template, messages, tools, variables)
-        return Outcome("WRONG", missed) if missed else Outcome("rule", notes=ours.notes)
-    if any("tool calls dropped" in note for note in ours.notes):
+        return Outcome("WRONG", missed) if missed else Outcome("rule")
+    if any("tool calls dropped" in loss.what for loss in ours.losses):
         mask = without_empty_turns(mask, ours.text)
     if mask != positions(ours.spans):
         wanted = "".join(c if at in mask else "·" for at, c in enumerate(ours.text))
         return Outcome("WRONG", f"{pieces(ours)} is not {re.sub('·+', '·', wanted)!r}")
-    return Outcome(how, notes=ours.notes)
+    return Outcome(how)

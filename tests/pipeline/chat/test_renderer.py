@@ -5,8 +5,9 @@ import random
 import pytest
 
 from packprep.errors import PackprepError, RecordError, UsageError
+from packprep.pipeline.chat.losses import NO_END
 from packprep.pipeline.chat.renderer import ALL_IGNORED, Renderer
-from packprep.pipeline.chat.turn_finder import NO_END, TAGS_IGNORED
+from packprep.pipeline.chat.turn_finder import TAGS_IGNORED
 from tests.pipeline.chat import reference as ref
 from tests.pipeline.chat.reference import assistant, pieces, user
 
@@ -82,7 +83,7 @@ def test_generation_tags_are_followed_unless_they_hold_the_header():
 
 def test_a_tag_that_opens_a_user_message_is_not_taken_for_a_stop():
     ours = render(each("{{ m.content }}"), [*CHAT[:2], user("<b>q2"), CHAT[3]])
-    assert (pieces(ours), ours.notes) == (["a1", "a2"], (NO_END,))
+    assert (pieces(ours), ours.losses) == (["a1", "a2"], (NO_END,))
 
 
 def test_train_on_and_weights():

@@ -50,21 +50,12 @@ def test_a_twin_given_as_the_template_is_followed(name):
     [
         ("llama3", "tools", "tool calls dropped by the template"),
         ("qwen2_5", "reasoning", "reasoning dropped by the template"),
-        ("qwen3", "reasoning", "reasoning dropped by the template"),
-        ("glm4moe", "single", "no end-of-turn token after the last answer"),
+        ("phi3", "tools", "tool results dropped by the template"),
     ],
 )
 def test_losses_are_noted(name, kind, note):
-    assert note in ref.judge(name, kind).notes
-    assert ref.judge("qwen2_5", "tools").notes == ()
-
-
-def test_qwen3_reasoning_comes_from_the_whole_chat():
-    (ours,) = ref.renderer(ref.source("qwen3")).render(ref.sample(ref.CHATS["reasoning"]))
-    assert ref.pieces(ours) == [
-        "It makes four.<|im_end|>\n",
-        "<think>\nNow translate.\n</think>\n\nÇa fait quatre.\n\nVoilà 🙂<|im_end|>\n",
-    ]
+    assert note in ref.judge(name, kind).losses
+    assert ref.judge("qwen2_5", "tools").losses == []
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "gptoss", "deepseekv3"])

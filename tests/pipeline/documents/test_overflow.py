@@ -93,12 +93,12 @@ def test_answers_that_differ_only_past_the_limit_are_dropped(tmp_path):
 
 
 def test_the_warning_names_lengths_that_do_keep_the_chats(tmp_path, caplog):
-    chats, template = random_chats(200), chatml(tmp_path)
-    keep = build(tmp_path, chats, chat_template=template)[1]["seq_len_to_keep"]
+    chats, options = random_chats(200), {"chat_template": chatml(tmp_path), "overflow": "drop"}
+    keep = build(tmp_path, chats, **options)[1]["seq_len_to_keep"]
     assert f"--seq-len {keep['99%']} would keep 99%" in caplog.text
 
     def dropped(seq_len):
-        _, stats = build(tmp_path / str(seq_len), chats, chat_template=template, seq_len=seq_len)
+        _, stats = build(tmp_path / str(seq_len), chats, seq_len=seq_len, **options)
         return stats["documents"]["dropped"]
 
     assert dropped(keep["100%"]) == 0 < dropped(keep["100%"] - 1)

@@ -38,12 +38,12 @@ CASES = [
     ("text", {"align": 8, "max_docs_per_row": 2}),
     ("text", {"max_doc_len": 30}),
     ("text", {"overflow": "keep-end", "align": 4}),
-    ("chats", {"max_docs_per_row": 1}),
+    ("chats", {"max_docs_per_row": 1, "overflow": "drop"}),
     ("chats", {"overflow": "keep-turns", "align": 8}),
     ("chats", {"overflow": "keep-start"}),
-    ("pairs", {"align": 16, "max_doc_len": 60}),
+    ("pairs", {"align": 16, "max_doc_len": 60, "overflow": "drop"}),
     ("pairs", {"overflow": "keep-end", "max_docs_per_row": 2}),
-    ("labelled", {}),
+    ("labelled", {"overflow": "drop"}),
 ]
 
 
@@ -95,10 +95,18 @@ def test_a_plan_of_a_dataset_with_losses_equals_its_repacking(tmp_path, caplog, 
 
 def test_datasets_and_text_together(tmp_path):
     a, _ = build(tmp_path / "a", RECORDS["text"])
-    b, _ = build(tmp_path / "b", RECORDS["chats"], seq_len=200, chat_template=chatml(tmp_path))
+    b, _ = build(
+        tmp_path / "b",
+        RECORDS["chats"],
+        seq_len=96,
+        overflow="drop",
+        chat_template=chatml(tmp_path),
+    )
     packprep.build([a, b], tmp_path / "both", seq_len=512)
     inputs = [tmp_path / "a/data.jsonl", tmp_path / "both", tmp_path / "a/data.jsonl"]
-    assert_builds_agree(forecast(inputs, [96]), inputs, tmp_path / "out", tokenizer=TINY)
+    assert_builds_agree(
+        forecast(inputs, [96]), inputs, tmp_path / "out", tokenizer=TINY, strict=False
+    )
 
 
 def test_a_corpus_that_is_packed_in_groups(tmp_path):
@@ -137,9 +145,9 @@ def test_working_files_go_after_success_and_failure(tmp_path, monkeypatch):
     path, scratch = write_jsonl(tmp_path / "a.jsonl", ["a", "b c d e f g h i j"]), tmp_path / "tmp"
     scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    forecast(path, [64], overflow="error")
-    with pytest.raises(packprep.PackprepError, match=r"a\.jsonl, line 2: the document needs"):
-        forecast(path, [64, 4], overflow="error")
+    forecast(path, [64])
+    with pytest.raises(packprep.PackprepError, match=r"a\.jsonl, line 2: field 'text'"):
+        forecast(write_jsonl(path, ["a", {"text": 1}, "b"]), [64])
     assert not list(scratch.iterdir())
 
 

@@ -69,6 +69,7 @@ def build(data, model):
         source = write_jsonl(data / "data.jsonl", records) if type(records) is list else records
         out = data.parent / (out or f"out{next(numbers)}")
         usual = {"tokenizer": model(family), "seq_len": 4096, "engine": "hf"}
+        usual["strict"] = family != "llava"  # Its template ends no answer.
         stats = packprep.build(source, out, **usual | options)
         return SimpleNamespace(folder=out, stats=stats, ids=ids_of(out), images=images_of(out))
 
@@ -219,6 +220,15 @@ def test_named_columns_and_numbered_marks(build):
     assert "several numbered marks" in next(iter(built.stats["notes"]))
 
 
+def test_each_sequence_of_a_divided_chat_has_the_images_up_to_its_end(build, model, data):
+    chat = turns([image(data / "a.png"), text("q")], "a", [image(data / "b.jpg"), text("r")], "b")
+    chat[1]["reasoning_content"] = chat[3]["reasoning_content"] = "Hm"
+    built = build([{"messages": chat}], "qwen3_5", template_var={"enable_thinking": True})
+    assert sorted(built.images, key=len) == [[image_id(A)], [image_id(A), image_id(B)]]
+    sequences = [expected(model("qwen3_5"), chat[:end]) for end in (2, 4)]
+    assert sorted(built.ids, key=len) == sequences
+
+
 def test_both_sides_of_a_pair_have_the_images(build, model, data):
     question = [image(data / "a.png"), text("or"), image(data / "b.jpg")]
     chats = [turns(question, answer) for answer in ("Yes", "No")]
@@ -308,7 +318,7 @@ def test_an_image_after_the_first_records_names_the_flag_that_reads_it(build, da
     records = [{"messages": turns("q" * 40_000, "a")}] * 3 + [ASKED]
     with pytest.raises(packprep.PackprepError, match=r"line 4: .*--image-root"):
         build(records)
-    assert build(records, image_root=data).images == [[image_id(A)]]
+    assert build(records, image_root=data, overflow="drop").images == [[image_id(A)]]
 
 
 def test_a_model_without_a_processor_is_refused(build, tmp_path):
@@ -325,9 +335,9 @@ def test_a_model_without_a_processor_is_refused(build, tmp_path):
         ({"messages": turns("q", "a"), "img_path": "a.png"}, "--field images=img_path"),
     ],
 )
-def test_images_that_are_not_read_get_a_warning(record, advice, build):
-    (note,) = build([record]).stats["notes"]
-    assert "holds images, and was not read" in note and advice in note
+def test_images_that_are_not_read_stop_the_build(record, advice, build):
+    with pytest.raises(packprep.PackprepError, match=f"holds images, and was not read.*{advice}"):
+        build([record])
 
 
 def test_a_changed_image_is_another_input(build, data):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.building import faults_in, read_rows, read_segments, read_sequences, turns
+from tests.building import faults_in, read_rows, read_segments, read_sequences, turns, write_jsonl
 from tests.pipeline.chat.reference import assistant, user
 
 ANSWERS = ["a", "the row", "a"]
@@ -44,7 +44,9 @@ def test_plain_completions_and_another_column(built):
 
 def test_a_record_s_own_answer_goes_before_a_list_of_others(built):
     for record in ({"prompt": turns("q"), "completion": "a"}, {"messages": turns("q", "a")}):
-        assert built([record | {"completions": ["b", "c"]}]).texts == TEXTS[:1]
+        both = [record | {"completions": ["b", "c"]}]
+        assert "--field completions=completions" in built(both).told[0]
+        assert built(both, "--no-strict").texts == TEXTS[:1]
 
 
 def test_a_kept_column_has_a_number_for_each_completion(built, tmp_path):
@@ -74,21 +76,18 @@ def test_a_group_needs_a_completion(built):
     )
 
 
-def test_each_turn_is_trained_with_its_reasoning(built):
-    whole = built([{"messages": THINKING}], template="qwen3")
-    assert "Hm." not in whole.texts[0] and "--train-on each" in whole.told[0]
-    assert sorted(built([{"messages": THINKING}], "--train-on each", "qwen3").clean, key=len) == [
+@pytest.mark.parametrize("flags", ["", "--train-on each"])
+def test_each_turn_is_trained_with_its_reasoning(built, flags):
+    assert sorted(built([{"messages": THINKING}], flags, "qwen3").clean, key=len) == [
         "<user\nq><assistant\n⟦<think>\nHm.\n</think>\n\nCow.>⟧",
         "<user\nq><assistant\nCow.><user\nSure?><assistant\n⟦<think>\nNo.\n</think>\n\nCod.>⟧",
     ]
 
 
-def test_an_untrained_turn_has_no_sequence_and_a_last_question_is_told_of(built):
+def test_an_untrained_turn_and_a_last_question_have_no_sequence(built):
     chat = [user("q"), assistant("a", weight=0), user("r"), assistant("b"), user("s")]
     result = built([{"messages": chat}], "--train-on each")
-    assert result.texts == ["<user\nq><assistant\na><user\nr><assistant\n⟦b>⟧"]
-    assert "what follows the last trained turn" in result.told[0]
-    assert "Nothing was lost" not in result.summary
+    assert result.clean == ["<user\nq><assistant\na><user\nr><assistant\n⟦b>⟧"]
 
 
 @pytest.mark.parametrize("record", [GROUP, {"prompt": turns("q"), "chosen": "a", "rejected": "b"}])
@@ -98,7 +97,11 @@ def test_rival_answers_are_not_split_into_turns(built, record):
 
 @pytest.mark.parametrize(
     ("record", "flags"),
-    [(GROUP, "--keep-column reward"), ({"messages": THINKING}, "--train-on each")],
+    [
+        (GROUP, "--keep-column reward"),
+        ({"messages": THINKING}, "--train-on each"),
+        ({"messages": THINKING}, ""),
+    ],
 )
 def test_sharing_and_repacking_keep_every_sequence(built, record, flags):
     def in_order(documents):
@@ -146,3 +149,9 @@ def test_completions_that_repeat_their_prompt_hold_it_once(built):
     assert built([{"prompt": "the", "generations": ["the row", "the river"]}]).clean == [
         f"the⟦ {own}<|endoftext|>⟧" for own in ("row", "river")
     ]
+
+
+def test_divided_chats_are_not_built_beside_groups(built, tmp_path):
+    write_jsonl(tmp_path / "in/a.jsonl", [{"messages": THINKING}])
+    write_jsonl(tmp_path / "in/b.jsonl", [GROUP])
+    assert "Build them apart" in built(tmp_path / "in", template="qwen3").told[0]

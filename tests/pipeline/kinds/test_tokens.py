@@ -48,7 +48,7 @@ def test_padding_is_removed_and_every_mask_applies(tmp_path, name, caplog):
         "assistant_masks": [[1, 1, 1, 1, 1], [1, 0, 1, 1], [1] * 17],
     }
     records = [{key: rows[n] for key, rows in columns.items()} for n in range(3)]
-    stats = build(tmp_path, records, name)
+    stats = build(tmp_path, records, name, overflow="drop")
     assert read_segments(tmp_path / "out") == {
         0: [(0, [5, 6, 7], [False, False, True])],
         1: [(0, [8, 9, 0], [False, True, True])],

@@ -240,7 +240,7 @@ def test_the_tokenizers_own_template_is_used(tmp_path):
         ({"chat_template": None}, "needs a chat template"),
         ({"overflow": "split"}, "answers without their prompts"),
         ({"strategy": "concat"}, "answers without their prompts"),
-        ({"overflow": "error", "seq_len": 8}, r"data.jsonl, line 1: the document needs \d+ tokens"),
+        ({"overflow": "error", "seq_len": 8}, "data.jsonl, line 1: too long for rows of 8 tokens"),
     ],
 )
 def test_what_cannot_work_for_chats_is_refused(tmp_path, options, message):

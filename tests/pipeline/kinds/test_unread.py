@@ -59,7 +59,7 @@ def test_keys_of_messages_parts_and_calls_are_counted_once_a_record(built):
 def test_a_key_is_read_only_if_the_template_writes_it(built):
     record = {"messages": [user("q"), assistant("a", function_calls="Look at the old mill first")]}
     assert "old mill" in built([record], template="olmo3_instruct").clean[0]
-    assert unread_of(built([record])) == {"messages.function_calls": 1}
+    assert unread_of(built([record], "--no-strict")) == {"messages.function_calls": 1}
 
 
 def test_a_copy_of_what_was_read_is_no_loss(built):
@@ -100,7 +100,6 @@ def test_content_is_told_of_with_flags_that_work(built, name):
     record, lost = LOSSES[name], PROSE if name.isascii() else "水車小屋"
     first = built([record], template="qwen3")
     [told] = [line for line in first.told if f"{name!r} holds text that was not read" in line]
-    assert "Nothing was lost" not in first.summary
     if name == "system":  # The chat has its own, and only one can be written.
         assert "--field" not in told
     else:
@@ -109,7 +108,8 @@ def test_content_is_told_of_with_flags_that_work(built, name):
         assert lost in "".join(built([record], flags, "qwen3").texts)
     ignoring = re.search(r"--ignore-column \S*[^\s.]", told)[0]
     assert not [line for line in built([record], ignoring, "qwen3").told if "not read" in line]
-    assert f"line 1: the field {name!r}" in built([record], "--strict", "qwen3").told[0]
+    assert first.status == 1 and f"line 1: the field {name!r}" in told
+    assert "Nothing was lost" not in built([record], "--no-strict", "qwen3").summary
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_an_unknown_mark_is_told_of_with_a_flag_that_honours_it(built, record):
     ("records", "expected"),
     [
         ([ALPACA | {"text": "### Which? Of fish ### Pike"}], "<user\nWhich?\n\nOf fish>"),
-        ([{"instruction": "Which?", "output": "Pike", "text": "x"}], "<user\nWhich?>"),
+        ([{"instruction": "Which?", "output": "Pike", "text": "Which?Pike"}], "<user\nWhich?>"),
         ([{"question": "Which?", "context": PROSE, "answers": {"text": ["Pike"]}}], PROSE),
         ([{"the_query": "Which? ", "gold_answer": "Pike"}], "Which?⟦ Pike"),
         ([{"prompt": "Which?", "response": "Pike"}], "<assistant\n⟦Pike>⟧"),
@@ -158,9 +158,7 @@ def test_the_first_advice_of_other_messages_works(built, records, expected):
         ({"messages": [user("q"), assistant("a", meta={"train": False})]}, ""),
         ({"messages": [user("q"), assistant("a", tool_calls=[call("1") | {"weight": 0}])]}, ""),
         ({"input_ids": [5, 6], "prompt_len": 1}, ""),
-        (ALPACA | {"text": "### Which? Of fish ### Pike"}, "--kind chat"),
         (PAIR | {"chosen_reasoning": PROSE}, ""),
-        ({"question": "q", "answers": ["Pike", "A pike"]}, "--field completion=answers.0"),
         (QA | {"history": [user("q"), assistant("a", reasoning="Hm")]}, "--kind completion"),
         (
             {
@@ -177,7 +175,7 @@ def test_no_flag_is_offered_that_would_train_the_wrong_thing(built, record, flag
 
 
 def test_a_column_that_differs_only_in_case_is_not_taken_for_read(built):
-    result = built([{"text": "a", "Text": PROSE}, {"Text": "b"}])
+    result = built([{"text": "a", "Text": PROSE}, {"Text": "b"}], "--no-strict")
     assert unread_of(result) == {"Text": 1} and len(result.texts) == 2 and result.told
 
 
@@ -204,7 +202,9 @@ def test_a_field_overrides_one_role_and_leaves_the_rest(built):
         expected
     ]
     # With nothing else to read, naming both still asks for plain text.
-    plain = built([QA | {"context": ""}], "--field prompt=question --field completion=answer")
+    plain = built(
+        [QA | {"context": ""}], "--field prompt=question --field completion=answer --no-strict"
+    )
     assert plain.texts == ["Which?⟦Pike<|endoftext|>⟧"]
 
 
@@ -222,7 +222,7 @@ def test_a_late_column_that_changes_the_shape_is_a_bad_record(built):
 def test_a_late_column_can_be_named(built):
     records = [QA | LONG] * 5 + [QA | {"source text": PROSE}]
     [told] = built(records).told
-    assert "1 of 6 documents" in told
+    assert "1 of 6 records" in told
     assert PROSE in built(records, "--field 'input=source text'").clean[-1]
 
 
@@ -230,14 +230,14 @@ def test_a_table_s_other_columns_are_counted_and_spoil_no_row(built, tmp_path):
     broken = pa.array([b"\xff", None, b"a"]).view(pa.string())
     columns = {"text": ["a", "b", "c"], "note": [None, None, PROSE], "raw": broken}
     pq.write_table(pa.table(columns | {"vector": [[0.5]] * 3}), tmp_path / "a.parquet")
-    result = built(tmp_path / "a.parquet")
+    result = built(tmp_path / "a.parquet", "--no-strict")
     assert unread_of(result) == {"note": 1, "raw": 2, "vector": 3} and len(result.texts) == 3
     assert "'note' holds text" in result.told[0]
 
 
 def test_columns_of_one_name_or_none_are_told_apart(built, tmp_path):
     (tmp_path / "a.csv").write_text(f",text,x,x\n0,a,{PROSE},1\n")
-    result = built(tmp_path / "a.csv")
+    result = built(tmp_path / "a.csv", "--no-strict")
     assert unread_of(result) == {"column 1": 1, "x": 1, "column 4": 1} and len(result.told) == 1
 
 
@@ -264,14 +264,16 @@ def test_strict_with_skip_drops_just_the_records_that_would_lose_content(built):
 def test_a_turn_that_the_template_empties_is_never_trained(built, flags):
     emptied = [assistant("", tool_calls=[call("1")]), assistant(" ", reasoning_content="Hm")]
     for turn in emptied:
-        result = built([[user("q"), turn, user("r"), assistant("a")]], flags)
+        result = built([[user("q"), turn, user("r"), assistant("a")]], f"{flags} --no-strict")
         assert re.search(r"<assistant\n⟧? ?>", result.texts[0]) and "a>⟧" in result.texts[0]
         assert any("dropped by the template" in line for line in result.told)
         assert "Nothing was lost" not in result.summary
 
 
 def test_no_call_of_glaive_s_becomes_a_trained_end_of_turn(built):
-    result = built(shared("sft/glaive_toolcall_en_demo.json"), "--seq-len 32768", "smollm2")
+    result = built(
+        shared("sft/glaive_toolcall_en_demo.json"), "--seq-len 32768 --no-strict", "smollm2"
+    )
     assert sum("<assistant\n>" in text for text in result.texts) == 153
     assert not any("⟦>" in text for text in result.texts)
 
@@ -285,9 +287,9 @@ def test_text_that_a_template_cuts_at_a_tag_is_told_of(built):
 
 
 def test_a_missing_answer_is_told_of_and_not_trained(built):
-    result = built([QA, QA | {"answer": " "}])
+    result = built([QA, QA | {"answer": " "}], "--no-strict")
     assert len(result.texts) == 1 and "the field 'answer' is empty" in result.told[-1]
-    assert len(built([CHAT, {"messages": turns("q", None)}]).texts) == 1
+    assert len(built([CHAT, {"messages": turns("q", None)}], "--no-strict").texts) == 1
     assert "'messages.content' is empty" in built([{"messages": turns("q", "")}]).told[0]
 
 

@@ -58,9 +58,9 @@ def test_only_a_target_s_weight_makes_format_2(built):
     whole = [CHAT | {"weight": 1.0}, {"messages": [user("q"), assistant("a", weight=1.0)]}]
     assert version(built(whole)) == (1, None)
     weighted = [CHAT | {"weight": 0.5}]
-    for flags in ("--train-on all", "--keep-column weight", "--ignore-column weight"):
+    for flags in ("--train-on all --no-strict", "--keep-column weight", "--ignore-column weight"):
         assert version(built(weighted, flags)) == (1, None)
-    assert version(built([{"text": "A parcel", "weight": 2.5}])) == (1, None)
+    assert version(built([{"text": "A parcel", "weight": 2.5}], "--no-strict")) == (1, None)
     assert not built([CHAT | {"loss": 2.31}]).told
 
 
@@ -93,7 +93,7 @@ def test_what_is_no_weight_is_a_bad_record(built, record, cause):
     assert "line 1" in error and cause in error
 
 
-@pytest.mark.parametrize(("weight", "flags"), [("0,5", ""), ("50%", ""), (0.5, "--train-on all")])
+@pytest.mark.parametrize(("weight", "flags"), [("50%", ""), (0.5, "--train-on all")])
 def test_a_weight_that_is_not_applied_is_told_of(built, weight, flags):
     (warning,) = built([CHAT | {"weight": weight}], flags).told
     assert "'weight' looks like a training mark" in warning

@@ -92,10 +92,10 @@ def test_a_runaway_names_its_line_and_cannot_be_skipped(tmp_path, workers):
         thread.submit(build_in_pieces, source, tmp_path / "out", **options).result()
 
 
-def test_nothing_is_rendered_after_the_record_that_stops_the_build(tmp_path):
+def test_nothing_is_rendered_after_a_record_that_takes_the_template_to_its_limit(tmp_path):
     chats = [{"messages": turns(text, "a")} for text in ("fine", "bad", "boom")]
     source, template = write_jsonl(tmp_path / "data.jsonl", chats), tmp_path / "t.jinja"
-    refusal = "{% if messages[0].content == 'bad' %}{{ raise_exception('no') }}{% endif %}"
+    refusal = "{% if messages[0].content == 'bad' %}{{ 'a' * 2000000 }}{% endif %}"
     template.write_text(refusal + on_boom(next(iter(RUNAWAYS))))
     with pytest.raises(PackprepError, match="line 2: the chat template failed"):
         build_in_pieces(source, tmp_path / "out", chat_template=template)

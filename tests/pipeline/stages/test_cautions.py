@@ -3,16 +3,28 @@ import json
 import pytest
 
 import packprep
+from packprep.pipeline.stages.stop import BuildStopped
 from tests.building import TINY, hub_file, write_jsonl
 
 
 @pytest.fixture
 def told(tmp_path, caplog):
+    """The warnings of a build. One that is about more than speed must stop a strict build."""
+
+    def warnings():
+        return [record.message for record in caplog.records if record.levelname == "WARNING"]
+
     def build(inputs, name="out", **options):
         caplog.clear()
         options = {"tokenizer": TINY, "seq_len": 32, "overwrite": True} | options
-        packprep.build(inputs, tmp_path / name, **options)
-        return [record.message for record in caplog.records if record.levelname == "WARNING"]
+        try:
+            packprep.build(inputs, tmp_path / name, **options)
+        except BuildStopped as stop:
+            packprep.build(inputs, tmp_path / name, strict=False, **options)
+            assert str(stop).startswith(warnings()[0])
+        else:
+            assert all("No fast engine" in line or "duplicate" in line for line in warnings())
+        return warnings()
 
     return build
 
@@ -37,6 +49,8 @@ def test_a_file_that_a_dataset_holds_is_told_of_under_any_name_and_after_a_repac
         [warning] = told([tmp_path / name, copy])
         assert warning.startswith(f"{tmp_path / name} already holds {copy}")
     assert "hold the same file" in told([tmp_path / "first", tmp_path / "second"])[0]
+    (warning,) = told([tmp_path / "first", copy], drop_duplicates=True)
+    assert "1 duplicate" in warning
 
 
 def test_a_large_build_on_the_reference_says_why_and_at_what_cost(told, tmp_path, monkeypatch):

@@ -104,7 +104,10 @@ def test_an_offline_cache_that_another_program_filled(hub, monkeypatch, caplog):
         assert eos(str(error.value).partition("--tokenizer ")[2]) == "<|endoftext|>"
     huggingface_hub.hf_hub_download("owner/model", "tokenizer_config.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert eos() == "<|im_end|>"
+    with pytest.raises(PackprepError, match="which would decide the template") as error:
+        eos()
+    assert eos(str(error.value).partition("--tokenizer ")[2]) == "<|im_end|>"
+    assert load_spec("owner/model", None, templates=False).named_tokens["eos_token"] == "<|im_end|>"
     assert "cannot say if owner/model has special_tokens_map.json" in caplog.text
 
 

@@ -8,12 +8,15 @@ from packprep.errors import PackprepError
 from packprep.formats.columns import Column, wider
 from packprep.jit import FEW_ITEMS
 from packprep.pipeline.accounting.ledger import Ledger
+from packprep.pipeline.accounting.notices import BAD_RECORD, TOO_LONG
+from packprep.pipeline.accounting.problems import may_stop
 from packprep.pipeline.inputs.chunks import Chunks
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options
+from packprep.pipeline.progress.observer import Observer
 from packprep.pipeline.readers import READERS
 from packprep.pipeline.readers.dataset import LENGTHS_FORMAT
-from packprep.pipeline.runtime.tasks import Runtime, forget_kept, is_done
+from packprep.pipeline.runtime.tasks import Runtime, forget_kept, is_done, read_receipt
 from packprep.pipeline.runtime.work import ENCODE, names_in
 from packprep.pipeline.stages.encode.files import Chunk, Origin, PartOrigin
 from packprep.pipeline.stages.encode.recorder import RecordFault
@@ -22,6 +25,8 @@ from packprep.pipeline.tokenizing.engine import EngineMismatch
 
 # Less input may well be so few documents that they are packed without Numba.
 _NEEDS_KERNELS = 16 << 20
+# With more input, it is a long wait to hear that the build will stop.
+_WORTH_A_WARNING = 1 << 30
 
 
 @dataclass(kw_only=True)
@@ -67,17 +72,24 @@ class Encoded:
 
 
 def encode_all(
-    runtime: Runtime, chunks: Chunks, recipe: Recipe, variants: tuple[Options, ...], sampled: bool
+    runtime: Runtime,
+    chunks: Chunks,
+    recipe: Recipe,
+    may_hold_text: bool,
+    variants: tuple[Options, ...],
+    sampled: bool,
 ) -> list[Encoded]:
     """One result for a build, or one for each of a forecast's variants."""
     observer, title = runtime.observer, "Measuring" if variants else "Tokenizing"
     find_copies = recipe.drops_copies or bool(variants and can_count_copies(chunks, sampled))
-    tasks = [Encode(own, recipe, n == 0, variants, find_copies) for n, own in enumerate(chunks)]
+    plain = replace(recipe, options=_without_stops(recipe.options, may_hold_text))
+    tasks = [Encode(own, plain, n == 0, variants, find_copies) for n, own in enumerate(chunks)]
     _reuse_finished(runtime, tasks)
     results = [
         Encoded(options=options, columns=working_columns(recipe, options))
         for options in variants or [recipe.options]
     ]
+    told = sum(task.weight for task in tasks) < _WORTH_A_WARNING
     try:
         with observer.stage(title, sum(task.weight for task in tasks), "bytes") as advance:
             receipts = runtime.map(tasks, advance)
@@ -97,15 +109,38 @@ def encode_all(
                     raise PackprepError(f"{source.path}, {place}: {cause}") from None
                 for variant, encoded in enumerate(results):
                     encoded.add(task, receipt, variant)
+                if not (variants or told or task is tasks[-1]):
+                    told = _tell_of_stop(observer, results[0])
     except EngineMismatch as error:
         observer.warn(
             f"The fast engine cannot be used: {error}. All of the input is being encoded "
             "again by tokenizers, which is slower. --engine hf goes straight there."
         )
-        return encode_all(runtime, chunks, replace(recipe, family=None), variants, sampled)
+        return encode_all(
+            runtime, chunks, replace(recipe, family=None), may_hold_text, variants, sampled
+        )
     finally:
         forget_kept()
     return results
+
+
+def _without_stops(options: Options, may_hold_text: bool) -> Options:
+    """The same for two builds that differ only in what they stop at, so that they share chunks."""
+    drops = options.overflow == "error" or not (options.overflow or may_hold_text)
+    return replace(
+        options, strict=options.skips_losses, overflow="drop" if drops else options.overflow
+    )
+
+
+def _tell_of_stop(observer: Observer, encoded: Encoded) -> bool:
+    found = may_stop(encoded.ledger.problems, encoded.options)
+    if found and not encoded.options.skips_losses:
+        observer.warn(
+            f"The build will stop once all input is counted: {'; '.join(found[:3])}. "
+            "`packprep plan --sample 100` shows the choices sooner."
+        )
+        return True
+    return False
 
 
 def can_count_copies(chunks: Chunks, sampled: bool) -> bool:
@@ -116,11 +151,14 @@ def can_count_copies(chunks: Chunks, sampled: bool) -> bool:
 def _reuse_finished(runtime: Runtime, tasks: list[Encode]) -> None:
     present = {f"{ENCODE}/{name}" for name in names_in(runtime.work / ENCODE)}
     for index, task in enumerate(tasks if present else ()):
-        # A run that stopped at a bad record has left chunks that had none, which skipping can use.
-        strict = replace(task.recipe.options, on_bad_record="error")
-        earlier = replace(task, recipe=replace(task.recipe, options=strict))
+        # A run that stopped has left chunks that skipping can use, if it drops no more of them.
+        options = task.recipe.options
+        stopping = replace(options, on_bad_record="error", strict=False)
+        earlier = replace(task, recipe=replace(task.recipe, options=stopping))
         if earlier != task and earlier.name in present and is_done(earlier, runtime.work):
-            tasks[index] = earlier
+            problems = read_receipt(earlier, runtime.work).recorded[0].ledger.problems
+            if not (options.skips_losses and problems.keys() - {BAD_RECORD, TOO_LONG}):
+                tasks[index] = earlier
     if done := sum(task.name in present for task in tasks):
         runtime.observer.note(f"Resuming: {done:,} of {len(tasks):,} chunks are already encoded.")
 

@@ -22,6 +22,7 @@ import msgspec
 import numpy as np
 
 from packprep.formats.columns import PREFIX_LENGTHS, Column
+from packprep.pipeline.accounting.problems import Problem
 from packprep.storage.paths import Location, read_range
 
 SEGMENTS, RECORDS, TEXTS, USES, CONTENTS = "segments", "records", "texts", "uses", "contents"
@@ -118,6 +119,8 @@ class RecordTexts(msgspec.Struct):
     # For repacked documents, the file that each first came from: an index into `sources`.
     sources: list[str] | None = None
     source_codes: list[int] | None = None
+    # Each with the indexes of the records that have it
+    problems: list[tuple[Problem, list[int]]] = []
 
     def only(self, indexes: list[int]) -> "RecordTexts":
         def renumbered(texts: dict[int, str]) -> dict[int, str]:
@@ -126,7 +129,11 @@ class RecordTexts(msgspec.Struct):
         ids = self.ids and [self.ids[i] for i in indexes]
         codes = self.source_codes and [self.source_codes[i] for i in indexes]
         reasons, details = renumbered(self.reasons), renumbered(self.details)
-        return RecordTexts(len(indexes), self.kind, ids, reasons, details, self.sources, codes)
+        numbers = {old: new for new, old in enumerate(indexes)} if self.problems else {}
+        problems = [(p, [numbers[i] for i in held if i in numbers]) for p, held in self.problems]
+        return RecordTexts(
+            len(indexes), self.kind, ids, reasons, details, self.sources, codes, problems
+        )
 
 
 def read_array(file: Location, dtype: np.dtype, start: int, stop: int) -> np.ndarray:

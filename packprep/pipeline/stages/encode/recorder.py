@@ -1,5 +1,6 @@
 """Fits a chunk's documents to rows of one length, and writes its files and its ledger."""
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ import numpy as np
 from packprep.errors import PackprepError
 from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, IMAGE_IDS, INPUT_IDS, Column, wider
 from packprep.pipeline.accounting.ledger import Ledger
-from packprep.pipeline.accounting.notices import BAD_RECORD
+from packprep.pipeline.accounting.notices import BAD_RECORD, TOO_LONG
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.documents.overflow import Fitted, fit
 from packprep.pipeline.documents.sharing import Sharing
@@ -83,7 +84,7 @@ class Recorder(ExitStack):
         policy = self.options.overflow_for(documents.kind)
         sharing = sharing if self.options.share_prefixes else None
         fitted = fit(documents, policy, self.options, sharing)
-        self._raise_first_fault(batch, documents, fitted, policy)
+        self._count_problems(batch, documents, fitted)
         for column in self.columns:
             values = documents.columns.get(column.name)
             if values is not None and (column.default is None or (values != column.default).any()):
@@ -110,23 +111,19 @@ class Recorder(ExitStack):
         )
         return Recorded(chunk=chunk, ledger=self.ledger, dtypes=self.dtypes, top_id=self.top_id)
 
-    def _raise_first_fault(
-        self, batch: Batch, documents: Documents, fitted: Fitted, policy: str
-    ) -> None:
-        faults, options = {}, self.options
-        if options.on_bad_record == "error":
-            faults = {i: f"{_sentence(why)} {SKIP_HINT}" for i, why in documents.unusable.items()}
-        if policy == "error" and fitted.overlong.any():
-            doc = int(fitted.overlong.argmax())
-            needed = fitted.needed_seq_len[doc]
-            limit = "--seq-len" if needed > options.row_capacity else "--max-doc-len"
-            faults[int(documents.records[doc])] = (
-                f"the document needs {needed:,} tokens, more than {limit} allows. "
-                f"Raise {limit}, or choose another --overflow."
-            )
-        if faults:
-            first = min(faults)
-            raise RecordFault(batch.parts[first], batch.lines[first], faults[first])
+    def _count_problems(self, batch: Batch, documents: Documents, fitted: Fitted) -> None:
+        """A corpus may take hours, so a bad record that is all that is wrong stops it at once."""
+        bad, problems = documents.unusable, documents.problems
+        is_corpus = documents.kind == "text"
+        if bad and is_corpus and not problems and self.options.on_bad_record == "error":
+            first = min(bad)
+            cause = f"{as_sentence(bad[first])} {SKIP_HINT}"
+            raise RecordFault(batch.parts[first], batch.lines[first], cause)
+        too_long = np.count_nonzero(fitted.overlong & (fitted.kept == 0))
+        counts = Counter({BAD_RECORD: len(bad), TOO_LONG: int(too_long)})
+        for problem, indexes in problems.items():
+            counts[problem.what] += len(indexes)
+        self.ledger.problems += counts
 
     def _store_segments(
         self, documents: Documents, fitted: Fitted, sharing: Sharing | None
@@ -198,7 +195,9 @@ class Recorder(ExitStack):
             self.contents.append(contents[fitted.kept > 0])
         reasons = {int(own[doc]): why for doc, why in fitted.dropped.items()}
         reasons |= dict.fromkeys(documents.unusable, BAD_RECORD)
-        texts = files.RecordTexts(len(records), documents.kind, None, reasons, documents.unusable)
+        details = documents.skipped | documents.unusable
+        texts = files.RecordTexts(len(records), documents.kind, None, reasons, details)
+        texts.problems = list(documents.problems.items())
         if history := documents.history:
             texts.sources, texts.source_codes = _coded(history.sources)
             records["line"], records["length"] = history.lines, history.lengths
@@ -211,6 +210,8 @@ class Recorder(ExitStack):
         self.files[files.TEXTS].write(msgspec.json.encode(texts) + b"\n")
         self.records += len(records)
         tally_records(self.ledger, records, texts)
+        if documents.apart:
+            self.ledger.divided_chats += int((documents.sequence_counts > 1).sum())
         self.ledger.notes.update(documents.notes)
         self.ledger.unread.update(documents.unread)
 
@@ -220,5 +221,5 @@ def _coded(values: list[str]) -> tuple[list[str], list[int]]:
     return list(codes), [codes[value] for value in values]
 
 
-def _sentence(text: str) -> str:
+def as_sentence(text: str) -> str:
     return text if text.endswith((".", "?")) else text + "."

@@ -21,9 +21,12 @@ def tally_records(ledger: Ledger, records: np.ndarray, texts: RecordTexts) -> No
 
 def tally_segments(ledger: Ledger, segments: np.ndarray, align: int) -> None:
     whole = least = segments["length"]
-    starts = segments["sequence"] == 0
+    starts = item_starts = segments["sequence"] == 0
     if "least" in (segments.dtype.names or ()):
         whole = whole + segments["columns"][PREFIX_LENGTHS.name]
         least, starts = segments["least"].astype(np.int64), starts | segments["apart"]
     ledger.segment_lengths.add(whole)
+    items = np.add.reduceat(aligned(segments["length"], align), np.flatnonzero(item_starts))
+    longest = max(items.max(initial=0), aligned(whole.max(initial=0), align))
+    ledger.most_room = max(ledger.most_room, int(longest))
     ledger.item_lengths.add(np.add.reduceat(aligned(least, align) // align, np.flatnonzero(starts)))
