@@ -68,7 +68,7 @@ def measure(clone, scratch, counts):
     model = save_model(scratch / "model")
     for count in counts:
         chats, out = save_chats(clone, scratch / f"chats{count}", count), scratch / f"out{count}"
-        flags = ["--tokenizer", model, "--seq-len", 4096, "-o", out]
+        flags = ["--tokenizer", model, "--seq-len", 4096, "--overflow", "drop", "-o", out]
         flags += ["--processor-option", f"max_pixels={MAX_PIXELS}"]
         ours = run([sys.executable, "-m", "packprep", "build", chats / "chats.jsonl", *flags])
         stats = json.loads((out / "manifest.json").read_text())["stats"]

@@ -128,7 +128,9 @@ class Benchmarks:
         templates = files("trl") / "chat_templates"
         plain, patched = (templates / f"{args.template}{end}.jinja" for end in ("", "_training"))
         peers = [name for name in args.peers if name.startswith("trl")]
-        self.compare(folder, peers, count, "chats", ["--chat-template", plain], patched)
+        # The peers do not stop at a long chat, or at what the template leaves out.
+        flags = ["--chat-template", plain, "--overflow", "drop", "--no-strict"]
+        self.compare(folder, peers, count, "chats", flags, patched)
 
     def workers(self):
         counts = sorted({1, min(2, self.args.cores), self.args.cores})
