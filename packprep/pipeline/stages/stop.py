@@ -70,7 +70,8 @@ class Causes:
     def _count(self, origin: Origin, records: np.ndarray, texts: RecordTexts) -> None:
         place_of = partial(self._place, origin, records, texts)
         # A repacked dataset lists the bad records of its own build, which were settled then.
-        bad = {} if texts.sources else texts.details
+        details = {} if texts.sources else texts.details
+        bad = {index: why for index, why in details.items() if texts.reasons[index] == BAD_RECORD}
         lossy = {i for problem, indexes in texts.problems if not problem.ambiguous for i in indexes}
         for index, why in bad.items():
             _add(self._bad, _PARTICULARS.sub("", why), _Cause(place_of(index), Problem(why), 1))

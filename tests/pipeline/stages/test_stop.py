@@ -94,10 +94,10 @@ def test_each_flag_settles_only_its_own_causes(tmp_path, options, caplog):
     assert f"Pass --seq-len {stats.seq_len} to keep" in line
 
 
-def test_a_record_that_is_excluded_stops_nothing(tmp_path, options):
-    records = [record | {"id": n} for n, record in enumerate([CHAT, CALLING, LONG])]
+def test_a_record_that_is_excluded_or_a_copy_stops_nothing(tmp_path, options):
+    records = [record | {"id": n} for n, record in enumerate([CHAT, CALLING, LONG, CHAT])]
     (tmp_path / "ids").write_text("1\n2\n")
-    _, stats = build(tmp_path, records, exclude=tmp_path / "ids", **options)
+    _, stats = build(tmp_path, records, exclude=tmp_path / "ids", drop_duplicates=True, **options)
     assert stats["documents"]["packed"] == 1
 
 
