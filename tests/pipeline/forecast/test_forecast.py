@@ -105,7 +105,7 @@ def test_datasets_and_text_together(tmp_path):
     packprep.build([a, b], tmp_path / "both", seq_len=512)
     inputs = [tmp_path / "a/data.jsonl", tmp_path / "both", tmp_path / "a/data.jsonl"]
     assert_builds_agree(
-        forecast(inputs, [96]), inputs, tmp_path / "out", tokenizer=TINY, strict=False
+        forecast(inputs, [96], strict=False), inputs, tmp_path / "out", tokenizer=TINY, strict=False
     )
 
 
