@@ -251,7 +251,9 @@ class Options(_Checked):
         "NAME", "of all inputs, if not UTF-8 or UTF-16, such as cp1252", _check_encoding
     )
     config: str | None = _READING.option("NAME", "a Hugging Face dataset's config")
-    split: str | None = _READING.option("NAME", "its split (default: the only one, or train)")
+    split: str | None = _READING.option(
+        "NAME", "its split or a folder's, or all (default: train, or the only one)"
+    )
     on_bad_record: str = _READING.choice("error|skip", "stop, or count it and go on")
     strict: bool = _READING.switch(
         "stop if content would be lost or input is ambiguous; --no-strict only warns", default=True
@@ -383,7 +385,7 @@ class Settings(_Checked):
         "FILE", "a template in place of the tokenizer's", lambda _, path, __: Path(path)
     )
     exclude: str | None = _CHOOSING.option(
-        "FILE", "drop the records whose ids it lists, one a line", check_path
+        "FILE", "drop the records whose ids it lists, and their copies", check_path
     )
     scheduler: Any = _RUNNING.option("ADDRESS", "run on a Dask cluster")
     work_dir: Path | None = _RUNNING.option(
