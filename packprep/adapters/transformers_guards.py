@@ -40,7 +40,6 @@ class BatchInfo:
     def __init__(self, batch: BatchTensors) -> None:
         self.cu_seqlens = batch.cu_seqlens
         self.longest = batch.max_seqlen
-        self.num_targets = batch.num_targets
         self.keys = batch._keys
         self.segments_per_row = batch._rows or (len(batch.doc_ids),)
         self.tokenizer = batch._tokenizer

@@ -19,7 +19,7 @@ from packprep.order.exclusions import Exclusions, restore_exclusions, save_exclu
 
 _WAY_OUT = (
     "Resume with the old dataset and settings. To change them, start a new run that has the "
-    "checkpoint as its model, or set ignore_data_skip=True, which starts an epoch anew."
+    "checkpoint as its model."
 )
 
 
@@ -44,7 +44,9 @@ class PackprepResumeCheck(TrainerCallback):
         saved_order, saved_exclusions = _read_note(notes.get(name))
         if state.global_step and not args.ignore_data_skip:
             _require_same_order(saved_order, order)
-            _require_same_place(state, len(train_dataloader), args.gradient_accumulation_steps)
+            batch_steps = len(train_dataloader) / args.gradient_accumulation_steps
+            full_steps = min(batch_steps, len(train_dataloader.dataset) / rows_per_step)
+            _require_same_place(state, math.ceil(batch_steps), full_steps)
         exclusions = save_exclusions(datasets, restore_exclusions(saved_exclusions, datasets))
         notes[name] = {
             "order": order,
@@ -113,11 +115,17 @@ def _require_same_order(saved: dict[str, Any], now: dict[str, Any]) -> None:
         )
 
 
-def _require_same_place(state: Any, epoch_batches: int, accumulation_steps: int) -> None:
-    """Every checkpoint says how far into an epoch it was, even one that has no note."""
-    epochs, steps = divmod(state.global_step, math.ceil(epoch_batches / accumulation_steps))
-    resumed_at = epochs + steps * accumulation_steps / epoch_batches
-    if state.epoch is not None and abs(resumed_at - state.epoch) * epoch_batches > 0.01:
+def _require_same_place(state: Any, epoch_steps: int, full_steps: float) -> None:
+    """Every checkpoint says how far into an epoch it was, even one that has no note.
+
+    `full_steps` is the epoch's rows over a step's. Trainer counts an epoch in batches, so its
+    figure lies between the two counts of steps, by the batch size.
+    """
+    epochs, steps = divmod(state.global_step, epoch_steps)
+    resumed_at = epochs + steps / epoch_steps
+    latest = epochs + steps / full_steps
+    rounding = 0.01 / epoch_steps
+    if state.epoch is not None and not resumed_at - rounding <= state.epoch <= latest + rounding:
         raise PackprepError(
             f"This checkpoint was saved at epoch {state.epoch:.4g}, but its {state.global_step:,} "
             f"steps now come to epoch {resumed_at:.4g}, so resuming would repeat or skip records. "

@@ -86,9 +86,11 @@ def test_guarded_ids_still_serve_a_loop_of_the_user_s_own(batch):
 
 
 def test_a_masked_language_model_gives_a_loss_only_once_tokens_are_masked(batch):
-    model, inputs = packprep.prepare(build("bert")), batch.for_transformers()
+    model, inputs = packprep.prepare(build("bert")).eval(), batch.for_transformers()
     with pytest.raises(UsageError, match="copy its input"):
         model(**inputs).loss.backward()
+    with pytest.raises(RuntimeError, match="copy its input"):
+        torch.compile(model, backend="eager", fullgraph=True)(**inputs)
     masked = torch.arange(len(batch.input_ids)) % 5 == 1
     inputs["labels"] = inputs["labels"].where(masked, -100)
     inputs["input_ids"] = inputs["input_ids"].masked_fill(masked, 3)

@@ -120,6 +120,15 @@ def test_ignore_data_skip_starts_an_epoch_of_other_data(run, tmp_path):
     assert sorted(shown) == list(range(20, 32))
 
 
+def test_a_step_may_be_divided_anew_where_the_last_batch_is_short(tmp_path):
+    data, sizes = write(tmp_path / "data", range(21)), {"max_steps": 6, "save_steps": 3}
+    large = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    whole = train("plain", data, tmp_path / "a", **sizes | large)
+    small = sizes | {"per_device_train_batch_size": 2}
+    resumed = train("plain", data, tmp_path / "b", tmp_path / "a/checkpoint-3", **small)
+    assert sorted(resumed) == sorted(whole[12:])
+
+
 def test_a_damaged_note_is_refused(run, tmp_path):
     def forget_exclusions(notes):
         notes["PackprepResumeCheck"]["excluded"] = []

@@ -38,16 +38,22 @@ class Preparation:
     """What the hooks of one prepared model share."""
 
     def __init__(
-        self, recurrent: bool, backend: str = "auto", check_tokenizer: bool = True
+        self,
+        recurrent: bool,
+        backend: str = "auto",
+        check_tokenizer: bool = True,
+        model_name: str = "",
     ) -> None:
         self.recurrent, self.backend, self.check_tokenizer = recurrent, backend, check_tokenizer
+        # Where the whole model was loaded from. A text model within it may name another place.
+        self.model_name = model_name
         self.boundaries: Boundaries | None = None  # None in a call that is not packed.
         self.read_by_head = False
         # What a multimodal model has taken from its arguments, on the way to its text model
         self.opened: tuple[BatchInfo, TwoWay | None] | None = None
 
     def __reduce__(self) -> tuple:
-        return _restore, (self.recurrent, self.backend, self.check_tokenizer)
+        return _restore, (self.recurrent, self.backend, self.check_tokenizer, self.model_name)
 
     def read(self, forward: Any, args: tuple, kwargs: dict[str, Any], pools: bool = False) -> None:
         """The arguments are those of a call to `forward`. A head that `pools` heeds no mask."""
@@ -97,7 +103,7 @@ class Preparation:
             opened, self.opened = self.opened, None
         args, kwargs = open_inputs(args, kwargs)
         if self.check_tokenizer and info is not None and info.tokenizer is not None:
-            require_same_tokenizer(text, info.tokenizer)
+            require_same_tokenizer(text, self.model_name, info.tokenizer)
         if self.boundaries is None:
             return args, kwargs
         if opened is not None:

@@ -10,7 +10,6 @@ from packprep.adapters.prepared.heads import has_head
 from packprep.adapters.transformers_guards import (
     TRAINS_REJECTED,
     WEIGHTS_KEYWORD,
-    BatchInfo,
     GuardedLabels,
     Refusal,
     find_batch_info,
@@ -18,6 +17,7 @@ from packprep.adapters.transformers_guards import (
 )
 from packprep.formats.columns import IGNORE
 
+_SHOWN_BY_CHANCE = 8
 _LEARNS_TO_COPY = (
     "This batch's labels are for next-token prediction, from which a masked language model would "
     "learn to copy its input. Mask the input_ids, and give labels of your own."
@@ -46,17 +46,19 @@ def _put_refusal_for_loss(model: Any, args: tuple, kwargs: dict[str, Any], outpu
     if kwargs.get("labels") is None:
         if info.preferences:
             output.loss = Refusal(TRAINS_REJECTED)
-    elif _would_learn_to_copy(model, kwargs, info):
+    elif has_head(model, "ForMaskedLM") and kwargs.get("input_ids") is not None:
+        _refuse_copying(output, unguarded(kwargs["input_ids"]), unguarded(kwargs["labels"]))
+
+
+def _refuse_copying(output: Any, ids: Tensor, labels: Tensor) -> None:
+    """A masked language model must not be shown the answers to all of its targets."""
+    targets = (labels != IGNORE).sum()
+    # Masking leaves a tenth of its targets as they were, so a few may all be shown by chance.
+    copies = (targets > _SHOWN_BY_CHANCE) & ((ids == labels).sum() == targets)
+    if torch.compiler.is_compiling():  # A compiled graph cannot branch on values.
+        torch._assert_async(~copies, _LEARNS_TO_COPY)
+    elif copies:
         output.loss = Refusal(_LEARNS_TO_COPY)
-
-
-def _would_learn_to_copy(model: Any, kwargs: dict[str, Any], info: BatchInfo) -> bool:
-    """Whether a masked language model is shown the answer for every one of the batch's targets."""
-    # A compiled graph cannot branch on values.
-    if torch.compiler.is_compiling() or not has_head(model, "ForMaskedLM"):
-        return False
-    ids, labels = kwargs.get("input_ids"), kwargs["labels"]
-    return ids is not None and 0 < info.num_targets <= int((ids == labels).sum())
 
 
 def honour_weights(model: Any) -> None:

@@ -1,7 +1,7 @@
 """Makes a transformers model safe for packed batches."""
 
 import copy
-import sys
+from importlib import import_module
 from typing import Any, TypeVar
 
 from torch import nn
@@ -13,7 +13,6 @@ from packprep.adapters.prepared.recurrent import Isolation, find_mixers
 from packprep.adapters.prepared.rotary import separate_rotary
 from packprep.adapters.prepared.support import check_support, has_attention
 from packprep.adapters.transformers_attention import NAME, PREPARATION, register_attention
-from packprep.adapters.transformers_evaluation import correct_evaluation_loss
 from packprep.adapters.transformers_guards import open_inputs
 from packprep.attention.varlen import check_backend
 from packprep.errors import UsageError
@@ -57,9 +56,10 @@ def prepare(model: Model, backend: str = "auto", *, check_tokenizer: bool = True
         elif top is not text and not has_attention(text):
             top.forward = Head(top, preparation)
     preparation.backend, preparation.check_tokenizer = backend, check_tokenizer
+    preparation.model_name = top.name_or_path
     register_attention()
-    if "transformers.trainer" in sys.modules:  # Its collator may be one of the user's own.
-        correct_evaluation_loss()
+    # This corrects Trainer's evaluation and resuming, which a collator may come too late to do.
+    import_module("packprep.trainers.transformers")
     text.config._attn_implementation = {"": NAME}  # Not for a vision tower's config within it.
     return model
 

@@ -16,13 +16,13 @@ _FIX = (
 )
 
 
-def require_same_tokenizer(model: Any, stored: StoredTokenizer) -> None:
+def require_same_tokenizer(model: Any, model_name: str, stored: StoredTokenizer) -> None:
     """Refuses ids from another tokenizer, wherever the model's own or its config can tell."""
     config = model.config
     named_ids = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
     mismatch = _mismatch_of_constants(
         (stored.name, stored.vocab_hash, stored.vocab_size, stored.folder, stored.checksum),
-        model.name_or_path,
+        model_name,
         getattr(model.get_input_embeddings(), "num_embeddings", config.vocab_size),
         tuple(_flatten(named_ids)),
     )

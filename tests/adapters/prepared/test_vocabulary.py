@@ -9,6 +9,7 @@ import packprep
 from packprep.errors import UsageError
 from tests.building import build
 from tests.training import prepared_model, tiny_model
+from tests.vision.models import vision_model
 
 WORDS = [f"w{n}" for n in range(40)]
 
@@ -72,6 +73,13 @@ def test_ids_that_mean_something_else_are_refused(dataset, tmp_path, vocabulary,
         with pytest.raises(UsageError, match=f"{clash}.*check_tokenizer=False"):
             model(**inputs)
     assert packprep.prepare(model, check_tokenizer=False)(**each_way[0]).loss.isfinite()
+
+
+def test_a_vision_language_model_finds_its_tokenizer_too(dataset, tmp_path):
+    vision_model("llava").save_pretrained(save_tokenizer(tmp_path, words=WORDS[::-1]))
+    model = packprep.prepare(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path))
+    with pytest.raises(UsageError, match="id 0 is 'w0' in the data"):
+        model(**dataset[0].for_transformers())
 
 
 def test_a_compiled_model_compares_outside_its_graph(dataset, tmp_path):
