@@ -1,0 +1,1 @@
+"""Images: all that packprep does for vision-language models."""

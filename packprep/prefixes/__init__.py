@@ -1,0 +1,1 @@
+"""Shared prefixes: a common start is stored and computed once."""

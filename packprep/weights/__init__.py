@@ -1,0 +1,1 @@
+"""Loss weights: what each target counts for."""
