@@ -1,6 +1,6 @@
 """Files of a folder that were not read, and yet seem to be a part of its data.
 
-Scripts, pictures and backups are left out with a warning. These stop the build.
+A few scripts, pictures and backups are left out with a warning. These stop the build.
 """
 
 import re
@@ -27,6 +27,7 @@ _BY_PRODUCT = re.compile(r"(\.(bak|backup|old|orig|tmp|swp|log)\d*|~)$", re.IGNO
 _NOTABLE_SHARE, _SEVERAL = 0.1, 3
 # Files with one ending are alike, so few are opened.
 _OPENED_OF_AN_ENDING, _MOST_OPENED = 3, 100
+_AS_FILES = "Pass --format files to make every file one document"
 
 
 def lost_data(left: list[str], read: list[str], known: Collection[str]) -> str | None:
@@ -38,7 +39,23 @@ def lost_data(left: list[str], read: list[str], known: Collection[str]) -> str |
     left = [path for path in [*left, *layouts] if not is_description(path)]
     if not (left and read):
         return None
-    return _records(left, known) or _containers(left, read) or _documents(left, read)
+    return (
+        _source(left, read)
+        or _records(left, known)
+        or _containers(left, read)
+        or _documents(left, read)
+    )
+
+
+def _source(left: list[str], read: list[str]) -> str | None:
+    """Source that outweighs the records is a project, and the records may be its fixtures."""
+    code = list(filter(is_code, left))
+    if len(code) < _SEVERAL or _total(code) <= _total(read):
+        return None
+    return (
+        f"{len(code):,} source files, such as {code[0]}, would not be read, though they outweigh "
+        f"the data, such as {read[0]}. {_AS_FILES}, or name only the files to read."
+    )
 
 
 def _records(left: list[str], known: Collection[str]) -> str | None:
@@ -103,7 +120,7 @@ def _documents(left: list[str], read: list[str]) -> str | None:
     # A file that was converted has the name of its result.
     stems = set(map(_stem, read))
     left = [path for path in left if _stem(path) not in stems]
-    choices = [(list(filter(is_prose, left)), "Name them as inputs too")]
+    choices = [(list(filter(is_prose, left)), f"{_AS_FILES}, or name them as inputs too")]
     # Beside records, PDFs are more likely their source or their attachments.
     if all(format_by_name(path) in TEXT_FORMATS for path in read):
         layouts = [path for path in left if ending_of(path) in _PAGE_LAYOUTS]

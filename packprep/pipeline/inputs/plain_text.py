@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.readers.streams import HEAD_BYTES, Stream
@@ -10,8 +10,8 @@ from packprep.pipeline.readers.streams import HEAD_BYTES, Stream
 _SENTENCE_END = re.compile(r"[.!?…。！？؟।][\"'”’»)\]」]*$")
 _SENTENCE_END_WITHIN = re.compile(r"[^\W\d][.!?؟।][\"'”’»)]* +\S|[。！？].")
 _BLANK_LINES = re.compile(r"\n\s*\n")
-# No one wraps text at a width outside these.
-_WIDTHS = range(20, 201)
+# No one wraps text at a width outside these. A Chinese or Japanese character takes two columns.
+_WIDTHS, _WIDTHS_IN_IDEOGRAPHS = range(20, 201), range(10, 201)
 # Fewer lines or blocks than this show no layout.
 _ENOUGH = 5
 # This many small files are documents, and not the shards of a corpus.
@@ -34,7 +34,8 @@ def doubt_about_lines(texts: list[Source], others: list[Source]) -> str | None:
     for source in sample:
         text = Stream(source.span()).head(HEAD_BYTES).decode(errors="replace")
         blocks = [block.split("\n") for block in _BLANK_LINES.split(text.strip())]
-        if _is_wrapped(blocks):
+        # Double-spaced text has a blank line after every line.
+        if _is_wrapped(blocks) or (len(blocks) > 1 and _is_wrapped([list(chain(*blocks))])):
             return f"{source.path} is wrapped text, whose lines end in mid-sentence. {choices}"
         longer = sum(len(block) > 1 for block in blocks)
         if longer >= max(_ENOUGH, len(blocks) / 3):
@@ -58,13 +59,16 @@ def _is_wrapped(blocks: list[list[str]]) -> bool:
         return False
     lengths = sorted(len(line) for line, _ in pairs)
     width = lengths[len(lengths) * 9 // 10]
-    if width not in _WIDTHS:
+    has_ideographs = any("。" in line for line, _ in pairs)
+    if width not in (_WIDTHS_IN_IDEOGRAPHS if has_ideographs else _WIDTHS):
         return False
     unfinished = [(line, after) for line, after in pairs if not _SENTENCE_END.search(line)]
 
     # Prose, however it was wrapped. Lists of names or ids may fill a width, but have no sentences.
+    # A capital starts a new sentence, unless the whole line is in capitals.
     run_on = sum(
-        len(line) >= 0.75 * width and not after[:1].isupper() for line, after in unfinished
+        len(line) >= 0.75 * width and (after.isupper() or not after[:1].isupper())
+        for line, after in unfinished
     )
     sentences = sum(bool(_SENTENCE_END_WITHIN.search(line)) for line, _ in pairs)
     if run_on >= 0.35 * len(pairs) and sentences >= 0.05 * len(pairs):

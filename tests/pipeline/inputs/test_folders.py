@@ -186,6 +186,16 @@ def test_other_doubts_about_a_folder_are_settled_by_naming_the_files(tmp_path, f
     assert len(texts(wanted, strict=True)) == 1
 
 
+@pytest.mark.parametrize("ending", ["py", "md"])
+def test_a_project_is_not_taken_for_its_fixture(tmp_path, ending):
+    fill(tmp_path, {f"src/{n}.{ending}": "x = 1\n" * 9 for n in range(3)} | {"tests/a.jsonl": A})
+    with pytest.raises(PackprepError, match="--format files"):
+        texts(tmp_path, strict=True)
+    assert len(texts(tmp_path, strict=True, format="files")) == 4
+    save(tmp_path / "tests/a.jsonl", A * 200)
+    assert texts(tmp_path, strict=True) == ["a"] * 200
+
+
 def test_what_lies_in_an_ordinary_folder_does_not_stop_the_build(tmp_path):
     files = {"a.jsonl": A, "a.jsonl.bak": B, "run.log": B, "a.jsonl.md5": "0", "notes.txt": "no"}
     files |= {"download.zip": zipped("a.jsonl", A), "images.tar.gz": "x" * 99, "images/0.png": "x"}

@@ -26,9 +26,12 @@ CHINESE = "潮水每天涨落两次，港口每次都晚一点变空。早上还
         (textwrap.fill(" ".join([PARAGRAPH] * 3), 40), "wrapped"),
         (textwrap.fill(CHINESE, 35), "wrapped"),
         (textwrap.fill(PARAGRAPH.title().replace(".", "") * 3, 60), "wrapped"),
+        (textwrap.fill(CHINESE, 18), "wrapped"),
+        (textwrap.fill(" ".join([PARAGRAPH] * 3), 72).replace("\n", "\n\n"), "wrapped"),
+        ("\n".join([textwrap.fill(PARAGRAPH.upper(), 72)] * 3), "wrapped"),
         ("\n\n".join(["\n".join(SENTENCES)] * 6), "blocks of several lines"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_book_needs_a_format(tmp_path, book, message, encoding):
@@ -43,11 +46,14 @@ def test_a_book_needs_a_format(tmp_path, book, message, encoding):
     "lines",
     [
         SENTENCES * 9,
+        [sentence.upper() for sentence in SENTENCES] * 9,
+        "\n\n".join(SENTENCES * 9).split("\n"),
+        re.findall(".+?。", CHINESE),
         [PARAGRAPH, ""] * 9,
         [f"record number {n} of the corpus of rivers" for n in range(50)],
         [*SENTENCES * 9, "", *SENTENCES * 9, "", "The end"],
     ],
-    ids=range(4),
+    ids=range(7),
 )
 def test_documents_on_lines_need_none(tmp_path, lines):
     path = save(tmp_path / "a.txt", "\n".join(lines))
