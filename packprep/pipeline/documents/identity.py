@@ -20,13 +20,21 @@ _TRAINED = re.compile(b"\1+")
 
 
 def content_hashes(documents: Documents, columns: Sequence[Column]) -> np.ndarray:
-    """uint64 [documents, 2]. Equal for those that would be stored alike, in any batch or build."""
+    """uint64 [documents, 2], the same in any batch or build.
+
+    The first covers the tokens and images. Both are equal for documents that would be stored alike.
+    """
+    held = [c for c in columns if c.name in documents.columns and c not in (DOC_IDS, DOC_OFFSETS)]
+    images = [column for column in held if column.name == IMAGE_IDS.name]
+    of_text = _hashes_with(documents, images)
+    of_all = of_text if held == images else _hashes_with(documents, held)
+    return np.column_stack([of_text[:, 0], of_all[:, 1]])
+
+
+def _hashes_with(documents: Documents, columns: Sequence[Column]) -> np.ndarray:
+    """128 bits for each document, of its tokens and these columns."""
     ids, bounds = documents.tokens.ids.astype(INPUT_IDS.dtype), documents.tokens.bounds.tolist()
-    held = [
-        (column, documents.columns[column.name].astype(column.dtype))
-        for column in columns
-        if column.name in documents.columns and column not in (DOC_IDS, DOC_OFFSETS)
-    ]
+    held = [(column, documents.columns[column.name].astype(column.dtype)) for column in columns]
     hashes = []
     for sequence in range(len(bounds) - 1):
         span = slice(bounds[sequence], bounds[sequence + 1])

@@ -184,6 +184,15 @@ def test_every_copy_of_an_excluded_record_is_dropped(tmp_path):
     assert len(ids_in(out)) < 300 - 20 and faults_in(out) == []
 
 
+@pytest.mark.parametrize("column", ["weight", "score"])
+def test_other_columns_make_no_duplicate_but_do_not_save_an_excluded_text(tmp_path, column):
+    (ids := tmp_path / "ids.txt").write_text("0")
+    records = [{"id": n, "text": "ab"[n // 2], column: n + 1} for n in range(4)]
+    read = {"field": {"weight": "weight"}} if column == "weight" else {"keep_column": ["score"]}
+    out, _ = build(tmp_path, records, exclude=ids, drop_duplicates=True, **read)
+    assert [row["reason"] for row in read_table(out)] == ["excluded", "excluded", None, None]
+
+
 def test_an_id_that_was_dropped_as_a_copy_excludes_its_original(tmp_path):
     (ids := tmp_path / "ids.txt").write_text("b")
     out, _ = build(tmp_path, COPIES, drop_duplicates=True, engine="hf")

@@ -7,8 +7,6 @@ found, even by a later repacking that no longer has its tokens.
 import json
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from packprep.errors import PackprepError
 from packprep.formats.statistics import DUPLICATE, EXCLUDED
 from packprep.pipeline.stages.encode.files import RecordTexts
@@ -43,8 +41,8 @@ class Matches:
         self.earlier_copies |= other.earlier_copies
 
 
-def describe_content(content_hash: np.ndarray) -> str:
-    return f"content {content_hash.tobytes().hex()}"
+def describe_content(content_hash: int) -> str:
+    return f"content {content_hash:016x}"
 
 
 def read_excluded(path: str | None) -> list[str]:

@@ -125,11 +125,11 @@ class Sift(Task[SiftReceipt]):
         return split.holds_out(work, self.chunk, self.sources)
 
     def _contents(self, work: Location) -> np.ndarray:
-        """For each record, the hash of its content, if this task may drop it."""
-        contents = np.zeros((self.chunk.records, 2), np.uint64)
+        """For each record, the hash of its tokens and images, if this task may drop it."""
+        contents = np.zeros(self.chunk.records, np.uint64)
         if self.chunk.segments and (self.copies or self.excluded_ids or self.excluded_contents):
             listed = read_by_hash(work / self.chunk.file(files.CONTENTS), files.CONTENT)
-            contents[listed["record"]] = np.column_stack([listed["hash"], listed["more"]])
+            contents[listed["record"]] = listed["hash"]
         return contents
 
 
