@@ -16,6 +16,8 @@ _ZEROS = bytes(64)
 _MORE_ZEROS = bytes(192)
 # The WebP encoder writes a zero byte for about 10,000 pixels of one colour.
 _PIXELS_PER_ZERO = 2000
+# An encoder may write a few bytes past the end of a lossless WebP's picture.
+_SPARE_BYTES = 16
 
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
 _PROGRESSIVE_FRAME, _HUFFMAN_TABLES, _END_OF_IMAGE, _START_OF_SCAN = 0xC2, 0xC4, 0xD9, 0xDA
@@ -92,13 +94,26 @@ def _zeros_spell_flat(scan: bytes, first_symbols: dict[int, int], progressive: b
 def webp_has_zeros(file: bytes, pixels: int) -> bool:
     """Whether a lossy picture has more zeros in a row than one flat colour would give."""
     too_many = _ZEROS + bytes(pixels // _PIXELS_PER_ZERO)
+    return too_many in _webp_chunk(file, b"VP8 ")
+
+
+def lossless_webp_cut_short(file: bytes) -> bytes | None:
+    """If a lossless picture holds a run of zeros: a file of it without its last bytes."""
+    data = _webp_chunk(file, b"VP8L")
+    if _ZEROS not in data:
+        return None
+    size = (len(data) - _SPARE_BYTES) // 2 * 2
+    return struct.pack("<4sI8sI", b"RIFF", size + 12, b"WEBPVP8L", size) + data[:size]
+
+
+def _webp_chunk(file: bytes, wanted: bytes) -> bytes:
     at = 12
     while at + 8 <= len(file):
         kind, size = struct.unpack_from("<4sI", file, at)
-        if kind == b"VP8 ":
-            return file.find(too_many, at + 8, at + 8 + size) >= 0
+        if kind == wanted:
+            return file[at + 8 : at + 8 + size]
         at += 8 + size + size % 2
-    return False
+    return b""
 
 
 def avif_has_zeros(file: bytes) -> bool:

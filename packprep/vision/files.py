@@ -130,19 +130,19 @@ def _check_jpeg(image: "Image", file: bytes) -> None:
             raise BadImage(_ZERO_FILLED)
 
 
-def _is_complete(jpeg: bytes) -> bool:
+def _is_complete(file: bytes) -> bool:
     try:
-        with _opened(jpeg) as image:
+        with _opened(file) as image:
             _skim(image)
     except BadImage:
         return False
     return True
 
 
-def _skim(jpeg: "Image") -> None:
-    """All of the data is read, but only an eighth of each side is made."""
-    jpeg.draft("L", (1, 1))
-    jpeg.load()
+def _skim(image: "Image") -> None:
+    """All of the data is read, but of a JPEG only an eighth of each side is made."""
+    image.draft("L", (1, 1))
+    image.load()
 
 
 def _check_png(file: bytes) -> bool:
@@ -163,8 +163,11 @@ def _check_png(file: bytes) -> bool:
 def _check_by_decoding(image: "Image", file: bytes) -> None:
     from packprep.vision.colours import DEEP_MODES, white_level
 
-    if image.format == "WEBP" and damage.webp_has_zeros(file, image.width * image.height):
-        raise BadImage(_ZERO_FILLED)
+    if image.format == "WEBP":
+        # True lossless data may be zeros too, but then the picture needs all of them.
+        cut = damage.lossless_webp_cut_short(file)
+        if damage.webp_has_zeros(file, image.width * image.height) or (cut and _is_complete(cut)):
+            raise BadImage(_ZERO_FILLED)
     if image.format == "AVIF" and damage.avif_has_zeros(file):
         raise BadImage(_ZERO_FILLED)
     image.load()

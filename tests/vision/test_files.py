@@ -207,6 +207,17 @@ def test_zeros_in_place_of_data_are_refused_and_flat_areas_are_not(format, savin
                 measure(whole[:half] + bytes(stop - half) + whole[stop:])
 
 
+@pytest.mark.parametrize("saving", [{}, {"method": 0, "quality": 0}])
+def test_a_lossless_webp_may_have_a_black_half_but_no_lost_one(saving):
+    image = Image.open(io.BytesIO(picture(64, 64)))
+    image.paste(0, (0, 32, 64, 64))
+    whole = saved(image, "WEBP", lossless=True, **saving)
+    assert measure(whole) == measure(whole + bytes(999)) == (64, 64)
+    half = len(whole) // 2
+    with pytest.raises(BadImage, match="damaged"):
+        measure(whole[:half] + bytes(len(whole) - half))
+
+
 def test_a_jpeg_may_be_padded_with_zeros():
     whole = picture(96, 64, 0, "JPEG", comment=bytes(999))
     assert shown(whole[:-2] + bytes(999) + whole[-2:]) == shown(whole)
