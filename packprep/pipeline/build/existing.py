@@ -74,4 +74,4 @@ def _flags_that_accept(old: Manifest, run: Run) -> list[str]:
 
 def _may_be_formatted(old: Manifest, notes: set[str]) -> bool:
     typed = old.stats.notes[TYPED_CONTROLS] if TYPED_CONTROLS in notes else 0
-    return old.template is None and typed >= LEAST_SHARE * old.stats.documents.read
+    return typed >= LEAST_SHARE * old.stats.documents.read

@@ -9,7 +9,7 @@ import numpy as np
 from packprep.pipeline.accounting.notices import TYPED_CONTROLS
 from packprep.pipeline.documents.document import Documents
 from packprep.pipeline.inputs.source import Source
-from packprep.pipeline.kinds.formatted import formatted_records
+from packprep.pipeline.kinds.formatted import LEAST_SHARE, formatted_records
 from packprep.pipeline.kinds.kept import narrowest, read_per_record
 from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.kinds.stored import restore
@@ -51,7 +51,9 @@ def make_documents(values: list[Any], source: Source, encoder: Any, recipe: Reci
     documents = weights.apply(KINDS[shape.kind](values, shape, encoder, recipe, unread))
 
     documents.problems.update(unread.problems())
-    if documents.notes[TYPED_CONTROLS] and options.special_tokens is None:
+    # An image's mark may be a control token too, but it is not counted as typed.
+    many_typed = documents.notes[TYPED_CONTROLS] >= LEAST_SHARE * len(values)
+    if many_typed and options.special_tokens is None:
         documents.problems.update(formatted_records(values, shape, encoder))
     _settle_problems(documents, options)
     documents.unread.update(unread.counts([*documents.unusable, *documents.skipped]))

@@ -10,15 +10,19 @@ from packprep.pipeline.accounting.problems import Problem, Problems
 from packprep.pipeline.shapes.content import strings_in
 from packprep.pipeline.shapes.detect import Shape
 from packprep.pipeline.shapes.fields import getter
+from packprep.pipeline.shapes.known import BODY_ROLES
+from packprep.pipeline.shapes.structured import decoded_or_same
 from packprep.pipeline.tokenizing.encoder import Encoder
 
-_ROLES = ("text", "prompt", "completion", "completions", "chosen", "rejected", "segments")
 # Any large corpus has a few pages that start with <s>. A formatted file has far more.
 LEAST_SHARE = 0.1
 _WHAT = "the text starts or ends with a control token, so it seems to be formatted already"
 _OR_TEXT = "or --special-tokens text to spell them out"
 _PLAIN = Problem(
-    _WHAT, f"Pass --special-tokens parse to read such tokens as tokens, {_OR_TEXT}", ambiguous=True
+    _WHAT,
+    "Pass --special-tokens parse to read such tokens as tokens (and --eos-token, if one of them "
+    f"ends each document), {_OR_TEXT}",
+    ambiguous=True,
 )
 _TEMPLATED = Problem(
     _WHAT,
@@ -26,27 +30,33 @@ _TEMPLATED = Problem(
     f"template around them, {_OR_TEXT}",
     ambiguous=True,
 )
+_WITHIN_TEMPLATE = Problem(
+    _WHAT,
+    "Remove such tokens, since the chat template adds its own. Or pass --special-tokens parse to "
+    f"keep them as tokens beside the template's, {_OR_TEXT}",
+    ambiguous=True,
+)
 
 
 def formatted_records(records: list[Any], shape: Shape, encoder: Encoder) -> Problems:
-    # An answer that goes through the template may end in a stray token of the model that wrote it.
-    roles = ("prompt",) if shape.templated else _ROLES
-    getters = [getter(shape.columns[role]) for role in roles if role in shape.columns]
+    roles = [role for role in ("text", *BODY_ROLES) if role in shape.columns]
+    getters = {role: getter(shape.columns[role]) for role in roles}
     formatted = []
     for index, record in enumerate(records):
-        values = [get(record) for get in getters]
-        # Without a template, a list is a group's completions or Axolotl's segments.
-        texts = (v for v in values if isinstance(v, str)) if shape.templated else strings_in(values)
-        if any(_is_formatted(text.strip(), shape, encoder) for text in texts):
+        texts = strings_in([decoded_or_same(get(record)) for get in getters.values()])
+        if any(_is_formatted(text, encoder) for text in texts):
             formatted.append(index)
-    if len(formatted) < LEAST_SHARE * len(records):
+    if not formatted or len(formatted) < LEAST_SHARE * len(records):
         return {}
-    return {_TEMPLATED if shape.templated else _PLAIN: formatted}
+    if not shape.templated:
+        return {_PLAIN: formatted}
+    # Only a prompt that is formatted can do without the template.
+    prompt = getters["prompt"](records[formatted[0]]) if "prompt" in getters else None
+    needs_no_template = isinstance(prompt, str) and _is_formatted(prompt, encoder)
+    return {_TEMPLATED if needs_no_template else _WITHIN_TEMPLATE: formatted}
 
 
-def _is_formatted(text: str, shape: Shape, encoder: Encoder) -> bool:
-    if not (typed := encoder.controls.find(text)):
-        return False
-    # A prompt ends in the assistant's header, but a whole text only in the EOS.
-    ends = encoder.have_ended([text])[0] if shape.kind == "text" else typed[-1][1] == len(text)
-    return typed[0][0] == 0 or bool(ends)
+def _is_formatted(text: str, encoder: Encoder) -> bool:
+    text = text.strip()
+    typed = encoder.controls.find(text)
+    return bool(typed) and (typed[0][0] == 0 or typed[-1][1] == len(text))

@@ -3,9 +3,10 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import repeat
 from operator import eq, is_
+from statistics import median
 from typing import Any
 
 from packprep.errors import RecordError
@@ -15,9 +16,17 @@ from packprep.pipeline.kinds.recipe import Recipe
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.shapes.advice import Adviser, ignore_flag
-from packprep.pipeline.shapes.content import marks_in, needs_a_look, passages, strings_in, words_of
+from packprep.pipeline.shapes.content import (
+    choices_in,
+    describes_document,
+    marks_in,
+    needs_a_look,
+    passages,
+    strings_in,
+    words_of,
+)
 from packprep.pipeline.shapes.detect import Shape
-from packprep.pipeline.shapes.fields import below, getter, is_empty, parts_of, rest_of
+from packprep.pipeline.shapes.fields import as_text, below, getter, is_empty, parts_of, rest_of
 from packprep.pipeline.shapes.forms import ROLES
 from packprep.pipeline.shapes.images import looks_like_images
 from packprep.pipeline.shapes.known import BODY_ROLES, KNOWN_NAMES, usual_names
@@ -34,6 +43,9 @@ _LONGEST_MARK = len("assistant")
 _BESIDE_IDS = re.compile(
     r"(prompt|completion|response|target|chosen|rejected)\w*_ids$|prompt_len", re.I
 )
+# Such as B, (b) and 2
+_PICK = re.compile(r"\s*\(?[A-Ja-j0-9][).]?\s*")
+_LISTS_CHOICES = re.compile(r"\b[Aa1][).:]\s.{1,500}?\b[Bb2][).:]\s", re.DOTALL)
 Advise = Callable[[Adviser], str]
 
 
@@ -52,6 +64,8 @@ class Unread:
         # By name: a value or None for each record, or else the indexes of those that have one
         self._columns: dict[str, list[Any]] = {}
         self._holders: dict[str, set[int]] = defaultdict(set)
+        # By a record's index: the columns of the choices that its answer picks from
+        self._choices: dict[int, list[str]] = {}
         # By (name, what it holds): the problem, and the records that have it
         self._losses: dict[tuple[str, str], tuple[Problem, set[int]]] = {}
 
@@ -86,6 +100,13 @@ class Unread:
         for index, key in self._twins():
             suspects[index].append((key, objects[index][key]))
 
+        picks = bool(keys) and self._answers_are_picks()
+        for index, record in enumerate(objects) if picks else ():
+            self._choices[index] = self._unread_choices(record)
+            for key in self._columns.keys() & self._choices[index]:
+                self._columns[key][index] = None  # `add` counts it.
+            suspects[index] += [(key, record[key]) for key in self._choices[index]]
+
         records = self._records.copy()
         for index, found in sorted(suspects.items()):
             try:
@@ -110,8 +131,7 @@ class Unread:
                 self._lose(index, name, _IDS, partial(_on_ids, name=name))
             if self._names_images(name) and looks_like_images(value):
                 self._lose(index, name, _IMAGES, partial(Adviser.on_images, name=name))
-            # The text beside token ids is what they were made of.
-            for path, text in passages(name, value) if self._shape.kind != "tokens" else ():
+            for path, text in self._content(index, name, value):
                 texts = list(read) if texts is None else texts
                 if not any(text in own for own in texts):
                     advise = partial(Adviser.on_content, name=name, path=path, text=text)
@@ -147,6 +167,42 @@ class Unread:
                 f"the file's first records lack this field, so {problem.what}. {problem.fix}"
             )
         holders.add(index)
+
+    def _content(self, index: int, name: str, value: Any) -> Iterator[tuple[str, str]]:
+        """The texts in an unread value that must not be lost, each with its path."""
+        kind = self._shape.kind
+        if kind == "tokens":  # The text beside token ids is what they were made of.
+            return
+        for path, text in passages(name, value):
+            if not (kind == "text" and describes_document(path, text, self._usual_length)):
+                yield path, text
+        if name in self._choices.get(index, ()):
+            for text in list(strings_in(value)) or [as_text(value)]:
+                yield name, text
+
+    @cached_property
+    def _usual_length(self) -> float:
+        texts = map(getter(self._shape.columns["text"]), self._objects)
+        return median(len(text) if isinstance(text, str) else 0 for text in texts)
+
+    def _answers_are_picks(self) -> bool:
+        """Whether most are a bare letter or digit, which means nothing without its choices."""
+        columns = self._shape.columns
+        column = columns.get("completion") or columns.get("chosen") or columns.get("messages")
+        if column is None:
+            return False
+        picks = 0
+        for answer in map(getter(column), self._objects):
+            if isinstance(answer, list) and answer and isinstance(answer[-1], dict):
+                answer = answer[-1].get("content") or answer[-1].get("value")
+            picks += isinstance(answer, str | int) and bool(_PICK.fullmatch(str(answer)))
+        return picks > len(self._objects) / 2
+
+    def _unread_choices(self, record: dict[str, Any]) -> list[str]:
+        keys = [key for key in choices_in(record) if not below(self._used, key)]
+        if keys and any(map(_LISTS_CHOICES.search, self._strings_used(record))):
+            return []
+        return [key for key in keys if not is_empty(record[key])]
 
     def _twins(self) -> Iterator[tuple[int, str]]:
         """Each record and key where `Text` stands beside the `text` that is read."""

@@ -5,7 +5,7 @@ A strict build stops at either. Ids, URLs, titles, dates and scores are neither.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -28,12 +28,13 @@ _CONTENT |= _words("text content context input passage history choice option cal
 _WORDY = _words("system message code schema description")
 # Under these, text of any length is a label.
 _LABELS = _words("title headline name author license licence tag keyword category categorie")
-_LABELS |= _words("path url link id date")
+_LABELS |= _words("path url link id date copyright")
 # Under these, a line or two is.
-_SHORT_LABELS = _words("topic subject agent source origin dataset domain publisher model")
+_SHORT_LABELS = _words("topic subject agent source origin dataset domain publisher model section")
 _LONGEST_LABEL = 300
 # With one of these in its name, a value only measures the content, as in score_chosen.
 _MEASURES = _words("score rating reward logp len length count num")
+_SERIES_STARTS = ({"a", "b"}, {"0", "1"}, {"1", "2"})
 _SETTINGS = _words("on off true false yes no none low medium high auto required")
 
 _MARK = re.compile(r"weight|loss|(un|no)?(train|mask|supervis)|learn|skip|ignor|exclu")
@@ -52,6 +53,7 @@ _SENTENCE = re.compile(
     rf"|{_UNSPACED}{{4}}(?:{_UNSPACED}{{12}}|[\u3002\uff01\uff1f])"
 )
 _HEADERS = re.compile(r"(?:[a-z][\w-]*+: [^\n]*+(?:\n|\Z)){3,}\s*")
+_MODEL_NAME = re.compile(r"[A-Za-z][\w./:-]*+(?: [\w.()-]++){0,3}(?<!\.)")
 _URL = re.compile(r"\w+://\S+")
 
 
@@ -76,10 +78,11 @@ def _says_content(name: str) -> bool:
 def _is_content(name: str, text: str) -> bool:
     last = words_of(name)[-1]
     if _says_content(name):
-        if (
-            _MEASURES.intersection(words_of(name.rpartition(".")[2]))
-            and as_number(text) is not None
-        ):
+        key_words = words_of(name.rpartition(".")[2])
+        if _MEASURES.intersection(key_words) and as_number(text) is not None:
+            return False
+        # A model_response may be the response, or the name of the model that gave it.
+        if "model" in key_words and _MODEL_NAME.fullmatch(text):
             return False
         is_switch = last not in ANSWERS and is_setting(text)
         return bool(text.strip()) and not is_switch and not _URL.fullmatch(text)
@@ -92,6 +95,35 @@ def _is_content(name: str, text: str) -> bool:
     if _FIVE_WORDS.search(text) and sum(not word[0].isupper() for word in text[:2000].split()) > 2:
         return True
     return _SENTENCE.search(text) is not None
+
+
+def describes_document(name: str, text: str, usual_length: float) -> bool:
+    """Whether a passage is only metadata, beside documents that are usually of this length."""
+    last = words_of(name)[-1]
+    if _says_content(name) or last in _WORDY:
+        return last == "description"
+    return len(text) <= min(_LONGEST_LABEL, usual_length)
+
+
+def choices_in(record: dict[str, Any]) -> list[str]:
+    """The keys that could hold a question's choices: a series, or one that holds several values."""
+    lists = [key for key, value in record.items() if _holds_alternatives(value)]
+    no_choices = _LABELS | _SHORT_LABELS | _MEASURES
+    return [key for key in [*_series(record), *lists] if words_of(key)[-1] not in no_choices]
+
+
+def _series(keys: Collection[str]) -> list[str]:
+    """Those that count up in their last character, as opa and opb, or ending1 and ending2 do."""
+    ends = defaultdict(set)
+    for key in keys:
+        ends[key[:-1]].add(key[-1:].lower())
+    return [key for key in keys if any(start <= ends[key[:-1]] for start in _SERIES_STARTS)]
+
+
+def _holds_alternatives(value: Any) -> bool:
+    if isinstance(value, dict):
+        return bool(_series(value))
+    return isinstance(value, list) and len(value) > 1 and {*map(type, value)} <= {str, int, float}
 
 
 def _takes_numbers(name: str) -> bool:

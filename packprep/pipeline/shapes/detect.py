@@ -1,5 +1,6 @@
 """Decides from a file's first records which shape it has."""
 
+import re
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,10 @@ UNUSED = "none"
 # Roles that --field can give to a key of the messages
 _OF_MESSAGES = ("weight", "reasoning", "input")
 _CONTEXT_ROLES = ("system", "tools", "history", "images")
+# A prompt that ends in a tag, such as <|assistant|> or [/INST], is formatted. x[0] is no tag.
+_FINAL_TAG = re.compile(r"(<[|｜/][^<>]+>|(?<!\w)<\w+>|\[/?[A-Z_]{3,}\])$")
+# Among prompts that are set off from their answers, a few may well be meant to run on.
+_GLUED_SHARE = 0.1
 _FLAGS = {
     "text": "--field text=COLUMN",
     "chat": "--field messages=COLUMN",
@@ -336,9 +341,8 @@ def _glued(records: list[Any], columns: dict[str, str]) -> bool:
     if "prompt" not in columns:
         return False
     rows = _strings(records, [columns["prompt"], answer_column(columns)])
-    # A prompt that ends in > or ] is already formatted.
-    glued = sum(not (p[-1].isspace() or p[-1] in ">]" or a[0].isspace()) for p, a in rows)
-    return 2 * glued > len(rows)
+    glued = sum(not (p[-1].isspace() or a[0].isspace() or _FINAL_TAG.search(p)) for p, a in rows)
+    return glued > _GLUED_SHARE * len(rows)
 
 
 def _repeats_prompt(records: list[Any], columns: dict[str, str]) -> bool:

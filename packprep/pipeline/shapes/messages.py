@@ -62,6 +62,8 @@ def read_messages(value: Any, reading: Reading, path: str) -> Chat:
     chat = Chat([], [])
     messages, trainable = chat.messages, chat.trainable
     last: Turn | None = None
+    # The turns that were not read by the short cut
+    examined: list[Turn] = []
     for number, raw in enumerate(value, 1):
         if type(raw) is dict and len(raw) == 2:
             # Nearly every message is just a known speaker and a string.
@@ -69,7 +71,8 @@ def read_messages(value: Any, reading: Reading, path: str) -> Chat:
             content = raw.get("content") or raw.get("value")
             if type(content) is str and type(speaker) is str and speaker in ROLES:
                 role = ROLES[speaker]
-                if last is None or not (last.fragment and role == "assistant"):
+                continues = last is not None and last.fragment and role == "assistant"
+                if content and not content.isspace() and not continues:
                     messages.append({"role": role, "content": content})
                     trainable.append(role == "assistant")
                     last = None
@@ -87,8 +90,12 @@ def read_messages(value: Any, reading: Reading, path: str) -> Chat:
                 del messages[-1], trainable[-1]
             else:
                 last = turn
+                examined.append(turn)
             messages.append(last.message())
             trainable.append(last.trainable())
+    # A later message may fill a turn, so only whole turns are judged.
+    if any(turn.is_blank() and turn.trainable() and not turn.extras for turn in examined):
+        reading.unanswered.append(f"{path}.content")
     return chat
 
 
@@ -134,7 +141,7 @@ def _read_message(raw: Any, reading: Reading, path: str) -> list[Turn]:
     if (weights := take_ranges(keys, reading, len(turn.texts.get(TEXT, "")))) is not None:
         _weigh_characters(weights, turn)
 
-    if role == "user" and not (turn.pieces or results or keys.peek(forms.OWN_TOOLS)):
+    if role == "user" and turn.is_blank() and not (results or keys.peek(forms.OWN_TOOLS)):
         reading.unasked.append(f"{path}.content")
 
     turn.extras |= keys.rest()
@@ -176,7 +183,7 @@ def _read_exchange(keys: Keys, reading: Reading) -> list[Turn]:
         if spoken or role != "system":
             turns.append(turn := Turn(role, role == "assistant" and (mark is None or mark)))
             turn.add(TEXT, text_of(spoken, reading, keys.path), turn.trained)
-        if role == "user" and not spoken:
+        if role == "user" and turns[-1].is_blank():
             reading.unasked.append(keys.path)
     keys.leave_to(reading.unread)
     return turns
@@ -228,8 +235,6 @@ def _take_content(keys: Keys, turn: Turn, reading: Reading) -> list[Turn]:
         results = read_blocks(content, turn, key, reading, path)
         if turn.calls and not isinstance(content, str) and not turn.texts.get(TEXT):
             turn.texts.pop(TEXT, None)
-    if content == "" and turn.trainable() and not (turn.calls or turn.pieces or keys.rest()):
-        reading.unanswered.append(path)
     if "input" in reading.named and (more := keys.take((plain(reading.named["input"]),))):
         turn.add(TEXT, "\n\n" * bool(turn.texts.get(TEXT)), turn.trained)
         turn.add(TEXT, text_of(more, reading, path), turn.trained)

@@ -93,7 +93,8 @@ def _turns(values: Values, role: str, reading: Reading, tools: Any) -> Chat:
         keys.leave_to(reading.unread)
         return chat
     if role == "prompt":
-        if not (question := values.take_instruction()):
+        question = values.take_instruction()
+        if not question.strip():
             reading.unasked.append(path)
         return Chat([{"role": "user", "content": question}], [False])
     text = values.take_text(role)

@@ -37,6 +37,9 @@ class Turn:
         self.trained = weight if self.trained or not self.calls else False
         self.calls += calls
 
+    def is_blank(self) -> bool:
+        return not (self.calls or any(map(str.strip, self.texts.values())))
+
     def is_continued_by(self, other: "Turn") -> bool:
         """A turn is reasoning, then text, then calls."""
         if not (self.role == other.role == "assistant" and (self.fragment or other.fragment)):

@@ -74,7 +74,7 @@ def _glued(sources: list[Source], settings: Settings) -> Iterator[str]:
         columns = glued[0].shape.columns if glued[0].shape else {}
         answer = answer_column(columns)
         yield (
-            f"{glued[0].path}: each {columns['prompt']!r} would be joined to its {answer!r} with "
+            f"{glued[0].path}: a {columns['prompt']!r} would be joined to its {answer!r} with "
             "nothing between them, and without the model's chat template. Pass --kind chat to use "
             "that, or --kind completion if this is meant."
         )

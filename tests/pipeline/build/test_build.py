@@ -153,9 +153,9 @@ def test_long_text_under_other_overflow_policies(tmp_path, overflow, caplog):
 
 def test_typed_control_tokens_stay_text_and_are_mentioned(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
-        out, stats = build(tmp_path, ["a<|endoftext|>b<|im_end|>", "plain <|"])
+        out, stats = build(tmp_path, ["a<|endoftext|>b<|im_end|>c", "plain <|"])
     ids = read_documents(out)[0]
-    assert min(ids[:-1]) > 2 and tiny().decode(ids) == "a<|endoftext|>b<|im_end|>"
+    assert min(ids[:-1]) > 2 and tiny().decode(ids) == "a<|endoftext|>b<|im_end|>c"
     assert list(stats["notes"].values()) == [1]
     assert "1 of 2 documents: control tokens typed" in caplog.text
 

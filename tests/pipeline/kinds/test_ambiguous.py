@@ -8,12 +8,17 @@ import pyarrow.parquet as pq
 import pytest
 
 import packprep
+from packprep.formats.manifest import read_manifest
 from tests.building import CHATML, build, read_segments, tiny, turns
 from tests.pipeline.chat.reference import assistant, system, user
 
 PROSE = "The mill opened in the spring."
 CHAT, QA = {"messages": turns("q", "a")}, {"question": "Which?", "answer": "Pike"}
 PROMPT, ANSWER = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n", "a<|im_end|>\n"
+
+
+def sharegpt(*turns):
+    return {"conversations": [{"from": speaker, "value": value} for speaker, value in turns]}
 
 
 def as_csv(path, records):
@@ -105,6 +110,13 @@ def test_a_decimal_comma_is_read_and_a_missing_weight_is_1(built, tmp_path):
         CHAT | {"is_trainable": True, "skip": False},
         {"messages": [user("q") | {"weight": 1}, assistant("a", weight=1)]},
         {"question": "q", "chosen": "a", "rejected": "b", "score_chosen": "8.5"},
+        {"question": "q", "chosen": "a", "rejected": "b", "model_chosen": "Claude 3 Opus"},
+        CHAT | {"model_response": "gpt-4o"},
+        {"text": "a", "description": PROSE * 20, "copyright": PROSE, "section": PROSE},
+        {"text": PROSE * 2, "byline": "It was written by our own reporter."},
+        QA | {"skills": ["fish", "rivers"], "level1": "x", "level2": "y"},
+        {"question": "Which? A) Cow B) Pike", "answer": "B", "skills": ["fish", "rivers"]},
+        {"question": "2 + 2?", "answer": "4", "tags": ["sums", "easy"], "split": "web"},
     ],
 )
 def test_ordinary_columns_need_no_flag(built, record):
@@ -119,6 +131,14 @@ def test_ordinary_columns_need_no_flag(built, record):
         ({"messages": [user(None), assistant("a")]}, "the user's message should be"),
         ({"messages": [user([]), assistant("a")]}, "the user's message should be"),
         ({"conversations": [{"human": "", "assistant": "a"}]}, "the user's message should be"),
+        (sharegpt(("human", ""), ("gpt", "a")), "the user's message should be"),
+        (sharegpt(("human", "q"), ("gpt", "")), "an answer should be"),
+        ({"messages": turns(" \n", "a")}, "the user's message should be"),
+        ({"messages": turns("q", " ")}, "an answer should be"),
+        ({"conversations": [{"human": "q", "assistant": ""}]}, "an answer should be"),
+        (QA | {"question": " "}, "the user's message should be"),
+        (CHAT | {"model_response": "It is a pike."}, "'model_response' holds text"),
+        ({"text": PROSE * 30, "body": PROSE * 20 + "So."}, "'body' holds text"),
         (QA | {"question": ""}, "the user's message should be"),
         ({"prompt": "q ", "completion": ""}, "an answer should be"),
         (QA | {"choices": [12, 13]}, "'choices' holds text"),
@@ -163,3 +183,53 @@ def test_reasoning_is_offered_only_to_a_template_that_writes_it(built):
 def test_a_column_that_was_chosen_against_is_listed_and_no_more(built, record, flags):
     result = built([record], flags)
     assert not result.told and "Not read: " in result.summary
+
+
+def test_an_empty_answer_may_be_followed_by_its_call(built):
+    calling = ("function_call", '{"name": "f", "arguments": {}}')
+    assert built([sharegpt(("human", "q"), ("gpt", ""), calling)], template="qwen2_5").clean
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"opa": "Cow", "opb": "Pike"},
+        {"a": "Cow", "b": "Pike"},
+        {"candidates": ["Cow", "Pike"]},
+        {"ending0": "Cow", "ending1": "Pike", "answer": 1},
+    ],
+)
+def test_the_choices_that_an_answer_picks_from_are_content_under_any_name(built, extra):
+    records = [QA | {"answer": "B"} | extra]
+    flags = re.findall("Use it with (.*), or leave", "\n".join(built(records).told))
+    [text] = built(records, " ".join(flags)).clean
+    assert re.search(r"Which\?\s+Cow\s+Pike>", text)
+    assert set(read_manifest(built(records, "--no-strict").folder).stats.unread.values()) == {1}
+
+
+@pytest.mark.parametrize(
+    ("record", "fix"),
+    [
+        ({"instruction": "q", "output": ANSWER}, "Remove such tokens"),
+        ({"messages": turns(PROMPT, ANSWER)}, "Remove such tokens"),
+        ({"text": "A page.<|im_end|>"}, "--eos-token"),
+    ],
+)
+def test_any_control_token_at_the_edge_of_every_record_asks(built, record, fix):
+    result = built([record])
+    assert result.status == 1 and fix in result.told[0]
+    assert built([record], "--special-tokens text").status == 0
+
+
+@pytest.mark.parametrize(
+    ("prompts", "asks"),
+    [
+        (["Name a fish", "Name a fish ", "Name a fish\n"], True),
+        (["Mend x[0]"], True),
+        (["Mend List<int>"], True),
+        (["[INST] Name a fish [/INST]", "Name a fish<|assistant|>"], False),
+    ],
+)
+def test_only_a_space_or_a_tag_sets_a_prompt_off(built, prompts, asks):
+    result = built([{"prompt": prompt, "completion": "Cod"} for prompt in prompts])
+    assert result.status == asks and ("--kind chat" in "".join(result.told)) == asks

@@ -162,7 +162,10 @@ def test_both_engines_find_the_same_masks(tmp_path, change):
     rng, pool = random.Random(0), [*HARD_TEXTS[:-1], *random_texts(20, mean=3), "<|im_end|>"]
     chats = [{"messages": turns(*rng.choices(pool, k=4))} for _ in range(60)]
     options = {"tokenizer": variant(tmp_path, change), "seq_len": 2048}
-    fast, slow = (build_chats(tmp_path / e, chats, engine=e, **options)[0] for e in ("auto", "hf"))
+    fast, slow = (
+        build_chats(tmp_path / e, chats, engine=e, strict=False, **options)[0]
+        for e in ("auto", "hf")
+    )
     assert read_segments(fast) == read_segments(slow) and len(read_segments(fast)) == 60
 
 
