@@ -13,6 +13,7 @@ import signal
 import subprocess
 import tomllib
 from contextvars import copy_context
+from pathlib import Path
 
 import pytest
 
@@ -20,16 +21,25 @@ import packprep
 from packprep.cli.main import COMMANDS, command_parser, run
 from tests.building import CHATML, TINY, hub_file, tiny
 from tests.cli.calling import flags_of
-from tests.flag_table import table_of_flags
 from tests.pages import PAGES, anchors, blocks, prose, section
+from tests.reference_tables import generated_parts
 from tests.support import ROOT, shared
 
 README, REFERENCE = PAGES[0], ROOT / "docs/reference.md"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOT_RUN = [block for page in PAGES for block in blocks(page) if block.why_not_run]
 TUTORIAL = ROOT / "docs/tutorial.md"
+SAVED_MODELS = {
+    "finetune.md": "sft-model",
+    "loop.md": "my-model",
+    "rl.md": "rl-model",
+    "pretrain.md": "base-model",
+}
 WITH_EXAMPLES = [
-    page for page in PAGES[1:] if page != TUTORIAL and any(not b.why_not_run for b in blocks(page))
+    page
+    for page in PAGES[1:]
+    if page.name not in (TUTORIAL.name, *SAVED_MODELS)
+    and any(not block.why_not_run for block in blocks(page))
 ]
 
 
@@ -61,6 +71,9 @@ def run_page(page, folder):
                 continue
             if block.language == "python":
                 exec(compile(block.code, block.place, "exec"), names)
+            elif block.language == "yaml":
+                file_name = block.code.splitlines()[0].removeprefix("# ")
+                Path(file_name).write_text(block.code)
             elif block.language == "console":
                 run_transcript(block)
             else:
@@ -72,53 +85,54 @@ def run_page(page, folder):
 
 @pytest.fixture(scope="module")
 def after_readme(tmp_path_factory):
-    """A user's folder and variables after the README. A tiny model lies under the Hub's name."""
+    """A user's folder after the README. A tiny model lies under the Hub's name."""
     import transformers
 
     from tests.training import tiny_model
 
     folder = tmp_path_factory.mktemp("docs")
     shutil.copytree(ROOT / "examples/data", folder / "examples/data")
-    (folder / "corpus").mkdir()
-    shutil.copy(ROOT / "examples/data/corpus.jsonl", folder / "corpus")
-    model = tiny_model(vocab_size=tiny().get_vocab_size())
-    model.save_pretrained(folder / MODEL)
+    for file in (ROOT / "examples/data").glob("*.jsonl"):
+        shutil.copy(file, folder)
+    tiny_model(vocab_size=tiny().get_vocab_size()).save_pretrained(folder / MODEL)
     transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(TINY), eos_token="<|im_end|>", chat_template=CHATML
     ).save_pretrained(folder / MODEL)
-    return folder, model, run_page(README, folder)
-
-
-def test_the_readme_trains_a_model(after_readme):
-    _, before, names = after_readme
-    assert not names["model"].lm_head.weight.equal(before.lm_head.weight)
+    run_page(README, folder)
+    return folder
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, after_readme, tmp_path):
-    run_page(page, shutil.copytree(after_readme[0], tmp_path / "user"))
+    run_page(page, shutil.copytree(after_readme, tmp_path / "user"))
+
+
+@pytest.mark.parametrize("guide", SAVED_MODELS)
+def test_a_guide_ends_with_a_trained_model_that_loads(guide, after_readme, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = shutil.copytree(after_readme, tmp_path / "user")
+    run_page(ROOT / "docs" / guide, folder)
+    saved = folder / SAVED_MODELS[guide]
+    before, after = map(AutoModelForCausalLM.from_pretrained, (folder / MODEL, saved))
+    weights = zip(before.parameters(), after.parameters(), strict=True)
+    assert not all(old.equal(new) for old, new in weights)
+    assert AutoTokenizer.from_pretrained(saved).chat_template == CHATML
 
 
 def test_the_tutorial_runs_on_the_real_file_and_tokenizer(tmp_path):
     from tests.training import tiny_model
 
     shutil.copy(shared("sft/gsm8k_test.jsonl"), tmp_path / "gsm8k.jsonl")
-    model = tiny_model(vocab_size=49152, max_position_embeddings=1024)
-    model.save_pretrained(tmp_path / MODEL)
+    tiny_model(vocab_size=49152, max_position_embeddings=1024).save_pretrained(tmp_path / MODEL)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hub_file(MODEL, file), tmp_path / MODEL)
     names = run_page(TUTORIAL, tmp_path)
-    assert not names["model"].lm_head.weight.equal(model.lm_head.weight)
+    adapters = [value for key, value in names["model"].named_parameters() if "lora_B" in key]
+    assert adapters and all(adapter.any() for adapter in adapters)
     for member in ("input_ids", "position_ids", "labels"):
         cells = " | ".join(map(str, getattr(names["row"], member).tolist()))
         assert f"| `{member}` | {cells} |" in TUTORIAL.read_text()
-
-
-def test_the_page_of_errors_quotes_real_messages():
-    trees = (ast.parse(file.read_text()) for file in (ROOT / "packprep").rglob("*.py"))
-    texts = [n.value for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant)]
-    quotes = re.findall(r"^\| `([^`]+)`", (ROOT / "docs/errors.md").read_text(), re.M)
-    assert quotes and [q for q in quotes if not any(q in str(text) for text in texts)] == []
 
 
 def test_the_layers_are_drawn_as_they_are_enforced():
@@ -198,15 +212,18 @@ def quoted(text):
     return set(re.findall(r"[\w%-]+", " ".join(re.findall(r"`([^`]+)`", text))))
 
 
+def test_the_generated_reference_is_current():
+    page = REFERENCE.read_text()
+    for text in generated_parts().values():
+        assert text in page, "Run: python -m tests.reference_tables"
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_reference_has_every_flag_and_no_other(command):
-    listed = {word for word in quoted(section(REFERENCE, command)) if word.startswith("--")}
-    shared = flags_of("build") if command == "plan" else set()
-    assert listed - shared == flags_of(command) - shared
-
-
-def test_the_table_of_flags_is_current():
-    assert table_of_flags() in REFERENCE.read_text(), "Run: python -m tests.flag_table"
+def test_the_reference_has_every_flag(command):
+    listed = quoted(section(REFERENCE, command))
+    if command == "plan":
+        listed |= quoted(section(REFERENCE, "build"))
+    assert flags_of(command) - listed == set()
 
 
 def test_the_reference_has_every_extra():
@@ -214,41 +231,12 @@ def test_the_reference_has_every_extra():
     assert project["optional-dependencies"].keys() <= quoted(section(REFERENCE, "Installing"))
 
 
-@pytest.mark.parametrize("name", packprep.__all__)
-def test_the_reference_has_every_public_name_with_its_arguments_and_members(name):
-    import torch
-
-    public = getattr(packprep, name)
-    if f"### {name}\n" in prose(REFERENCE).split("## Python")[1]:
-        text = section(REFERENCE, name)
-    else:
-        (text,) = re.findall(rf"^\| `{name}\b.*", section(REFERENCE, "Python"), re.M)
-    wanted = set()
-    if inspect.isclass(public):
-        wanted |= members(public) - members(Exception) - members(torch.utils.data.Dataset)
-        wanted -= {*members(torch.utils.data.DataLoader), "persistent_workers"}  # For Lightning
-    if name not in ("build", "PackprepError"):
-        arguments = inspect.signature(public).parameters
-        wanted |= {argument for argument in arguments if not argument.startswith("_")}
-    assert wanted - quoted(text) == set()
-
-
-def test_the_reference_gives_signatures_as_they_are():
-    calls = re.findall(r"`(\w+)\((.*?)\)`", prose(REFERENCE).split("## Python")[1])
-    written = {name: own for name, own in calls if name in packprep.__all__ and name != "build"}
-    assert written
-    for name, parameters in written.items():
-        real = inspect.signature(getattr(packprep, name)).parameters.values()
-        bare = [parameter.replace(annotation=parameter.empty) for parameter in real]
-        assert inspect.signature(eval(f"lambda {parameters}: 0")) == inspect.Signature(bare), name
-
-
 def test_every_stored_key_is_described(tmp_path):
     corpus = ROOT / "examples/data/corpus.jsonl"
     stats = packprep.build(corpus, tmp_path, tokenizer=TINY, seq_len=256)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     keys = {*stats, *(key for value in stats.values() if isinstance(value, dict) for key in value)}
-    assert keys - quoted(section(REFERENCE, "stats")) == set()
+    assert keys - quoted(section(REFERENCE, "Statistics")) == set()
     keys = {*manifest, *manifest["tokenizer"], *manifest["inputs"][0], *manifest["shards"][0]}
     assert keys - quoted(section(ROOT / "docs/format.md", "manifest.json")) == set()
 

@@ -1,7 +1,8 @@
-"""Writes docs/training.md's table of models: python -m tests.models.architectures"""
+"""Writes docs/models.md's table of models: python -m tests.models.architectures"""
 
 import copy
 import tempfile
+from collections import defaultdict
 
 import torch
 import transformers
@@ -12,7 +13,7 @@ from tests.pages import rewrite_table
 from tests.support import ROOT
 from tests.training import SIZES, random_rows, stored
 
-PAGE = ROOT / "docs" / "training.md"
+PAGE = ROOT / "docs" / "models.md"
 TOKENS = 40
 WINDOW = {"sliding_window": 4}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -83,7 +84,7 @@ ARCHITECTURES = {
 HEADER = """\
 Under transformers {version}:
 
-| `model_type` | prepared | not prepared, on exported rows |
+| prepared | on exported rows | `model_type` |
 |---|---|---|
 """
 
@@ -125,7 +126,8 @@ def verdict(report):
     return "**leaks**" if report.figures["leak"] > report.figures["leak_limit"] else "**differs**"
 
 
-def table_row(model_type, dataset):
+def verdicts(model_type, dataset):
+    """The first two cells of the model's row."""
     default = packprep.check_model(build(model_type), dataset, max_tokens=TOKENS)
 
     def outcome(make):
@@ -135,7 +137,7 @@ def table_row(model_type, dataset):
             return "refused"
 
     prepared = outcome(lambda: packprep.prepare(build(model_type)))
-    return f"| {model_type} | {prepared} | {verdict(default)} |\n"
+    return f"| {prepared} | {verdict(default)} |"
 
 
 def sample_dataset(folder):
@@ -145,6 +147,9 @@ def sample_dataset(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         dataset = sample_dataset(folder)
-        rows = "".join(table_row(name, dataset) for name in ARCHITECTURES)
+        names = defaultdict(list)
+        for name in ARCHITECTURES:
+            names[verdicts(name, dataset)].append(name)
+    rows = "".join(f"{cells} {', '.join(names[cells])} |\n" for cells in names)
     table = HEADER.format(version=transformers.__version__) + rows
     rewrite_table(PAGE, "python -m tests.models.architectures", table)

@@ -1,6 +1,7 @@
 """`check` passes sound models, and finds the faults that are planted in others."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -47,7 +48,8 @@ def test_a_leaking_model_that_is_not_prepared_fails_and_names_prepare(dataset, m
 def test_the_table_in_the_docs_is_current(dataset, model_type):
     page = architectures.PAGE.read_text()
     assert f"transformers {transformers.__version__}:" in page, architectures.__doc__
-    assert architectures.table_row(model_type, dataset) in page
+    (row,) = re.findall(rf"^\| .* {model_type}(?:,.*| \|)$", page, re.M)
+    assert row.startswith(architectures.verdicts(model_type, dataset))
 
 
 def test_ignored_positions_and_a_wrong_loss_are_told_apart_from_leaks(dataset):
