@@ -93,9 +93,7 @@ def generated_parts():
     commands = map(describe_command, COMMANDS)
     python = [describe_functions(), *map(describe_class, CLASSES)]
     return {
-        "python -m tests.reference_tables, from --help": "\n\n".join(
-            map(describe_command, COMMANDS)
-        ),
+        "python -m tests.reference_tables, from --help": "\n\n".join(commands),
         "python -m tests.reference_tables, from docstrings": "\n\n".join(python),
     }
 
