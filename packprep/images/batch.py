@@ -4,7 +4,7 @@ A batch without an image still gets the pixels of a blank one. Otherwise its ran
 vision tower, and the other ranks would wait for that tower's gradients for ever.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,11 @@ def make_batch_pixels(processor: dict[str, Any], files: list[bytes]) -> dict[str
     return {name: torch.from_numpy(values) for name, values in arrays.items()}
 
 
+def join_images(images: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Returns the processor's outputs for all of these images, from its outputs for each."""
+    return {name: torch.cat([image[name] for image in images]) for name in images[0]}
+
+
 def join_pixels(batches: Sequence[BatchPixels]) -> BatchPixels:
     """Returns the pixels of batches that are joined. A blank stays only if all are blank."""
     processor = batches[0].processor
@@ -45,5 +50,4 @@ def join_pixels(batches: Sequence[BatchPixels]) -> BatchPixels:
     real = [batch.pixels for batch in batches if not batch.blank]
     if not real:
         return batches[0]
-    joined = {name: torch.cat([pixels[name] for pixels in real]) for name in real[0]}
-    return BatchPixels(joined, processor, blank=False)
+    return BatchPixels(join_images(real), processor, blank=False)

@@ -101,6 +101,7 @@ class ImageFolder:
 
     def _outside_error(self) -> BadImage:
         return BadImage(
-            f"lies outside {self._folder}, once links and .. are followed; give an --image-root "
-            "that holds it, or pass --allow-outside-images if you trust the records"
+            f"lies outside {self._folder}, once links and .. are followed; pass "
+            "--allow-outside-images if you trust the records, or else give an --image-root that "
+            "holds it, and write its path from there"
         )

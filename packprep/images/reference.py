@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packprep.images.batch import make_batch_pixels
 from packprep.images.families import FAMILIES
 from packprep.images.files import decode_image
 from packprep.images.model import pixel_arguments
@@ -19,9 +20,8 @@ def sample_image_arguments(
     """What a processor adds to one sample's ids. The model works out positions and masks itself."""
     if not files:
         return {}
-    arrays = make_pixels(processor, files)
-    pixels = {name: torch.from_numpy(array).to(ids.device) for name, array in arrays.items()}
-    arguments = pixel_arguments(processor, pixels)
+    pixels = pixel_arguments(processor, make_batch_pixels(processor, files))
+    arguments = {name: values.to(ids.device) for name, values in pixels.items()}
     for name in ("mm_token_type_ids", "token_type_ids"):
         if name in inspect.signature(model.forward).parameters:
             arguments[name] = (ids == model.config.image_token_id).long()[None]

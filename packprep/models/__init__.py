@@ -14,7 +14,6 @@ There is a file for each thing in a model that looks along the sequence:
     rotary               a RoPE that scales by length sees one segment at a time
     heads                a classifier gives a score for each segment
     loss                 the loss takes a batch's weights, and is refused for rejected answers
-    trainer_evaluation   Trainer's evaluation loss is the mean over all targets
 
 `scoring` has `packprep.loss` and `packprep.token_logprobs`, which make logits for targets alone:
 

@@ -46,22 +46,23 @@ def _embed_by_segment(
     boundaries = preparation.boundaries
     if boundaries is None or boundaries.max_seqlen <= limit:
         return None
-    if boundaries.part is not None:
-        # Under static shapes, `max_seqlen` is only a bound.
-        if boundaries.cu_seqlens.diff().max() <= limit:
-            return None
-        if boundaries.part.world_size > 1:
-            raise UsageError(
-                f"Beyond {limit:,} tokens this model's RoPE would take another scale on each rank. "
-                f"Build with --max-doc-len {limit}, or use a fixed scale, as yarn."
-            )
+    # Under static shapes, `max_seqlen` is only a bound.
+    bounds = boundaries.cu_seqlens if boundaries.keys is None else boundaries.keys.bounds
+    if bounds.diff().max() <= limit:
+        return None
+    way_out = f"Build with --max-doc-len {limit}, or use a fixed scale, as yarn."
+    if boundaries.part is not None and boundaries.part.world_size > 1:
+        raise UsageError(
+            f"Beyond {limit:,} tokens this model's RoPE would take another scale on each rank. "
+            f"{way_out}"
+        )
     # A model may have a dict here, with a RoPE for each type of layer.
     rope_type = rotary.rope_type
     if "dynamic" in (rope_type.values() if isinstance(rope_type, dict) else [rope_type]):
         # It remembers earlier calls, so no order of the segments would be right.
         raise UsageError(
             f"Beyond {limit:,} tokens this model's dynamic RoPE would rescale the whole batch. "
-            f"Build with --max-doc-len {limit}, or use a fixed scale, as yarn."
+            f"{way_out}"
         )
     if boundaries.keys is not None:
         raise UsageError(NO_RESCALED_ROPE.format(tokens=limit))

@@ -17,10 +17,10 @@ from pydantic import BaseModel
 from packprep.errors import UsageError
 from packprep.formats.columns import IGNORE
 from packprep.models.prepare import find_models
-from packprep.trainers.built import BuiltData, JoinedRows, LengthLimit, open_built, pad_pairs
+from packprep.trainers.built import BuiltData, JoinedRows, open_built, pad_pairs
 from packprep.trainers.plugins import PairsPlugin, SupervisedPlugin
 from packprep.trainers.serving import make_servable
-from packprep.trainers.settings import refuse_settings
+from packprep.trainers.settings import LengthLimit, refuse_settings
 
 _TYPE = "packprep"
 
@@ -108,7 +108,7 @@ class _PackedPairs(PairsPlugin):
         super()._set_up(takes_images)
         self.use_liger_kernel = True
         if isinstance(self.train_dataset, BuiltData):
-            self.data_collator = _pad_pairs_for_trl
+            self.data_collator = pad_pairs
 
     def _forward_redirection(
         self, wrapped: Any, unwrapped: Any, function: Callable[..., Any], _: Any, *args: Any
@@ -122,9 +122,3 @@ class _PackedPairs(PairsPlugin):
         labels = input_ids.where(completion_mask.bool(), IGNORE)
         scores = self.score_padded(model, model_kwargs | {"labels": labels}, ("entropy",))
         return scores.logprobs[:, 1:], scores.metrics["entropy"][:, 1:], scores
-
-
-def _pad_pairs_for_trl(pairs: list[Any]) -> dict[str, Any]:
-    batch = pad_pairs(pairs)
-    batch["completion_mask"] = (batch.pop("labels") != IGNORE).long()
-    return batch

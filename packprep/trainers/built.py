@@ -9,46 +9,25 @@ Pairs count as samples. `JoinedPairs` and `pad_pairs` give them as the trainer's
 
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, Dataset
 
 from packprep.errors import UsageError
-from packprep.formats.columns import (
-    IGNORE,
-    IMAGE_IDS,
-    IMAGES,
-    INPUT_IDS,
-    LOSS_MASK,
-    SHARED_PREFIXES,
-    WEIGHTS,
-)
-from packprep.formats.contents import PREFERENCES, refuse_contents
+from packprep.formats.columns import IMAGE_IDS, WEIGHTS
+from packprep.formats.contents import refuse_contents
+from packprep.images.batch import join_images
 from packprep.images.model import pixel_arguments
 from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import PackedArrowDataset, PackedDataset
 from packprep.loader.mix import mix
 from packprep.loader.sample_steps import Document, DocumentView
-from packprep.trainers.settings import describe_refusal
-from packprep.trainers.steps import (
-    DocumentCollator,
-    counts_samples,
-    join_images,
-    pack_passes,
-    read_documents,
-)
-
-
-class LengthLimit(NamedTuple):
-    """A trainer's setting for the most tokens in a sample."""
-
-    name: str
-    tokens: int | None
+from packprep.trainers.collated import MaskedSequence, masked_sequences, pad
+from packprep.trainers.settings import LengthLimit, bound_sequence_length
+from packprep.trainers.steps import DocumentCollator, counts_samples, pack_passes, read_built
+from packprep.trainers.transformers import MODEL_FEATURES, require_pairs
 
 
 class BuiltData:
@@ -66,9 +45,7 @@ class JoinedRows(BuiltData, ConcatDataset[PackedBatch]):
         self.whole = whole
 
     def longest_sequence(self) -> int:
-        """A bound from the manifests, since finding the longest would mean reading every shard."""
-        manifests = [rows.manifest for rows in self.whole._source.datasets]
-        return int(max(min(m.seq_len, m.stats.document_lengths["max"]) for m in manifests))
+        return bound_sequence_length(self.whole._source)
 
 
 class JoinedDocuments(BuiltData, DocumentView):
@@ -95,46 +72,31 @@ class JoinedDocuments(BuiltData, DocumentView):
         return max(int(part.sequences["length"].max()) for part in self._documents.datasets)
 
 
-class PairSide(NamedTuple):
-    """A pair's chosen or rejected sequence, with the pixels of each of its images."""
+class Pair(NamedTuple):
+    """A chosen and a rejected sequence, and the pixels of each of their images."""
 
-    input_ids: Tensor
-    labels: Tensor
-    images: list[Mapping[str, Tensor]]
+    sides: list[MaskedSequence]
+    images: list[list[Mapping[str, Tensor]]]
     processor: dict[str, Any] | None
 
 
 class JoinedPairs(JoinedDocuments):
-    """The pairs, each as its two sides."""
+    """The pairs. Each brings its pixels, since one collator serves several datasets."""
 
     def __getitem__(self, index: int) -> Any:
         document = super().__getitem__(index)
-        pixels = DocumentCollator(self)([document]).pixels
-        columns, sides = self.join([document]).per_token, []
-        for side in range(2):
-            arrays = {
-                name: torch.from_numpy(values[side].astype(int)) for name, values in columns.items()
-            }
-            ids = arrays[INPUT_IDS.name]
-            labels = ids.where(arrays.get(LOSS_MASK.name, torch.tensor(1)).bool(), IGNORE)
-            image_ids = arrays.get(IMAGE_IDS.name, ids[:0])
-            images = [pixels[image] for image in image_ids[image_ids > 0].tolist()]
-            sides.append(PairSide(ids, labels, images, self.layout.processor))
-        return sides
+        samples, pixels = self.join([document]), DocumentCollator(self)([document]).pixels
+        columns = samples.per_token.get(IMAGE_IDS.name, [np.zeros(0)] * 2)
+        images = [[pixels[image] for image in ids[ids > 0].tolist()] for ids in columns]
+        return Pair(masked_sequences(samples), images, self.layout.processor)
 
 
-def pad_pairs(pairs: Sequence[Sequence[PairSide]]) -> dict[str, Any]:
+def pad_pairs(pairs: Sequence[Pair]) -> dict[str, Any]:
     """A collator that gives a padded row for each chosen side, and then for each rejected one."""
-    sides = [pair[side] for side in range(2) for pair in pairs]
-    pad = partial(pad_sequence, batch_first=True)
-    batch = {
-        "input_ids": pad([side.input_ids for side in sides]),
-        "attention_mask": pad([torch.ones_like(side.input_ids) for side in sides]),
-        "labels": pad([side.labels for side in sides], padding_value=IGNORE),
-    }
-    images = [image for side in sides for image in side.images]
-    if images and sides[0].processor:
-        batch |= pixel_arguments(sides[0].processor, join_images(images))
+    batch = pad([pair.sides[side] for side in range(2) for pair in pairs])
+    images = [image for side in range(2) for pair in pairs for image in pair.images[side]]
+    if images and pairs[0].processor:
+        batch |= pixel_arguments(pairs[0].processor, join_images(images))
     return batch
 
 
@@ -150,7 +112,7 @@ class DocumentsAsRows(BuiltData, Dataset[PackedBatch]):
 
     def __getitem__(self, index: int) -> PackedBatch:
         batch = DocumentCollator(self.documents)([self.documents[index]])
-        return pack_passes(read_documents(self.documents, [batch]))[0]
+        return pack_passes(read_built(self.documents, [batch]))[0]
 
 
 def open_built(
@@ -168,21 +130,17 @@ def open_built(
         weights = list(map(len, datasets))
         whole = mix(datasets, weights, allow_different_eos=True) if paths[1:] else datasets[0]
     layout = whole._source.layout
-    if pairs and not (layout.pairs and batch_unit in (None, "samples")):
-        raise UsageError("DPO needs a dataset that was built from pairs, and batch_unit 'samples'.")
-    honoured = (IMAGES, SHARED_PREFIXES, PREFERENCES if pairs else WEIGHTS)
-    refuse_contents("DPO" if pairs else "Supervised training", layout, but=honoured)
+    if not pairs:
+        refuse_contents("Supervised training", layout, but=(*MODEL_FEATURES, WEIGHTS))
+    elif batch_unit == "rows":
+        raise UsageError("DPO's batch sizes count pairs. Leave batch_unit out.")
+    else:
+        require_pairs("DPO", layout)
 
     by_samples = counts_samples([whole._source], batch_unit)
     documents_class = JoinedPairs if pairs else JoinedDocuments
     joined = documents_class(whole) if by_samples else JoinedRows(whole, datasets)
-    longest = joined.longest_sequence()
-    if limit.tokens and longest > limit.tokens:
-        reason = (
-            f"A sequence of {', '.join(paths)} may have {longest:,} tokens, and none is cut or "
-            f"dropped. Raise it to that, or build with --seq-len {limit.tokens} and an --overflow."
-        )
-        raise UsageError(describe_refusal(*limit, reason))
+    limit.refuse_if_below(joined.longest_sequence())
     if isinstance(joined, JoinedDocuments) and evaluation and not pairs:
         return DocumentsAsRows(joined)
     return joined

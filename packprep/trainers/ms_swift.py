@@ -19,10 +19,11 @@ from packprep.errors import UsageError
 from packprep.formats.columns import IGNORE
 from packprep.formats.manifest import MANIFEST, WORK
 from packprep.models.targets import TARGETS_KEYWORD
-from packprep.trainers.built import BuiltData, LengthLimit, open_built, pad_pairs
+from packprep.trainers.built import BuiltData, open_built, pad_pairs
+from packprep.trainers.collated import with_labels
 from packprep.trainers.plugins import PairsPlugin, Plugin, SupervisedPlugin
 from packprep.trainers.serving import make_servable
-from packprep.trainers.settings import refuse_settings
+from packprep.trainers.settings import LengthLimit, refuse_settings
 from packprep.weights.loss import WEIGHTS_KEYWORD
 
 # The pipelines that the plugin serves, and the values of `loss_scale` that each has by default.
@@ -108,6 +109,7 @@ class _PackedSupervised(_SwiftPlugin, SupervisedPlugin):
     target_metrics = ("is_top1",)
     custom_metrics: Any
 
+    @property
     def _balances_experts(self) -> bool:
         return self.model.model_info.is_moe_model and self.args.router_aux_loss_coef > 0
 
@@ -142,7 +144,7 @@ class _PackedPairs(_SwiftPlugin, PairsPlugin):
         super()._set_up(takes_images)
         self.args.use_logits_to_keep = False
         if isinstance(self.train_dataset, BuiltData):
-            self.data_collator = pad_pairs
+            self.data_collator = _pad_pairs_with_labels
 
     def concatenated_forward(self, model: Any, batch: dict[str, Any], **options: Any) -> Any:
         scores = self.score_padded(model, batch, ("mean_logits",))
@@ -153,6 +155,10 @@ class _PackedPairs(_SwiftPlugin, PairsPlugin):
 
     def get_per_token_logps(self, logits: Any, labels: Any, **options: Any) -> tuple[Any, Any, Any]:
         return logits[..., 0], logits[..., 1], labels != IGNORE
+
+
+def _pad_pairs_with_labels(pairs: list[Any]) -> dict[str, Any]:
+    return with_labels(pad_pairs(pairs))
 
 
 SwiftSft._prepare_dataset = _prepare_dataset

@@ -7,7 +7,7 @@ The trainer's sampler, loss and logging stay its own, so it has the run that it 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -18,23 +18,23 @@ from torch import Tensor
 
 from packprep.adapters.guards import find_batch_info
 from packprep.formats.columns import IGNORE, SHARED_PREFIXES
-from packprep.loader.batch import PackedBatch
 from packprep.loader.sample_steps import Document
 from packprep.models.prepare import find_models, sharing_limit
-from packprep.models.scoring import TargetScores, score_targets
+from packprep.models.scoring import TargetScores
 from packprep.models.targets import TARGETS_KEYWORD, TargetsOnly
 from packprep.tensors import token_segments
 from packprep.trainers.built import BuiltData, DocumentsAsRows, JoinedDocuments, JoinedRows
-from packprep.trainers.collated import ImageReader, read_collated
+from packprep.trainers.collated import ImageFinder, PaddedBatch, read_collated
 from packprep.trainers.resuming import check_resuming
 from packprep.trainers.steps import (
     DocumentCollator,
     PackedSteps,
     StepSamples,
     pack_passes,
-    read_documents,
+    put_passes_last,
+    read_built,
 )
-from packprep.trainers.transformers import collate_for_transformers, prepare_for_datasets
+from packprep.trainers.transformers import collate_for_transformers, prepare_for_trainer
 
 
 def pack_steps(trainer: Any) -> None:
@@ -42,12 +42,10 @@ def pack_steps(trainer: Any) -> None:
     SupervisedPlugin.attach(trainer, takes_images=True)
 
 
-class Plugin:
+class Plugin(PackedSteps):
     """What both mixins do. A trainer gets one from `attach`."""
 
     # The trainer sets these.
-    args: Any
-    model: Any
     processing_class: Any
     train_dataset: Any
     eval_dataset: Any
@@ -56,16 +54,17 @@ class Plugin:
     @classmethod
     def attach(cls, trainer: Any, takes_images: bool) -> None:
         """Puts the mixin before the trainer's class, and prepares its models."""
-        trainer.__class__ = type(type(trainer).__name__, (cls, type(trainer)), {})
+        if not isinstance(trainer, cls):  # A notebook may run the call again.
+            trainer.__class__ = type(type(trainer).__name__, (cls, type(trainer)), {})
         trainer._set_up(takes_images)
 
     def _set_up(self, takes_images: bool) -> None:
         built = [d for d in (self.train_dataset, self.eval_dataset) if isinstance(d, BuiltData)]
-        prepare_for_datasets(self.model, self.processing_class, [data.whole for data in built])
+        prepare_for_trainer(self.model, self.processing_class, [data.whole for data in built])
         model, _ = find_models(self.model)
         self._config = model.config
-        self._images = ImageReader.of_model(model) if takes_images else None
-        self._shares_prefixes = sharing_limit(model) == math.inf and not self._depends_on_batch()
+        self._images = ImageFinder.of_model(model, self.args.world_size) if takes_images else None
+        self._shares_prefixes = sharing_limit(model) == math.inf and not self._keeps_batches_apart
         for data in built:
             documents = data.documents if isinstance(data, DocumentsAsRows) else data
             if isinstance(documents, JoinedDocuments) and not self._shares_prefixes:
@@ -73,14 +72,6 @@ class Plugin:
                 documents.layout = replace(documents.layout, features=features)
         if isinstance(self.train_dataset, BuiltData):
             check_resuming(self)
-
-    def _balances_experts(self) -> bool:
-        """Whether the loss has a term for each batch, which depends on all of its tokens."""
-        return bool(getattr(self._config.get_text_config(), "output_router_logits", False))
-
-    def _depends_on_batch(self) -> bool:
-        """Whether a sample's result depends on its batch, as the size of NEFTune's noise does."""
-        return self._balances_experts() or bool(self.args.neftune_noise_alpha)
 
     def _scale_noise(self, tokens: int, longest: int) -> None:
         """NEFTune divides by the root of a batch's width, which for a pass is all of its tokens."""
@@ -90,12 +81,8 @@ class Plugin:
             alpha = self.args.neftune_noise_alpha * math.sqrt(tokens / width)
             find_models(self.model)[0].get_input_embeddings().neftune_noise_alpha = alpha
 
-    def _read_collated(self, batches: Sequence[Mapping[str, Any]]) -> StepSamples:
-        among_ranks = self.args.world_size > 1
-        return read_collated(batches, self._images, self._shares_prefixes, among_ranks)
 
-
-class SupervisedPlugin(Plugin, PackedSteps):
+class SupervisedPlugin(Plugin):
     """For a trainer whose loss is over next tokens. It evaluates its own data unpacked."""
 
     # The names from `logprobs.METRICS` that the trainer would take from the logits.
@@ -112,33 +99,35 @@ class SupervisedPlugin(Plugin, PackedSteps):
         if isinstance(self.train_dataset, BuiltData):
             self.data_collator = partial(_collate_built, self.train_dataset, self._config)
 
+    @property
+    def _balances_experts(self) -> bool:
+        return bool(getattr(self._config.get_text_config(), "output_router_logits", False))
+
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[dict[str, Any]], Any]:
-        batches = islice(epoch_iterator, num_batches)
-        if isinstance(self.train_dataset, JoinedRows):
-            rows = list(batches)
-            return rows, self._get_num_items_in_batch(rows, device)
+        """Trainer calls this once a step, on every rank."""
+        batches = list(islice(epoch_iterator, num_batches))
+        if not batches or isinstance(self.train_dataset, JoinedRows):
+            return batches, self._get_num_items_in_batch(batches, device)
         if self._sums_over_step():
-            return super().get_batch_samples(batches, num_batches, device)
-        passes = [pack_passes(self.read_step([batch]))[0] for batch in batches]
-        return self.pass_inputs(passes, device)
+            passes = pack_passes(self._read_step(batches), len(batches), self._largest_over_ranks)
+        else:
+            passes = [pack_passes(self._read_step([batch]))[0] for batch in batches]
+        inputs = [batch.to(device).for_transformers(self._config) for batch in passes]
+        # Trainer counts the ids of every batch, even of an idle one.
+        empty = [{"input_ids": torch.zeros(1, 0, dtype=torch.long)}] * len(batches)
+        return put_passes_last(empty, inputs), self._get_num_items_in_batch(inputs, device)
 
     def _sums_over_step(self) -> bool:
         """If the trainer averages its batches' losses instead, each batch must remain one pass."""
         by_token = self.model_accepts_loss_kwargs and self.label_smoother is None
-        return by_token and not self._depends_on_batch()
+        return by_token and not self._keeps_batches_apart
 
-    def read_step(self, batches: list[Any]) -> StepSamples:
+    def _read_step(self, batches: list[Any]) -> StepSamples:
         if isinstance(self.train_dataset, JoinedDocuments):
-            return read_documents(self.train_dataset, batches)
-        return self._read_collated(batches)
-
-    def pass_inputs(
-        self, passes: list[PackedBatch], device: torch.device
-    ) -> tuple[list[dict[str, Any]], Any]:
-        inputs = [batch.to(device).for_transformers(self._config) for batch in passes]
-        return inputs, self._get_num_items_in_batch(inputs, device)
+            return read_built(self.train_dataset, batches)
+        return read_collated(batches, self._images, self._shares_prefixes)
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Trainer calls this on each batch, in training and in evaluation."""
@@ -170,21 +159,17 @@ class PairsPlugin(Plugin):
     def _set_up(self, takes_images: bool) -> None:
         super()._set_up(takes_images)
         if self.ref_model is not None:
-            prepare_for_datasets(self.ref_model, None, [])
-
-    def _balances_experts(self) -> bool:
-        return getattr(self, "aux_loss_enabled", False)
+            prepare_for_trainer(self.ref_model)
 
     def score_padded(
-        self, model: Any, batch: Mapping[str, Any], metrics: tuple[str, ...]
+        self, model: Any, batch: PaddedBatch, metrics: tuple[str, ...]
     ) -> TargetScores:
         """Each result is [rows, length], in step with the batch's labels, and 0 off its targets."""
         labels = batch["labels"]
-        (packed,) = pack_passes(self._read_collated([batch]))
+        (packed,) = pack_passes(read_collated([batch], self._images, self._shares_prefixes))
         packed = packed.to(labels.device)
         self._scale_noise(len(packed.input_ids), packed.max_seqlen)
-        options = {"output_router_logits": True} if self._balances_experts() else {}
-        scores = score_targets(model, packed, metrics, **options)
+        scores = self._score_pass(model, packed, metrics)
 
         # The pass has the rows in another order, and nothing predicts a row's first token.
         target_rows = packed.doc_ids[token_segments(packed)][packed.labels != IGNORE]

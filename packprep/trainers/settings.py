@@ -7,9 +7,10 @@ Ignoring one would train something other than what the user asked for, so each i
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from packprep.errors import UsageError
+from packprep.loader.rows import RowSource
 
 TrainerName = Literal["trl", "axolotl", "ms_swift"]
 
@@ -29,7 +30,7 @@ class _Unsupported:
 
 
 def _settled_by(flag: str) -> str:
-    return f"That was settled when the dataset was built: use packprep build {flag} instead."
+    return f"That was settled when the dataset was built. Leave it out, and build with {flag}."
 
 
 _UNSUPPORTED = [
@@ -42,7 +43,7 @@ _UNSUPPORTED = [
         built_only=True,
     ),
     _Unsupported(_settled_by("--chat-template"), trl=["chat_template_path"]),
-    _Unsupported(_settled_by("--field"), trl=["dataset_text_field"]),
+    _Unsupported(_settled_by("--field text=COLUMN"), trl=["dataset_text_field"]),
     _Unsupported(_settled_by("--eos-token"), trl=["eos_token"]),
     _Unsupported(_settled_by("--strategy"), trl=["packing_strategy"]),
     _Unsupported(_settled_by("--overflow"), trl=["truncation_mode"]),
@@ -92,22 +93,21 @@ _UNSUPPORTED = [
         built_only=True,
     ),
     _Unsupported(
-        "It cannot read a packed dataset.", axolotl=["fix_untrained_tokens"], built_only=True
+        "It cannot read a packed dataset. Leave it out.",
+        axolotl=["fix_untrained_tokens"],
+        built_only=True,
     ),
     # Losses and models
     _Unsupported(
         "It needs all of the logits, which are never made. Leave it out.",
         trl=["compute_loss_func", "label_smoothing_factor"],
+        axolotl=["dpo_use_weighting"],
     ),
     _Unsupported(
         "The plugin is for supervised training and DPO; see packprep.trl.",
         axolotl=["rl", "reward_model", "process_reward_model", "orpo_alpha"],
         ms_swift=["rlhf_type"],
         when=lambda method: method != "dpo",
-    ),
-    _Unsupported(
-        "It needs all of the logits, which are never made. Leave it out.",
-        axolotl=["dpo_use_weighting"],
     ),
     _Unsupported(
         "Accuracy is counted by token.",
@@ -127,12 +127,11 @@ _UNSUPPORTED = [
         when=lambda tuner: tuner in ("unsloth", "longlora"),
     ),
     # Several ranks
-    _Unsupported("Give each rank's batch size.", trl=["split_batches"]),
+    _Unsupported("Leave it out, and give each rank's batch size.", trl=["split_batches"]),
     _Unsupported("The mean is always over all ranks.", trl=["average_tokens_across_devices"]),
     _Unsupported(
         "Every rank gets different rows, and takes them whole. To share rows among ranks, use "
         "PackedLoader(context_parallel=...) in a loop.",
-        trl=["tp_size", "cp_size", "sp_size"],
         axolotl=["context_parallel_size"],
         ms_swift=["sequence_parallel_size"],
         when=lambda size: size > 1,
@@ -158,6 +157,28 @@ def refuse_settings(
                 refusals.append(describe_refusal(name, value, unsupported.reason))
     if refusals:
         raise UsageError("\n".join(refusals))
+
+
+class LengthLimit(NamedTuple):
+    """A trainer's setting for the most tokens in a sequence."""
+
+    name: str
+    tokens: int | None
+
+    def refuse_if_below(self, longest: int) -> None:
+        """The trainer would cut a longer sequence, but a stored one stays as it is."""
+        if self.tokens and longest > self.tokens:
+            reason = (
+                f"The dataset's sequences may have {longest:,} tokens, and none is cut or dropped. "
+                f"Raise it to that, or build with --max-doc-len {self.tokens} and an --overflow."
+            )
+            raise UsageError(describe_refusal(self.name, self.tokens, reason))
+
+
+def bound_sequence_length(source: RowSource) -> int:
+    """A bound from the manifests, since finding the longest would mean reading every shard."""
+    manifests = [stored.manifest for stored in source.datasets]
+    return int(max(min(one.max_doc_len, one.stats.document_lengths["max"]) for one in manifests))
 
 
 def describe_refusal(name: str, value: Any, reason: str) -> str:

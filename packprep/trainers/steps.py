@@ -1,7 +1,7 @@
 """Makes any `transformers.Trainer` pack each optimizer step into as few passes as fit in memory.
 
-The trainer's sampler and collator choose a step's batches as they always do. `PackedSteps` then
-takes their samples, and packs them under the size that the largest batch has when it is padded:
+The trainer's sampler and collator choose a step's batches as they always do. Their samples are then
+packed under the size that the largest batch has when it is padded:
 
     batches   [a a a a]  [c c . .]  [e . .]      the largest takes 8 tokens
               [b . . .]  [d d d d]  [f f f]
@@ -11,27 +11,16 @@ Trainer counts batches to find its place in an epoch, so the passes take the pla
 batches, and the first ones do nothing. Its step counts, resuming and gradient synchronisation thus
 stay as they are. A rank keeps its samples, and all ranks make the same number of passes.
 
-plugins.py is built on the mixin. Put it before a trainer among a class's bases, with two methods:
+plugins.py and trl/base.py each have a `get_batch_samples`, which does that in three moves:
 
-    class Packed(PackedSteps, Trainer):
-        def read_step(self, batches):
-            # For the trainer's collated batches. An item is one sequence, or the two of a pair.
-            return read_items([[[sample] for sample in unpad(batch)] for batch in batches])
-            # For a built dataset, with `DocumentView(source)` as the training set and
-            # `DocumentCollator(view)` as the collator.
-            return read_documents(view, batches)
-
-        def pass_inputs(self, passes, device):
-            inputs = [batch.for_transformers(self.model.config) for batch in passes]
-            return inputs, self._get_num_items_in_batch(inputs, device)
-
-Each of those inputs goes to `training_step`, and needs `input_ids`, which Trainer counts. Outside
-training, such as for an evaluation's batch, call `pack_passes` on the result of either reader.
+    read_items or read_built    gives the samples of the trainer's data, or of a built dataset
+    pack_passes                 packs them
+    put_passes_last             gives Trainer as many batches as it drew
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,14 +30,17 @@ from torch import Tensor
 from packprep.errors import UsageError
 from packprep.formats.columns import IMAGE_IDS, INPUT_IDS
 from packprep.formats.segments import Segments, aligned
-from packprep.images.batch import make_batch_pixels
+from packprep.images.batch import join_images, make_batch_pixels
 from packprep.loader.batch import PackedBatch
 from packprep.loader.rows import RowLayout, RowSource
 from packprep.loader.sample_steps import Document, DocumentView
 from packprep.loader.samples import Sample, Samples, count_batches, pack_step, read_samples
+from packprep.models.scoring import TargetScores, score_targets
 
 # The processor's outputs for each image of a step, by its id in the column `image_ids`.
 ImagePixels = Mapping[int, Mapping[str, Tensor]]
+# This key marks a batch whose samples are all in later passes.
+_IDLE = "packprep_idle"
 
 
 class StepSamples(NamedTuple):
@@ -58,49 +50,51 @@ class StepSamples(NamedTuple):
     layout: RowLayout
     pixels: ImagePixels
 
+    def with_layout(self, **changes: Any) -> "StepSamples":
+        return self._replace(layout=replace(self.layout, **changes))
+
 
 class PackedSteps:
-    """A mixin that comes before a `Trainer`. The top of this file says how to use it."""
+    """What every trainer that packs its steps has. It comes before `Trainer` among the bases."""
 
+    # The trainer sets these.
     args: Any
+    model: Any
     accelerator: Any
 
-    def read_step(self, batches: list[Any]) -> StepSamples:
-        """Returns the samples of the batches that the trainer's loader gave for one step."""
-        raise NotImplementedError
-
-    def pass_inputs(
-        self, passes: list[PackedBatch], device: torch.device
-    ) -> tuple[list[dict[str, Any]], Any]:
-        """Returns `training_step`'s inputs for each pass, and its `num_items_in_batch`."""
-        raise NotImplementedError
-
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[dict[str, Any]], Any]:
-        """Trainer calls this once a step, on every rank."""
-        batches = list(islice(epoch_iterator, num_batches))
-        if not batches:
-            return [], None
-        passes = pack_passes(self.read_step(batches), len(batches), self._largest_over_ranks)
-        inputs, num_items = self.pass_inputs(passes, device)
-        no_pass = _NoPass(input_ids=torch.zeros(1, 0, dtype=torch.long))
-        return [no_pass] * (len(batches) - len(inputs)) + inputs, num_items
-
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if isinstance(inputs, _NoPass):
+        if _IDLE in inputs:
             return torch.zeros((), device=self.args.device)
         trainer: Any = super()
         return trainer.training_step(model, inputs, *args, **kwargs)
 
+    @property
+    def _balances_experts(self) -> bool:
+        """Whether the loss has a mixture of experts' balancing term."""
+        return getattr(self, "aux_loss_enabled", False)
+
+    @property
+    def _keeps_batches_apart(self) -> bool:
+        """NEFTune's noise and the experts' balancing loss are of a whole batch, token by token."""
+        return bool(self.args.neftune_noise_alpha or self._balances_experts)
+
+    def _score_pass(self, model: Any, batch: PackedBatch, metrics: tuple[str, ...]) -> TargetScores:
+        options = {"output_router_logits": True} if self._balances_experts else {}
+        return score_targets(model, batch, metrics, **options)
+
     def _largest_over_ranks(self, number: int) -> int:
         if self.args.world_size == 1:
-            return number
-        return int(self.accelerator.gather(torch.tensor([number], device=self.args.device)).max())
+            return int(number)
+        mine = torch.tensor([int(number)], device=self.args.device)
+        return int(self.accelerator.gather(mine).max())
 
 
-class _NoPass(dict):
-    """Stands in the place of a batch whose samples are in later passes."""
+def put_passes_last(
+    batches: Sequence[Mapping[str, Any]], passes: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """Adds a pass's inputs to each of the last batches, and marks the others as idle."""
+    additions = [*[{_IDLE: True}] * (len(batches) - len(passes)), *passes]
+    return [{**batch, **added} for batch, added in zip(batches, additions, strict=True)]
 
 
 def pack_passes(
@@ -124,11 +118,6 @@ def pack_passes(
     return pack_step(step.samples, layout, min_batches=count, make_pixels=join_pixels)
 
 
-def join_images(images: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """Returns the processor's outputs for one or more images, from its outputs for each."""
-    return {name: torch.cat([image[name] for image in images]) for name in images[0]}
-
-
 def _padded_size(samples: Samples, sequences_per_batch: Sequence[int], align: int = 1) -> int:
     """Returns the tokens of the largest batch, with its sequences padded to their longest."""
     lengths = aligned(np.array(list(map(len, samples.per_token[INPUT_IDS.name])), int), align)
@@ -139,24 +128,12 @@ def _padded_size(samples: Samples, sequences_per_batch: Sequence[int], align: in
 # A trainer's collated batches
 
 
-def unpad(batch: Mapping[str, Any], names: Sequence[str] = ("labels",)) -> list[dict[str, Tensor]]:
-    """Returns each row's `input_ids` and its values under `names`, without the padding."""
-    columns = {name: batch[name].cpu() for name in (INPUT_IDS.name, *names)}
-    is_real = batch["attention_mask"].cpu().bool()
-    return [
-        {name: values[row][is_real[row]] for name, values in columns.items()}
-        for row in range(len(is_real))
-    ]
-
-
-def read_items(
-    batches: Sequence[Sequence[Sequence[Sample]]], share_prefixes: bool = True, pairs: bool = False
-) -> StepSamples:
+def read_items(batches: Sequence[Sequence[Sequence[Sample]]], share_prefixes: bool) -> StepSamples:
     """Reads each batch's items, as `read_samples` does. A pass's doc ids count through them all."""
     items = [item for batch in batches for item in batch]
-    samples, layout = read_samples(items, 1, share_prefixes, pairs)
+    samples, layout = read_samples(items, 1, share_prefixes)
     size = _padded_size(samples, [sum(map(len, batch)) for batch in batches])
-    return StepSamples(samples, replace(layout, seq_len=size), {})
+    return StepSamples(samples, layout, {}).with_layout(seq_len=size)
 
 
 # A built dataset
@@ -179,6 +156,9 @@ class DocumentBatch:
     documents: Sequence[Document]
     pixels: ImagePixels
 
+    def count_sequences(self) -> int:
+        return sum(len(document.starts_item) for document in self.documents)
+
 
 @dataclass
 class DocumentCollator:
@@ -196,14 +176,14 @@ class DocumentCollator:
         return DocumentBatch(documents, pixels)
 
 
-def read_documents(view: DocumentView, batches: Sequence[DocumentBatch]) -> StepSamples:
+def read_built(view: DocumentView, batches: Sequence[DocumentBatch]) -> StepSamples:
     """Reads the batches that a `DocumentCollator` made of this view."""
     samples = view.join([document for batch in batches for document in batch.documents])
-    counts = [sum(len(document.starts_item) for document in batch.documents) for batch in batches]
+    counts = [batch.count_sequences() for batch in batches]
     # Excluded documents have no tokens, and their step still needs room for filler.
     size = max(_padded_size(samples, counts, view.layout.align), view.layout.align)
     pixels = {image: values for batch in batches for image, values in batch.pixels.items()}
-    return StepSamples(samples, replace(view.layout, seq_len=size), pixels)
+    return StepSamples(samples, view.layout, pixels).with_layout(seq_len=size)
 
 
 def _image_ids(segments: Segments) -> list[int]:

@@ -5,12 +5,12 @@
 They take the datasets that TRL's take, and then give TRL's run. They also take built datasets.
 
     base.py        packs the batches of a step, and runs TRL's loss on their scores. Start here.
-    padded.py      TRL's padded batches, to sequences and back
+    padded.py      what TRL's padded batches hold, and which of them can be packed
     scores.py      lays out the scores of packed passes as TRL's batches have them
     built.py       makes steps of a built dataset, by samples or by rows
     loaders.py     gives Trainer the batches of such a dataset
     reference.py   the reference model's scores, for DPO and KTO
-    trainers.py    the four trainers
+    trainers.py    the four trainers. Another one goes there too.
 """
 
 from importlib import metadata

@@ -11,8 +11,11 @@ TRL's `compute_loss` runs on a table of the scores so far, for each batch that t
 to. That gives the pass's gradient, since a loss is a sum over samples. After the last pass the
 tables are whole, and TRL's loss runs once on every batch, to give the values that are logged.
 
-Trainer counts batches to find its place in an epoch. So it still gets every batch, and the last
-ones each carry a pass.
+Losses are normalised as in TRL. Each is the mean over one rank's batch, Trainer divides by the
+step's batches, and the ranks' gradients are averaged. SFT's is instead divided by the targets of
+the step on all ranks. Only where batch sizes count rows does built.py add a `loss_scale`.
+
+trainers/steps.py tells how the passes take the places of Trainer's batches.
 """
 
 import copy
@@ -21,9 +24,9 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 from unittest import mock
 
@@ -36,20 +39,17 @@ from packprep.formats.columns import INPUT_IDS, LOSS_MASK
 from packprep.loader.batch import PackedBatch
 from packprep.models.prepare import find_models, sharing_limit
 from packprep.models.rotary import unscaled_length
-from packprep.models.scoring import score_targets
 from packprep.tensors import token_segments
-from packprep.trainers.collated import ImageReader
-from packprep.trainers.steps import StepSamples, pack_passes, read_items
-from packprep.trainers.transformers import prepare_for_datasets
-from packprep.trl.padded import (
-    SEQUENCE_NUMBER,
-    MaskedSequence,
-    PaddedBatch,
-    is_blank,
-    unpad,
-    why_not_unpadded,
-    with_images,
+from packprep.trainers.collated import ImageFinder, PaddedBatch, unpad
+from packprep.trainers.steps import (
+    PackedSteps,
+    StepSamples,
+    pack_passes,
+    put_passes_last,
+    read_items,
 )
+from packprep.trainers.transformers import prepare_for_trainer
+from packprep.trl.padded import SEQUENCE_NUMBER, is_blank, target_mask, why_not_unpadded
 from packprep.trl.scores import (
     AUX_LOSS,
     LOG_PROBS,
@@ -61,8 +61,8 @@ from packprep.trl.scores import (
     too_new_error,
 )
 
-# The key under which a batch carries its `_Turn`.
-_TURN = "packprep_turn"
+# Under this key, a batch carries its `Step` and the number of the pass to run.
+_PASS = "packprep_pass"
 
 
 @dataclass
@@ -83,15 +83,7 @@ class Step:
     kl_shifts: list[float] = field(default_factory=list)
 
 
-@dataclass
-class _Turn:
-    """What to do when Trainer comes to a batch: one pass of the step, or nothing."""
-
-    step: Step
-    pass_number: int | None
-
-
-class PackedTrainer:
+class PackedTrainer(PackedSteps):
     """A mixin that comes before one of TRL's trainers, among a class's bases."""
 
     # What TRL's loss reads for each target, beside its log-probability.
@@ -101,10 +93,6 @@ class PackedTrainer:
     _scores_sequences = False
     # TRL promises to keep none of these, so their absence is reported.
     _needed_from_trl: tuple[str, ...] = ("_metrics",)
-    # TRL's trainer sets these.
-    args: Any
-    model: Any
-    accelerator: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._construct(inspect.signature(self._trl.__init__).bind(*args, **kwargs).arguments)
@@ -129,7 +117,7 @@ class PackedTrainer:
 
     @cached_property
     def _why_never_packed(self) -> str | None:
-        """Prepares the models, or says why TRL's datasets must be run as TRL runs them."""
+        """Prepares the models, or says why this trainer can pack nothing."""
         trainer: Any = self
         if getattr(self, "_is_vision_dataset", False) and not self._images:
             return "packprep does not know this model's images"
@@ -142,17 +130,17 @@ class PackedTrainer:
             return f"{type(self).__name__} has a loss of its own"
         try:
             for model in self._models:
-                prepare_for_datasets(model, None, [])
+                prepare_for_trainer(model)
         except UsageError as error:
             return str(error).partition(". ")[0]
         return None
 
     @cached_property
-    def _images(self) -> ImageReader | None:
-        """This reads the images of TRL's batches, if its dataset has some."""
+    def _images(self) -> ImageFinder | None:
+        """This finds the images of TRL's batches, if its dataset has some."""
         if getattr(self, "_is_vision_dataset", False):
             with suppress(PackprepError):  # The model's folder need not describe its processor.
-                return ImageReader.of_model(find_models(self.model)[0])
+                return ImageFinder.of_model(find_models(self.model)[0], self.args.world_size)
         return None
 
     def _can_pack(self, batches: list[PaddedBatch]) -> bool:
@@ -180,20 +168,9 @@ class PackedTrainer:
         return 0 if self._keeps_batches_apart else min(map(sharing_limit, self._models))
 
     @property
-    def _keeps_batches_apart(self) -> bool:
-        """NEFTune's noise and the experts' balancing loss are of a whole batch, token by token."""
-        return bool(self.args.neftune_noise_alpha or getattr(self, "aux_loss_enabled", False))
-
-    @property
     def _couples_samples(self) -> bool:
         """Whether one sample's gradient depends on the scores of others in its batch."""
         return False
-
-    def _largest_over_ranks(self, number: int) -> int:
-        if self.args.world_size == 1:
-            return int(number)
-        mine = torch.tensor([int(number)], device=self.args.device)
-        return int(self.accelerator.gather(mine).max())
 
     # Packing a step
 
@@ -201,8 +178,12 @@ class PackedTrainer:
         """Returns None for batches that TRL must run. Otherwise they usually make one step."""
         if not self._can_pack(batches):
             return None
-        groups = [[batch] for batch in batches] if self._keeps_batches_apart else [batches]
+        groups = self._group_batches(batches)
         return [self._make_step(group, self._pack(group, self._takes_pairs)) for group in groups]
+
+    def _group_batches(self, batches: list[Any]) -> list[list[Any]]:
+        """Returns the groups of batches that may share passes."""
+        return [[batch] for batch in batches] if self._keeps_batches_apart else [batches]
 
     def _make_step(self, batches: list[PaddedBatch], passes: list[Pass]) -> Step:
         batches = [self._trl._prepare_inputs(dict(batch)) for batch in batches]
@@ -214,14 +195,12 @@ class PackedTrainer:
         """Packs the batches' sequences into passes as large as the largest batch, or of `like`."""
         stay_whole = (self._keeps_batches_apart or self._couples_samples) and not like
         items: list[list[dict[str, Any]]] = []
-        sequence_count = longest = 0
+        numbers = count()
         for batch in batches:
-            sequences = unpad(batch)
-            if not self._keeps_batches_apart and not self._scores_sequences:
-                sequences = [sequence.without_tail() for sequence in sequences]
-            samples = [_as_sample(one, sequence_count + n) for n, one in enumerate(sequences)]
-            sequence_count += len(samples)
-            longest = max([longest, *(len(sequence.ids) for sequence in sequences)])
+            samples = [
+                self._without_tail(sample) | {SEQUENCE_NUMBER: next(numbers)}
+                for sample in unpad(batch, loss_mask=target_mask(batch))
+            ]
             half = len(samples) // 2
             if stay_whole:
                 items.append(samples)
@@ -230,23 +209,32 @@ class PackedTrainer:
             else:
                 items += ([sample] for sample in samples)
 
+        # A sequence without a target is all tail, and needs no pass.
         items = [[sample for sample in item if len(sample[INPUT_IDS.name])] for item in items]
+        longest = max((len(sample[INPUT_IDS.name]) for item in items for sample in item), default=0)
         step = read_items([list(filter(None, items))], longest <= self._sharing_limit)
         if self._images:
-            step = with_images(step, batches, self._images, self.args.world_size > 1)
+            rows = step.samples.per_segment.get(SEQUENCE_NUMBER, ())
+            step = self._images.add_to(step, batches, rows)
         if like:
             size = max(longest, *(len(packed.batch.input_ids) for packed in like))
-            return self._pack_samples(step, size, len(like))
+            return self._pack_samples(step.with_layout(seq_len=size), len(like))
         size = max(batch["input_ids"].numel() for batch in batches)
-        passes = self._pack_samples(step, size, len(batches))
+        passes = self._pack_samples(step.with_layout(seq_len=size), len(batches))
         if self._keeps_batches_apart and len(passes[0].sequences):
             passes[0].padded_shape = tuple(batches[0]["input_ids"].shape)
         return passes
 
-    def _pack_samples(self, step: StepSamples, max_tokens: int, most_passes: int) -> list[Pass]:
+    def _without_tail(self, sample: dict[str, np.ndarray]) -> dict[str, Any]:
+        """Returns it up to its last target, unless later tokens bear on the loss."""
+        if self._keeps_batches_apart or self._scores_sequences:
+            return sample
+        end = len(np.trim_zeros(sample[LOSS_MASK.name], "b"))
+        return {name: values[:end] for name, values in sample.items()}
+
+    def _pack_samples(self, step: StepSamples, most_passes: int) -> list[Pass]:
         # A step without any sequence lacks the column.
         step.samples.per_segment.setdefault(SEQUENCE_NUMBER, np.zeros(0, np.int64))
-        step = step._replace(layout=replace(step.layout, seq_len=max_tokens))
         return list(map(Pass.of_numbered, pack_passes(step, most_passes, self._largest_over_ranks)))
 
     # Trainer's methods
@@ -258,20 +246,18 @@ class PackedTrainer:
         batches = list(islice(epoch_iterator, num_batches))
         steps = self._make_steps(batches) if batches else None
         if steps is not None:
-            batches = [batch for step in steps for batch in _with_turns(step)]
+            batches = []
+            for step in steps:
+                passes = [{_PASS: (step, number)} for number in range(len(step.passes))]
+                batches += put_passes_last(step.trainer_inputs, passes)
         # TRL's own method counts the step's targets.
         return self._trl.get_batch_samples(iter(batches), num_batches, device)
-
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if _TURN in inputs and inputs[_TURN].pass_number is None:
-            return torch.zeros((), device=self.args.device)
-        return self._trl.training_step(model, inputs, *args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         steps = self._make_steps([inputs])
         if steps is not None:
             (step,) = steps
-            inputs = {**step.batches[0], _TURN: _Turn(step, 0)}
+            inputs = {**step.batches[0], _PASS: (step, 0)}
         return self._trl.prediction_step(model, inputs, *args, **kwargs)
 
     def compute_loss(
@@ -279,9 +265,9 @@ class PackedTrainer:
     ) -> Any:
         """Its gradient is one pass's share. Its value is the step's loss for the last, else 0."""
         options["return_outputs"] = return_outputs
-        if _TURN not in inputs:
+        if _PASS not in inputs:
             return self._trl.compute_loss(model, inputs, **options)
-        step, pass_number = inputs[_TURN].step, inputs[_TURN].pass_number
+        step, pass_number = inputs[_PASS]
         scores = self._run_pass(model, step, pass_number)
         if not self.model.training:
             return self._run_trl_loss(model, step, 0, True, options)
@@ -307,14 +293,12 @@ class PackedTrainer:
         return scores
 
     def _score(self, model: Any, packed: Pass) -> Scores:
-        has_aux_loss = getattr(self, "aux_loss_enabled", False)
-        options = {"output_router_logits": True} if has_aux_loss else {}
         with self._running(packed) as batch:
-            targets = score_targets(model, batch, self._metric_names, **options)
+            targets = self._score_pass(model, batch, self._metric_names)
         scores = {LOG_PROBS: targets.logprobs, **targets.metrics}
         if "is_top1" in scores:
             scores["is_top1"] = scores["is_top1"].bool()
-        if has_aux_loss:
+        if self._balances_experts:
             if targets.aux_loss is None:
                 raise UsageError("This model gives no balancing loss. Set router_aux_loss_coef=0.")
             aux_loss = torch.as_tensor(targets.aux_loss).to(targets.logprobs)
@@ -375,18 +359,6 @@ class _Gathering:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)
-
-
-def _as_sample(sequence: MaskedSequence, number: int) -> dict[str, Any]:
-    return {INPUT_IDS.name: sequence.ids, LOSS_MASK.name: sequence.mask, SEQUENCE_NUMBER: number}
-
-
-def _with_turns(step: Step) -> list[PaddedBatch]:
-    """The passes go to the last batches, since Trainer syncs the gradients at the very last."""
-    idle = len(step.trainer_inputs) - len(step.passes)
-    numbers = [*[None] * idle, *range(len(step.passes))]
-    turns = zip(step.trainer_inputs, numbers, strict=True)
-    return [{**inputs, _TURN: _Turn(step, number)} for inputs, number in turns]
 
 
 def _padding_hooks(batch: PackedBatch, shape: tuple[int, ...]) -> tuple[Callable, Callable]:

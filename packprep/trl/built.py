@@ -23,15 +23,20 @@ from torch.utils.data import Subset
 from transformers import Trainer
 
 from packprep.errors import UsageError
-from packprep.formats.columns import DESIRABLE, IMAGES, INPUT_IDS, LOSS_MASK, SHARED_PREFIXES
-from packprep.formats.manifest import Manifest
+from packprep.formats.columns import DESIRABLE, IMAGES, LOSS_MASK, SHARED_PREFIXES
 from packprep.loader.rows import RowLayout, RowSource
 from packprep.tensors import PADDING_DOC, all_columns
+from packprep.trainers.collated import MaskedSequence, PaddedBatch, masked_sequences
 from packprep.trainers.resuming import check_resuming, data_seed
 from packprep.trainers.serving import make_servable
-from packprep.trainers.settings import describe_refusal, refuse_settings
-from packprep.trainers.steps import counts_samples, read_documents
-from packprep.trainers.transformers import prepare_for_datasets
+from packprep.trainers.settings import (
+    LengthLimit,
+    bound_sequence_length,
+    describe_refusal,
+    refuse_settings,
+)
+from packprep.trainers.steps import counts_samples, read_built
+from packprep.trainers.transformers import prepare_for_trainer
 from packprep.trl.base import PackedTrainer, Step
 from packprep.trl.loaders import (
     MixSampler,
@@ -44,13 +49,7 @@ from packprep.trl.loaders import (
     list_datasets,
     view_samples,
 )
-from packprep.trl.padded import (
-    SEQUENCE_NUMBER,
-    MaskedSequence,
-    PaddedBatch,
-    is_blank,
-    whole_sequences,
-)
+from packprep.trl.padded import SEQUENCE_NUMBER, is_blank, whole_sequences
 from packprep.trl.scores import Pass
 
 MARGIN = "margin"
@@ -80,6 +79,7 @@ class BuiltDataTrainer(PackedTrainer):
     train_dataset: Any
     eval_dataset: Any
     processing_class: Any
+    compute_metrics: Any
     state: Any
 
     def __init__(self, *args: Any, batch_unit: str | None = None, **kwargs: Any) -> None:
@@ -100,7 +100,10 @@ class BuiltDataTrainer(PackedTrainer):
             stand_in = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
             arguments["train_dataset"] = self._stand_in_dataset = stand_in
         elif self._batch_unit is not None and self._batch_unit != "samples":
-            raise UsageError(f"batch_unit={self._batch_unit!r} needs a dataset that was built.")
+            raise UsageError(
+                f"batch_unit={self._batch_unit!r} needs a dataset that was built. Leave it out, or "
+                "give a packprep.PackedArrowDataset."
+            )
         super()._construct(arguments)
 
         if built_train_dataset is not None:
@@ -139,28 +142,28 @@ class BuiltDataTrainer(PackedTrainer):
         return built is not None and not counts_samples([built._source], self._batch_unit)
 
     def _check_dataset(self, dataset: Any) -> None:
-        trainer: Any = self
         built: Any = built_dataset_of(dataset)
         source = built._source
-        sizes = [trainer.get_tp_size(), trainer.get_cp_size(), trainer.get_sp_size()]
-        refuse_settings("trl", dict(zip(("tp_size", "cp_size", "sp_size"), sizes, strict=True)).get)
         self._check_layout(source.layout)
         _check_lengths(self.args, source)
         is_rows = self._counts_rows(dataset)
         if is_rows and self._couples_samples and self.args.gradient_accumulation_steps > 1:
             raise UsageError(
                 "This loss compares a step's pairs, so under batch_unit='rows' they must be in one "
-                "pass. Set gradient_accumulation_steps=1, or let batch sizes count samples."
+                "pass. Set gradient_accumulation_steps=1, or batch_unit='samples'."
             )
-        if trainer.compute_metrics and not _has_logits_by_sample(source, is_rows):
+        if self.compute_metrics and not _has_logits_by_sample(source, is_rows):
             reason = (
                 "The logits of images, groups of answers, and rows of preferences cannot be laid "
                 "out by sample. Leave it out, or give the trainer a datasets.Dataset."
             )
             raise UsageError(describe_refusal("compute_metrics", None, reason))
-        prepare_for_datasets(self.model, self.processing_class, [built])
-        for model in self._models[1:]:
-            prepare_for_datasets(model, None, [])
+        prepare_for_trainer(self.model, self.processing_class, [built])
+        if self._why_never_packed:
+            raise UsageError(
+                f"A built dataset must be packed, and cannot be, since {self._why_never_packed}. "
+                "Give the trainer a datasets.Dataset, which it will then leave padded."
+            )
 
     # Loaders
 
@@ -255,34 +258,26 @@ class BuiltDataTrainer(PackedTrainer):
             return [self._step_of_rows(batches)]
         if not isinstance(batches[0], SampleBatch):
             return super()._make_steps(batches)
-        groups = [[batch] for batch in batches] if self._keeps_batches_apart else [batches]
-        return list(map(self._step_of_samples, groups))
+        return list(map(self._step_of_samples, self._group_batches(batches)))
 
     def _step_of_samples(self, batches: list[SampleBatch]) -> Step:
         _, _, view = self._views[batches[0].dataset_id]
-        read = read_documents(view, batches)
-        samples, layout = read.samples, read.layout
-        all_ids = samples.per_token[INPUT_IDS.name]
-        masks = samples.per_token.get(LOSS_MASK.name) or [np.ones(len(x), bool) for x in all_ids]
-        sequences = [
-            MaskedSequence(ids, np.concatenate([[False], mask[1:]]))
-            for ids, mask in zip(all_ids, masks, strict=True)
-        ]
-        counts = [sum(len(one.starts_item) for one in batch.documents) for batch in batches]
-        bounds = np.cumsum([0, *counts])
+        read = read_built(view, batches)
+        samples, sequences = read.samples, masked_sequences(read.samples)
+        bounds = np.cumsum([0, *(batch.count_sequences() for batch in batches)])
         padded, numbers = self._pad_for_trl(sequences, samples.per_segment, bounds, is_rows=False)
         samples.per_segment[SEQUENCE_NUMBER] = numbers
         if self._couples_samples:
             samples = replace(samples, starts_item=np.isin(np.arange(len(sequences)), bounds))
 
         # The models are prepared, so it need not be the user who asks for shared prefixes.
-        features = layout.features
-        if max(map(len, all_ids), default=1) > self._sharing_limit:
+        features = read.layout.features
+        if max((len(ids) for ids, _ in sequences), default=1) > self._sharing_limit:
             features -= {SHARED_PREFIXES}
         elif IMAGES not in features and LOSS_MASK.name in samples.per_token:
             features |= {SHARED_PREFIXES}
-        read = read._replace(samples=samples, layout=replace(layout, features=features))
-        passes = self._pack_samples(read, layout.seq_len, len(batches))
+        read = read._replace(samples=samples).with_layout(features=features)
+        passes = self._pack_samples(read, len(batches))
         return replace(self._make_step(padded, passes), gather=_gather_any_shapes)
 
     def _step_of_rows(self, row_batches: list[RowBatch]) -> Step:
@@ -384,16 +379,13 @@ def _chosen_value(arguments: dict[str, Any], name: str) -> Any:
 
 
 def _check_lengths(config: Any, source: RowSource) -> None:
-    """TRL would cut the sequences to `max_length`, but stored ones stay as they are."""
-    longest = max(_longest_sequence(stored.manifest) for stored in source.datasets)
-    if config.max_length is None or config.max_length >= longest:
-        return
-    cause = f"The dataset's sequences may have {longest:,} tokens, and none is cut"
+    """A `max_length` that the user has not chosen gets only a warning."""
+    longest = bound_sequence_length(source)
     if config.max_length != type(config).max_length:
-        reason = f"{cause}. Give None, or build with --max-doc-len."
-        raise UsageError(describe_refusal("max_length", config.max_length, reason))
-    warnings.warn(f"{cause} to TRL's default max_length. Give max_length=None.", stacklevel=1)
-
-
-def _longest_sequence(manifest: Manifest) -> int:
-    return int(min(manifest.seq_len, manifest.max_doc_len, manifest.stats.document_lengths["max"]))
+        LengthLimit("max_length", config.max_length).refuse_if_below(longest)
+    elif config.max_length and longest > config.max_length:
+        warnings.warn(
+            f"The dataset's sequences may have {longest:,} tokens, and none is cut to TRL's "
+            "default max_length. Give max_length=None.",
+            stacklevel=1,
+        )

@@ -1,29 +1,20 @@
-"""TRL's padded batches, to sequences and back. A batch has one of two layouts:
+"""What TRL's padded batches hold, and which of them can be packed.
 
-    input_ids        a b c      or      input_ids      a b c d e
-                     d e .              position_ids   0 1 2 0 1
-    attention_mask   1 1 1
-                     1 1 0
-
+A batch has one of the two layouts that trainers/collated.py shows.
 Its targets are marked by `labels` or by `completion_mask`. A reward model's batch has neither.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn import functional
 
-from packprep.formats.columns import IGNORE, IMAGE_IDS, INPUT_IDS, SHARED_PREFIXES
+from packprep.formats.columns import IGNORE
 from packprep.loader.batch import PackedBatch
 from packprep.tensors import PADDING_DOC, sequence_places
-from packprep.trainers.collated import ImageReader, read_collated
-from packprep.trainers.steps import StepSamples
-
-PaddedBatch = Mapping[str, Any]
+from packprep.trainers.collated import MaskedSequence, PaddedBatch
 
 # A pass's column that says which of the step's sequences each segment is.
 SEQUENCE_NUMBER = "packprep_sequence"
@@ -40,25 +31,15 @@ _KNOWN_INPUTS = {
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
-class MaskedSequence(NamedTuple):
-    """A sequence's ids, and whether each one is a target."""
-
-    ids: np.ndarray
-    mask: np.ndarray
-
-    def without_tail(self) -> "MaskedSequence":
-        """Returns it up to its last target, since no later token bears on a score."""
-        end = len(np.trim_zeros(self.mask, "b"))
-        return MaskedSequence(self.ids[:end], self.mask[:end])
-
-
 def target_mask(batch: PaddedBatch) -> Tensor:
-    """bool [rows, width]: which tokens are marked as targets."""
+    """bool [rows, width]: which tokens are targets. Nothing predicts a row's first token."""
     if "completion_mask" in batch:
-        return batch["completion_mask"].bool()
-    if "labels" in batch:
-        return batch["labels"] != IGNORE
-    return torch.zeros_like(batch["input_ids"], dtype=torch.bool)
+        is_marked = batch["completion_mask"].bool()
+    elif "labels" in batch:
+        is_marked = batch["labels"] != IGNORE
+    else:
+        is_marked = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
+    return functional.pad(is_marked[:, 1:], (1, 0))
 
 
 def mismatched_batch(batch: PaddedBatch) -> PaddedBatch:
@@ -98,60 +79,6 @@ def why_not_unpadded(batch: PaddedBatch, image_inputs: Sequence[str]) -> str | N
         starts_untrained = (layout[:, 1:] == 0) & ~is_target[:, 1:]
         is_plain = not layout[:, 0].any() and ((layout.diff() == 1) | starts_untrained).all()
     return None if is_plain else "a batch is not padded at the end, or trains across its sequences"
-
-
-def unpad(batch: PaddedBatch) -> list[MaskedSequence]:
-    """Returns the batch's sequences, row by row."""
-    ids, mask = batch["input_ids"].cpu().numpy(), target_mask(batch).cpu().numpy().copy()
-    mask[:, 0] = False  # Nothing predicts a first token.
-    if "attention_mask" in batch:
-        lengths = batch["attention_mask"].sum(1).tolist()
-        return [MaskedSequence(ids[row, :n], mask[row, :n]) for row, n in enumerate(lengths) if n]
-    starts = np.flatnonzero(batch["position_ids"].cpu().numpy() == 0)[1:]
-    return list(map(MaskedSequence, np.split(ids.ravel(), starts), np.split(mask.ravel(), starts)))
-
-
-def with_images(
-    step: StepSamples, batches: list[PaddedBatch], reader: ImageReader, needs_blank_image: bool
-) -> StepSamples:
-    """Adds the batches' images to the step that holds their numbered sequences."""
-    labelled = [
-        {name: batch.get(name) for name in ("input_ids", "attention_mask", *reader.outputs)}
-        | {"labels": batch["input_ids"].where(target_mask(batch), IGNORE)}
-        for batch in batches
-    ]
-    shares_prefixes = SHARED_PREFIXES in step.layout.features
-    whole = read_collated(labelled, reader, shares_prefixes, needs_blank_image)
-    if whole.layout.processor is None:
-        return step
-    # The step has the sequences in another order, and without their tails.
-    numbers = step.samples.per_segment.get(SEQUENCE_NUMBER, ())
-    image_ids = [
-        whole.samples.per_token[IMAGE_IDS.name][number][: len(ids)]
-        for number, ids in zip(numbers, step.samples.per_token[INPUT_IDS.name], strict=True)
-    ]
-    per_token = step.samples.per_token | {IMAGE_IDS.name: image_ids}
-    return StepSamples(
-        replace(step.samples, per_token=per_token, compared_columns=(IMAGE_IDS.name,)),
-        replace(step.layout, features=whole.layout.features, processor=whole.layout.processor),
-        whole.pixels,
-    )
-
-
-def pad(sequences: list[MaskedSequence], blank_rows: int = 2) -> dict[str, Tensor]:
-    """Returns a padded batch of the sequences, or a blank one if there are none."""
-    if not sequences:
-        blank = torch.zeros(blank_rows, 2, dtype=torch.long)
-        return {"input_ids": blank, "attention_mask": blank, "completion_mask": blank}
-    columns = {
-        "input_ids": [ids for ids, _ in sequences],
-        "attention_mask": [np.ones(len(ids)) for ids, _ in sequences],
-        "completion_mask": [mask for _, mask in sequences],
-    }
-    return {
-        name: pad_sequence([torch.from_numpy(row.astype(np.int64)) for row in rows], True)
-        for name, rows in columns.items()
-    }
 
 
 def whole_sequences(batch: PackedBatch) -> list[MaskedSequence]:

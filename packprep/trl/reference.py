@@ -179,7 +179,7 @@ class ReferenceTrainer(BuiltDataTrainer):
             return dataset
         self._check_dataset(dataset)
         if is_training and self._counts_rows(dataset) and has_mismatches:
-            reason = "Later epochs bring other records. Let batch sizes count samples."
+            reason = "Later epochs bring other records. Leave it out, or set batch_unit='samples'."
             raise UsageError(describe_refusal("precompute_ref_log_probs", True, reason))
 
         with mock.patch.object(self.args, "dataloader_drop_last", False):

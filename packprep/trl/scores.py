@@ -24,7 +24,8 @@ from packprep.formats.columns import IGNORE
 from packprep.formats.segments import ranges
 from packprep.loader.batch import PackedBatch
 from packprep.tensors import PADDING_DOC
-from packprep.trl.padded import SEQUENCE_NUMBER, PaddedBatch, target_mask
+from packprep.trainers.collated import PaddedBatch
+from packprep.trl.padded import SEQUENCE_NUMBER, target_mask
 
 # Scores by the names that TRL has for them.
 Scores = dict[str, Tensor]

@@ -1,6 +1,8 @@
 """The four trainers. Each says what TRL's loss reads, and how a built dataset is shown to it.
 
-base.py and built.py describe the methods that they supply.
+A trainer puts `BuiltDataTrainer` before TRL's class, or `ReferenceTrainer` if its loss has a
+reference model. It sets the attributes at the top of `PackedTrainer` in base.py, and supplies
+`_check_layout` and `_collate`, which built.py describes. __init__.py then names it.
 """
 
 import zlib
@@ -14,26 +16,19 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from packprep.errors import UsageError
-from packprep.formats.columns import DESIRABLE, IGNORE, IMAGES, SHARED_PREFIXES, WEIGHTS
+from packprep.formats.columns import DESIRABLE, IGNORE, IMAGES, WEIGHTS
 from packprep.formats.contents import PREFERENCES, refuse_contents
 from packprep.loader.rows import RowLayout
 from packprep.tensors import PADDING_DOC
+from packprep.trainers.collated import MaskedSequence, PaddedBatch, pad, with_labels
+from packprep.trainers.transformers import MODEL_FEATURES, require_pairs
 from packprep.trl.base import Step
 from packprep.trl.built import MARGIN, BuiltDataTrainer, SequenceColumns
 from packprep.trl.loaders import built_dataset_of
-from packprep.trl.padded import (
-    KL_PREFIX,
-    MaskedSequence,
-    PaddedBatch,
-    is_blank,
-    mismatched_batch,
-    pad,
-)
+from packprep.trl.padded import KL_PREFIX, is_blank, mismatched_batch
 from packprep.trl.reference import ReferenceTrainer
 from packprep.trl.scores import LOG_PROBS, ModelOutputs, Pass, Scores, StandInModel, score_passes
 
-# A prepared model deals with these, so no loss needs to know of them.
-_MODEL_FEATURES = (IMAGES, SHARED_PREFIXES)
 # DPO's losses that are known to be sums over pairs. The others sort the pairs, or are newer.
 _SUMS_OVER_PAIRS = {
     *("apo_down", "apo_zero", "bco_pair", "discopop", "exo_pair", "hinge", "ipo", "nca_pair"),
@@ -52,9 +47,9 @@ class SFTTrainer(BuiltDataTrainer, trl.SFTTrainer):
     _metric_names = ("entropy", "is_top1")
 
     def _check_layout(self, layout: RowLayout) -> None:
-        refuse_contents("SFTTrainer", layout, but=(*_MODEL_FEATURES, WEIGHTS))
+        refuse_contents("SFTTrainer", layout, but=(*MODEL_FEATURES, WEIGHTS))
         if self.args.loss_type != "nll":
-            refuse_contents(f"loss_type={self.args.loss_type!r}", layout, but=_MODEL_FEATURES)
+            refuse_contents(f"loss_type={self.args.loss_type!r}", layout, but=MODEL_FEATURES)
 
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *args: Any) -> None:
         """Under `skip_prepare_dataset` TRL looks for labels, which a built dataset has."""
@@ -67,16 +62,13 @@ class SFTTrainer(BuiltDataTrainer, trl.SFTTrainer):
     def _collate(
         self, sequences: list[MaskedSequence], columns: SequenceColumns, is_rows: bool
     ) -> PaddedBatch:
-        if is_rows and sequences:  # Rows may hold thousands of sequences, so they are not padded.
-            batch = pad([MaskedSequence(*map(np.concatenate, zip(*sequences, strict=True)))])
-            del batch["attention_mask"]
-            batch["position_ids"] = torch.cat([torch.arange(len(ids)) for ids, _ in sequences])[
-                None
-            ]
-        else:
-            batch = pad(sequences, blank_rows=1)
-        batch["labels"] = batch["input_ids"].where(batch.pop("completion_mask") == 1, IGNORE)
-        return batch
+        if not (is_rows and sequences):
+            return with_labels(pad(sequences, blank_rows=1))
+        # Rows may hold thousands of sequences, so they go end to end, without padding.
+        batch = pad([MaskedSequence(*map(np.concatenate, zip(*sequences, strict=True)))])
+        del batch["attention_mask"]
+        positions = torch.cat([torch.arange(len(ids)) for ids, _ in sequences])
+        return with_labels(batch) | {"position_ids": positions[None]}
 
     def _loss_terms(self, step: Step) -> int:
         return sum(packed.batch.num_targets for packed in step.passes)
@@ -106,7 +98,7 @@ class DPOTrainer(ReferenceTrainer, trl.DPOTrainer):
         return not _SUMS_OVER_PAIRS.issuperset(self.args.loss_type)
 
     def _check_layout(self, layout: RowLayout) -> None:
-        _check_pairs("DPOTrainer", layout)
+        require_pairs("DPOTrainer", layout)
 
     def _collate(
         self, sequences: list[MaskedSequence], columns: SequenceColumns, is_rows: bool
@@ -120,7 +112,7 @@ class RewardTrainer(BuiltDataTrainer, trl.RewardTrainer):
     _takes_pairs = _scores_sequences = True
 
     def _check_layout(self, layout: RowLayout) -> None:
-        _check_pairs("RewardTrainer", layout)
+        require_pairs("RewardTrainer", layout)
         if any(column.name == MARGIN and column.per == "token" for column in layout.kept):
             raise UsageError("This dataset has a margin for each token. Give one for each pair.")
 
@@ -166,7 +158,7 @@ class KTOTrainer(ReferenceTrainer, trl.KTOTrainer):
                 "KTO's KL term needs mismatched records, which packprep cannot make of images. "
                 f"Use loss_type={_KTO_LOSS_WITHOUT_KL!r}, which has no such term."
             )
-        refuse_contents("KTOTrainer", layout, but=(PREFERENCES, *_MODEL_FEATURES))
+        refuse_contents("KTOTrainer", layout, but=(PREFERENCES, *MODEL_FEATURES))
 
     def _sample_order(self, count: int) -> Sequence[int] | None:
         return _shuffled(count, self.args.seed)
@@ -253,15 +245,6 @@ def _also_answering(stand_in: StandInModel, log_probs: Tensor) -> StandInModel:
         return stand_in(**inputs)
 
     return StandInModel(answer, stand_in.training)
-
-
-def _check_pairs(trainer: str, layout: RowLayout) -> None:
-    if not layout.pairs:
-        raise UsageError(
-            f"{trainer} needs pairs, and this dataset holds none. Build it from "
-            "records with `chosen` and `rejected`."
-        )
-    refuse_contents(trainer, layout, but=(PREFERENCES, *_MODEL_FEATURES))
 
 
 def _shuffled(count: int, seed: int) -> list[int]:

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import packprep
-from packprep.trainers.collated import ImageReader, read_collated
+from packprep.trainers.collated import ImageFinder, read_collated
 from packprep.trainers.steps import pack_passes
 from tests.images import tiny
 from tests.images.models import vision_model, write_chats
@@ -40,7 +40,7 @@ def test_only_equal_images_are_shared(family, tmp_path):
             expected += functional.cross_entropy(logits, inputs["input_ids"][0, -3:]) * 3
 
     model.name_or_path = str(folder)
-    step = read_collated(batches, ImageReader.of_model(model), True, needs_blank_image=False)
+    step = read_collated(batches, ImageFinder.of_model(model), share_prefixes=True)
     (packed,) = pack_passes(step)
     packprep.prepare(model, check_tokenizer=False)
     torch.testing.assert_close(packprep.loss(model, packed) * packed.num_targets, expected)
@@ -48,3 +48,18 @@ def test_only_equal_images_are_shared(family, tmp_path):
         (ids == model.config.image_token_id).sum() for ids in (b["input_ids"] for b in batches)
     ]
     assert (packed.input_ids == model.config.image_token_id).sum() < sum(slots)
+
+
+def test_an_image_just_before_a_target_is_not_cut_in_two(tmp_path):
+    folder, model = tiny.save_folder("llava", tmp_path / "model"), vision_model("llava")
+    inputs = tiny.reference(folder, write_chats(tmp_path / "data")[1][0])
+    is_image = inputs["input_ids"] == model.config.image_token_id
+    labels = inputs["input_ids"].where((is_image.cumsum(1) > 0) & ~is_image, -100)
+    batch = dict(inputs, labels=labels)
+    expected = model(**batch).loss
+
+    model.name_or_path = str(folder)
+    (packed,) = pack_passes(read_collated([batch] * 2, ImageFinder.of_model(model), True))
+    packprep.prepare(model, check_tokenizer=False)
+    torch.testing.assert_close(packprep.loss(model, packed), expected)
+    assert len(packed.input_ids) < 2 * labels.numel()  # What precedes the image is shared.

@@ -8,9 +8,10 @@ import transformers
 from torch.utils.data import Subset
 
 import packprep
-from packprep.trainers.built import LengthLimit, open_built
+from packprep.trainers.built import open_built
 from packprep.trainers.plugins import SupervisedPlugin
 from packprep.trainers.resuming import PackprepResumeCheck
+from packprep.trainers.settings import LengthLimit
 from tests.loader.runs import write_named
 from tests.support import segment
 from tests.training import tiny_model
@@ -25,9 +26,9 @@ def write(folder, order):
     return write_named(folder, [[segment([n + 1] * 3, doc=n)] for n in order], 8, eos_id=None)
 
 
-def train(kind, data, output, checkpoint=None, exclude=(), **settings):
+def train(kind, data, output, checkpoint=None, exclude=(), model=None, **settings):
     """The documents that the model was shown, in order."""
-    model, shown = packprep.prepare(tiny_model()), []
+    model, shown = packprep.prepare(model or tiny_model()), []
     dataset = packprep.PackedArrowDataset(data, exclude=exclude)
     if kind == "trl":
         import trl  # Here, since scripts/test-oldest runs this folder without it.
@@ -94,6 +95,16 @@ def run(tmp_path_factory):
 def test_settings_that_change_the_order_are_refused(run, tmp_path, change, cause):
     with pytest.raises(packprep.PackprepError, match=cause):
         train("trl", run[0], tmp_path, run[2], **change)
+
+
+def test_a_new_run_from_the_checkpoint_takes_other_data_and_settings(run, tmp_path):
+    other, settings = write(tmp_path / "other", range(20, 32)), {"seed": 1, "max_steps": 6}
+    with pytest.raises(
+        packprep.PackprepError, match="new run that has the checkpoint as its model"
+    ):
+        train("trl", other, tmp_path, run[2], **settings)
+    model = transformers.AutoModelForCausalLM.from_pretrained(run[2])
+    assert sorted(train("trl", other, tmp_path, model=model, **settings)) == list(range(20, 32))
 
 
 def test_a_takedown_is_remembered_and_may_grow(run, tmp_path):

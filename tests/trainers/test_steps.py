@@ -7,8 +7,11 @@ from torch.testing import assert_close
 
 from packprep import pack_steps
 from packprep.errors import UsageError
-from packprep.trainers.built import LengthLimit, open_built
+from packprep.trainers.built import open_built, pad_pairs
+from packprep.trainers.collated import with_labels
 from packprep.trainers.plugins import PairsPlugin
+from packprep.trainers.settings import LengthLimit
+from tests.building import build
 from tests.support import segment
 from tests.trainers.words import word_tokenizer
 from tests.training import flat, labels_of, random_rows, stored, tiny_model, unpacked_loss
@@ -49,6 +52,7 @@ def train(folder, packed, resume=None, **options):
     trainer, sizes = make_trainer(folder, **options), []
     if packed:
         pack_steps(trainer)
+        pack_steps(trainer)  # A second call changes nothing.
     trainer.model.get_input_embeddings().register_forward_hook(
         lambda module, args, output: sizes.append(output.shape[:2].numel())
     )
@@ -124,6 +128,37 @@ def test_plain_text_counts_rows_and_a_limit_below_a_sample_is_refused(paths):
         open_built(paths, LengthLimit("sequence_len", longest), unit)
         with pytest.raises(UsageError, match=f"sequence_len={longest - 1}.* {longest} tokens"):
             open_built(paths, LengthLimit("sequence_len", longest - 1), unit)
+
+
+@pytest.mark.parametrize("unit", ["samples", "rows"])
+def test_a_dataset_that_is_built_to_the_limit_is_taken(tmp_path, unit):
+    def opened(name, **options):
+        out, _ = build(
+            tmp_path / name, [{"input_ids": list(range(1, 21))}], tokenizer=None, **options
+        )
+        return open_built([out], LengthLimit("sequence_len", 8), unit)
+
+    with pytest.raises(UsageError, match="--max-doc-len 8 and an --overflow"):
+        opened("long")
+    assert opened("cut", max_doc_len=8, overflow="keep-start").whole[0].input_ids.tolist() == [
+        *range(1, 9)
+    ]
+
+
+def test_built_pairs_are_padded_with_the_chosen_sides_first(tmp_path, paths):
+    sides = [([5, 6, 7], [0, 0, 1]), ([5, 8], [0, 1]), ([9, 10], [0, 1]), ([9, 11, 12], [0, 1, 1])]
+    row = [segment(ids, mask, doc=n // 2) for n, (ids, mask) in enumerate(sides)]
+    pairs = [stored(tmp_path / "pairs", [row], 16, kind="preference").path]
+    with pytest.raises(UsageError, match="DPO needs pairs"):
+        open_built(paths, NO_LIMIT, None, pairs=True)
+    with pytest.raises(UsageError, match="Leave batch_unit out"):
+        open_built(pairs, NO_LIMIT, "rows", pairs=True)
+    batch = with_labels(pad_pairs(list(open_built(pairs, NO_LIMIT, None, pairs=True))))
+    assert {name: values.tolist() for name, values in batch.items()} == {
+        "input_ids": [[5, 6, 7], [9, 10, 0], [5, 8, 0], [9, 11, 12]],
+        "attention_mask": [[1, 1, 1], [1, 1, 0], [1, 1, 0], [1, 1, 1]],
+        "labels": [[-100, -100, 7], [-100, 10, -100], [-100, 8, -100], [-100, 11, 12]],
+    }
 
 
 def test_a_collator_that_packs_or_adds_other_inputs_is_refused(tmp_path):
