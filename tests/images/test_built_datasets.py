@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import packprep
-from packprep.images.store import image_id
+from packprep.images.store import image_id, write_image_pack
 from tests.building import (
     build_in_pieces,
     faults_in,
@@ -79,6 +79,17 @@ def test_verify_finds_a_changed_image(built, tmp_path):
     assert any(pack.name in fault for fault in faults_in(copy))
     with pytest.raises(packprep.PackprepError, match="has changed"):
         packprep.build(copy, tmp_path / "again", seq_len=256)
+
+
+def test_verify_finds_the_damage_that_a_missing_image_points_to(built, tmp_path, monkeypatch):
+    def without_first(folder, number, files):
+        return write_image_pack(folder, number, list(files)[1:])
+
+    monkeypatch.setattr("packprep.images.store.write_image_pack", without_first)
+    build_in_pieces(built, tmp_path / "out", seq_len=256, tokenizer=None)
+    with pytest.raises(packprep.PackprepError, match="Run `packprep verify`"):
+        list(packprep.PackedArrowDataset(tmp_path / "out"))
+    assert any("an image is in no pack" in fault for fault in faults_in(tmp_path / "out"))
 
 
 def test_repacking_in_a_bucket_keeps_the_images(built, bucket, tmp_path):

@@ -173,6 +173,8 @@ def test_what_cannot_take_images_refuses(example):
     for model in (tiny_model(vocab_size=tiny.VOCAB_SIZE), vision_model("llava")):
         with pytest.raises(UsageError, match="images are for a gemma3 model"):
             packed(packprep.prepare(model), batch)
+    expected = alone(example("gemma3"), batch, vision_model("gemma3", "eager"))
+    assert_equal(packed(packprep.prepare(vision_model("gemma3")), batch), expected)
     for call in (
         lambda: whole(example("gemma3"), context_parallel=2, rank=0, world_size=2),
         lambda: batch.for_ulysses(2),

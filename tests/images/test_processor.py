@@ -73,6 +73,22 @@ def test_a_wrong_option_is_refused(family, options, said, tmp_path):
         tiny.description(tiny.save_folder(family, tmp_path), **options)
 
 
+@pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm", "internvl", "gemma3"])
+def test_every_option_that_a_message_offers_works_with_the_value_that_it_offers(family, tmp_path):
+    folder, options = tiny.save_folder(family, tmp_path), {}
+    with pytest.raises(UsageError, match="which has ") as unknown:
+        tiny.description(folder, colour=1)
+    for option in str(unknown.value).partition("which has ")[2].rstrip(".").split(", "):
+        with pytest.raises(UsageError, match=f"such as '{option}=") as wrong:
+            tiny.description(folder, **{option: "much"})
+        value = json.loads(str(wrong.value).partition(f"'{option}=")[2].removesuffix("'."))
+        options[option] = value
+        described = tiny.description(folder, **options)
+        assert described["image_processor"][option] == value
+        processor = load_processor(described)
+        assert processor.slot in processor.text(40, 17)
+
+
 @pytest.mark.parametrize(
     ("file", "config"),
     [

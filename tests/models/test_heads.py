@@ -88,8 +88,9 @@ def test_lora_trains_its_own_copy_of_the_head(batch):
 def test_labels_and_parts_are_refused(batch):
     model = packprep.prepare(classifier("llama"))
     assert model(**batch.for_transformers()).loss is None
-    with pytest.raises(UsageError, match="no labels"):
+    with pytest.raises(UsageError, match=r"no labels.*logits\[batch\.doc_ids >= 0\]"):
         model(**batch.for_transformers() | {"labels": batch.doc_ids.float()})
+    assert_equal(packed(model, batch), alone(classifier("llama")))
     with pytest.raises(UsageError, match="whole segments"):
         model(**batch.shard(0, 1).for_transformers())
 

@@ -5,13 +5,15 @@ import pytest
 import packprep
 from packprep.adapters.guards import unguard_inputs
 from packprep.errors import UsageError
+from tests.building import build
 from tests.models.comparing import alone, assert_equal, assert_far, batch_of, packed
-from tests.training import stored, tiny_model
+from tests.support import segment
+from tests.training import stored, tiny_model, unpacked_loss
 
 
 def model_with(rope_type):
     rope = {"rope_type": rope_type, "factor": 4.0, "rope_theta": 1e4}
-    if rope_type == "dynamic":
+    if rope_type in ("dynamic", "yarn"):
         return tiny_model(rope_parameters=rope, max_position_embeddings=12)
     rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     rope |= {"original_max_position_embeddings": 12}
@@ -24,6 +26,23 @@ def test_a_long_segment_does_not_rescale_the_others(tmp_path):
     assert_far(packed(model_with("longrope"), unguard_inputs((), inputs)[1]), expected)
     with pytest.raises(UsageError, match="--max-doc-len 12"):
         packprep.prepare(model_with("dynamic"))(**inputs)
+
+
+@pytest.mark.parametrize("static_shapes", [False, True])
+def test_a_dynamic_rope_takes_a_dataset_that_is_built_to_its_limit(tmp_path, static_shapes):
+    def loss(model, name, **options):
+        out, _ = build(tmp_path / name, [{"input_ids": ids}], tokenizer=None, seq_len=24, **options)
+        dataset = packprep.PackedArrowDataset(out)
+        (batch,) = packprep.PackedLoader(dataset, 1, static_shapes=static_shapes)
+        return packprep.loss(packprep.prepare(model), batch)
+
+    ids = list(range(1, 21))
+    with pytest.raises(UsageError, match="--max-doc-len 12, or use a fixed scale, as yarn"):
+        loss(model_with("dynamic"), "long")
+    expected = unpacked_loss(model_with("dynamic"), [segment(ids[:12]), segment(ids[12:])])
+    assert_equal(loss(model_with("dynamic"), "cut", max_doc_len=12), expected)
+    expected = unpacked_loss(model_with("yarn"), [segment(ids)])
+    assert_equal(loss(model_with("yarn"), "fixed"), expected)
 
 
 @pytest.mark.parametrize("rope_type", ["dynamic", "longrope"])

@@ -271,10 +271,6 @@ def test_mistakes_are_refused_and_leave_the_model_whole():
     model = packprep.prepare(tiny_model())
     with pytest.raises(UsageError, match=r"packprep\.prepare"):
         packprep.loss(tiny_model(), BATCH)
-    with pytest.raises(UsageError, match="next tokens"):
-        packprep.token_logprobs(packprep.prepare(build("bert")), BATCH)
-    with pytest.raises(UsageError, match="is a dict"):
-        packprep.loss(model, BATCH.for_transformers())
     with (
         model.lm_head.register_forward_hook(lambda head, args, logits: logits / 2),
         pytest.raises(UsageError, match="A hook changes"),

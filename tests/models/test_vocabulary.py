@@ -9,7 +9,9 @@ import packprep
 from packprep.errors import UsageError
 from tests.building import build
 from tests.images.models import vision_model
-from tests.training import prepared_model, tiny_model
+from tests.models.comparing import assert_equal
+from tests.support import segment
+from tests.training import prepared_model, real_segments, tiny_model, unpacked_loss
 
 WORDS = [f"w{n}" for n in range(40)]
 
@@ -72,7 +74,11 @@ def test_ids_that_mean_something_else_are_refused(dataset, tmp_path, vocabulary,
     for inputs in each_way:
         with pytest.raises(UsageError, match=f"{clash}.*check_tokenizer=False"):
             model(**inputs)
-    assert packprep.prepare(model, check_tokenizer=False)(**each_way[0]).loss.isfinite()
+    reference = tiny_model(num_hidden_layers=1)
+    rebuilt = dataset_of(tmp_path / "again", **vocabulary)[0]
+    for batch, checks in ((rebuilt, True), (loaded, False)):
+        loss = packprep.loss(packprep.prepare(model, check_tokenizer=checks), batch)
+        assert_equal(loss, unpacked_loss(reference, map(segment, real_segments(batch))))
 
 
 def test_a_vision_language_model_finds_its_tokenizer_too(dataset, tmp_path):

@@ -17,11 +17,12 @@ import transformers
 from safetensors.torch import load_file
 
 import packprep
-from tests.building import write_jsonl
+from tests.building import read_segments, write_jsonl
 from tests.images import tiny
 from tests.images.models import vision_model
 from tests.parallel.processes import LOOPBACK, on_ranks
-from tests.training import tiny_model
+from tests.support import segment
+from tests.training import tiny_model, unpacked_loss
 
 # This is what ms-swift's Qwen templates write.
 TEMPLATE = (
@@ -125,6 +126,13 @@ class Run:
     def weights(self):
         (file,) = self.checkpoint.glob("*model.safetensors")
         return torch.cat([value.flatten() for _, value in sorted(load_file(file).items())])
+
+    def assert_evaluated_on(self, dataset):
+        """The last evaluation's loss is the checkpoint's, on each of those documents alone."""
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.checkpoint)
+        pieces = [segment(ids, mask) for [(_, ids, mask)] in read_segments(dataset).values()]
+        expected = unpacked_loss(model, pieces).item()
+        assert self.logged("eval_loss")[-1] == pytest.approx(expected, 2e-4)
 
     def assert_equals(self, unpacked, *metrics):
         """The steps are the same, with fewer tokens, and no pass is larger."""

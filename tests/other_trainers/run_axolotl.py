@@ -139,6 +139,17 @@ def test_a_sequence_len_below_a_built_sample_is_refused(tmp_path):
         train(chats, "run", built(chats.build()), sequence_len=64)
 
 
+def test_a_build_s_validation_folder_takes_the_place_of_val_set_size(tmp_path):
+    chats = make_chats(tmp_path)
+    path = chats.build(validation=2)
+    with pytest.raises(UsageError, match=r"val_set_size=0\.1\. Build with --validation"):
+        train(chats, "split", built(path), val_set_size=0.1, test_datasets=None)
+    settings = {"test_datasets": [built(f"{path}/validation")], "eval_steps": 1, "save_steps": 1}
+    train(chats, "run", built(path), max_steps=1, **settings).assert_evaluated_on(
+        f"{path}/validation"
+    )
+
+
 # Stored rows, through the command
 
 

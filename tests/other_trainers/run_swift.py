@@ -25,7 +25,8 @@ def run_swift(settings):
 
 
 def flags(settings):
-    return [str(word) for name, value in settings.items() for word in (f"--{name}", value)]
+    given = {name: value for name, value in settings.items() if value is not None}
+    return [str(word) for name, value in given.items() for word in (f"--{name}", value)]
 
 
 def train(chats, name, dataset, plugin=True, ranks=1, **changes):
@@ -129,6 +130,15 @@ def test_a_max_length_below_a_built_sample_is_refused(tmp_path):
     chats = make_chats(tmp_path)
     with pytest.raises(UsageError, match="cannot honour max_length=64"):
         train(chats, "run", chats.build(), max_length=64)
+
+
+def test_a_build_s_validation_folder_takes_the_place_of_split_dataset_ratio(tmp_path):
+    chats = make_chats(tmp_path)
+    path = chats.build(validation=2)
+    with pytest.raises(UsageError, match=r"split_dataset_ratio=0\.1\. Build with --validation"):
+        train(chats, "split", path, split_dataset_ratio=0.1, val_dataset=None)
+    settings = {"val_dataset": f"{path}/validation", "eval_steps": 1, "save_steps": 1}
+    train(chats, "run", path, max_steps=1, **settings).assert_evaluated_on(f"{path}/validation")
 
 
 # Stored rows, through the command

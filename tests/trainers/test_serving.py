@@ -162,6 +162,13 @@ def test_another_vocabulary_is_refused(chats, tmp_path):
     renamed = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "renamed.json"))
     with pytest.raises(UsageError, match=r"lacks '<\|im_end\|>'"):
         make_servable(dataset, renamed, tiny_model())
+    given = dataset.tokenizer()
+    make_servable(dataset, given, tiny_model())
+    assert_serves_the_stored_ids(given, chats, tmp_path)
+    word_tokenizer().save_pretrained(tmp_path / "words")
+    rebuilt = packprep.PackedArrowDataset(build(tmp_path, ["t3"], tokenizer=tmp_path / "words")[0])
+    make_servable(rebuilt, word_tokenizer(), tiny_model())
+    assert rebuilt[0].input_ids.tolist() == word_tokenizer().encode("t3 <eos>")
     larger = base_tokenizer()
     larger.add_tokens(["<new>"])
     make_servable(dataset, larger, tiny_model())

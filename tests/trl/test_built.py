@@ -28,6 +28,7 @@ from tests.trl.comparing import (
     records,
     row_trainer,
     run,
+    table_of,
     weights,
     whole_step,
 )
@@ -304,3 +305,25 @@ def test_the_column_may_be_another_model_s_unless_something_was_not_scored(data,
     ]:
         with pytest.raises(packprep.PackprepError, match="is not this model's"):
             trainer(kind, scored(kind), tmp_path, given)
+
+    # These are the message's two ways out.
+    for kind, given in [("KTO", {"ref_model": tiny_model()}), ("DPO", {})]:
+        both, table = other() | {"ref_model": tiny_model()}, table_of(kind)
+        expected = run(make_trainer(trl, kind, table, tmp_path, both), evaluates=True)
+        found = run(packed_trainer(kind, scored(kind), tmp_path, other() | given), evaluates=True)
+        assert_same_run(found, expected)
+
+
+def test_an_unscored_evaluation_set_that_comes_late_needs_a_reference(data, scored, tmp_path):
+    def late_loss(library, dataset, late, **given):
+        given = {"model": tiny_model(), "eval_dataset": None} | given
+        trainer = make_trainer(library, "DPO", dataset, tmp_path, given)
+        trainer.train()
+        return trainer.evaluate(late)["eval_loss"]
+
+    with pytest.raises(packprep.PackprepError, match=r"as eval_dataset .* or give a ref_model"):
+        late_loss(packprep.trl, scored("DPO"), data["DPO"])
+    expected = late_loss(trl, table_of("DPO"), table_of("DPO"), ref_model=tiny_model())
+    for mended in ({"eval_dataset": data["DPO"]}, {"ref_model": tiny_model()}):
+        found = late_loss(packprep.trl, scored("DPO"), data["DPO"], **mended)
+        assert found == pytest.approx(expected, abs=1e-5)

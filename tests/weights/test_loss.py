@@ -114,5 +114,7 @@ def test_what_would_ignore_the_weights_refuses():
     ):
         with pytest.raises(UsageError, match="loss weights"):
             call()
-    # Logits alone ignore nothing.
-    assert custom(**batch.for_transformers() | {"labels": None}).logits.isfinite().all()
+    # Logits alone ignore nothing, and the message says how to make a loss of them.
+    logits = custom(**batch.for_transformers() | {"labels": None}).logits[0, :-1]
+    losses = functional.cross_entropy(logits, batch.labels[1:], reduction="none")
+    assert_equal(losses @ batch.loss_weights[1:] / TARGETS, one_by_one(tiny_model()))

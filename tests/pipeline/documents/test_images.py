@@ -325,6 +325,31 @@ def test_paths_start_at_each_files_folder_or_the_root(build, data):
     assert build([leaving], allow_outside_images=True).images == [[image_id(B)]]
 
 
+@pytest.mark.parametrize(
+    ("change", "advice", "options"),
+    [
+        ({"images": ["secret.png"]}, "--image-root DIR", {"image_root": "."}),
+        ({"images": ["link.png"]}, "--allow-outside-images", {"allow_outside_images": True}),
+        ({"images": ["../secret.png"]}, "--allow-outside-images", {"allow_outside_images": True}),
+        ({"images": [], "pic": "a.png"}, "--field images=", {"field": {"images": "pic"}}),
+    ],
+)
+def test_the_named_flag_finds_the_image(
+    change, advice, options, build, data, bad_files, monkeypatch
+):
+    monkeypatch.chdir(data.parent)
+    with pytest.raises(packprep.PackprepError, match=advice):
+        build([ASKED | change])
+    assert build([ASKED | change], **options).images == [[image_id(A)]]
+
+
+def test_an_image_outside_is_found_by_its_path_from_another_root(build, data, bad_files):
+    with pytest.raises(packprep.PackprepError, match="--image-root that holds it, and write its"):
+        build([ASKED | {"images": ["../secret.png"]}])
+    mended = ASKED | {"images": ["secret.png"]}
+    assert build([mended], image_root=data.parent).images == [[image_id(A)]]
+
+
 def test_an_image_after_the_first_records_names_the_flag_that_reads_it(build, data):
     records = [{"messages": turns("q" * 40_000, "a")}] * 3 + [ASKED]
     with pytest.raises(packprep.PackprepError, match=r"line 4: .*--image-root"):
@@ -335,6 +360,7 @@ def test_an_image_after_the_first_records_names_the_flag_that_reads_it(build, da
 def test_a_model_without_a_processor_is_refused(build, tmp_path):
     with pytest.raises(packprep.PackprepError, match=r"line 1: .*has no image processor"):
         build([ASKED], tokenizer=TINY, chat_template=chatml(tmp_path))
+    assert build([ASKED]).images == [[image_id(A)]]
     with pytest.raises(packprep.PackprepError, match="--image-root would not be used"):
         build([{"text": "a"}], image_root=tmp_path)
 

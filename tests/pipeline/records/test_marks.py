@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -198,6 +199,8 @@ def test_weights_survive_repacking_beside_unweighted_rows(built):
 def test_what_is_no_weight_is_a_bad_record(built, record, cause):
     (error,) = built([record]).told
     assert "line 1" in error and cause in error
+    for flag in re.findall(r"--ignore-column \S*[^\s.]", error):
+        assert built([record], flag).weighted == [[(1, "a>")]]
 
 
 @pytest.mark.parametrize(("weight", "flags"), [("50%", ""), (0.5, "--train-on all")])
