@@ -1,4 +1,4 @@
-"""What version 0.1.0 stored stays readable, and resumes to the same batches.
+"""What earlier releases stored stays readable, and resumes to the same batches.
 
 A failure here means that a change would break users' datasets or checkpoints. Mend the change,
 not the fixtures or the expectations.
@@ -16,6 +16,8 @@ from tests.cli.calling import call
 from tests.support import ROOT
 
 V1 = ROOT / "tests/fixtures/v1"
+V2 = ROOT / "tests/fixtures/v2"
+V3 = ROOT / "tests/fixtures/v3"
 VOCABULARY = json.loads((V1 / "inputs/tokenizer.json").read_text())["model"]["vocab"]
 WORDS = {number: word for word, number in VOCABULARY.items()}
 
@@ -228,3 +230,50 @@ def test_later_versions_are_refused_and_later_entries_passed_over(tmp_path):
     path.write_text(json.dumps({"format_version": 3}))
     with pytest.raises(packprep.PackprepError, match=r"version 3.*Upgrade packprep"):
         packprep.PackedArrowDataset(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "options"),
+    [
+        ("between-steps", V1 / "text", {"samples_per_step": 4, "max_tokens": 10}),
+        ("within-step", V1 / "text", {"samples_per_step": 4, "max_tokens": 10}),
+        ("within-shared-step", V2 / "prefixes", {"samples_per_step": 4, "max_tokens": 16}),
+        ("recipe", V3 / "recipe", {"max_tokens": 24}),
+    ],
+)
+def test_a_state_of_samples_or_of_a_recipe_resumes_to_the_same_batches(name, path, options):
+    run = json.loads((V3 / "runs" / f"{name}.json").read_text())
+    loader = packprep.PackedLoader(packprep.load(path, shared_prefixes=True), **options)
+    loader.load_state_dict(run["state"])
+    assert loader.step_ended != name.startswith("within")
+    found = [
+        {
+            "doc_ids": batch.doc_ids.tolist(),
+            "input_ids": batch.input_ids.tolist(),
+            "step_targets": batch.step_targets,
+            "step_ended": loader.step_ended,
+        }
+        for _ in range(2)
+        for batch in loader
+    ]
+    assert found == run["after"]
+
+
+def test_a_recipes_folder_opens_whole(capsys):
+    assert "OK" in printed(capsys, "verify", V3 / "recipe")
+    assert "Phase 2, from 20 tokens (row 3)" in printed(capsys, "stats", V3 / "recipe")
+    mixed, held_out = packprep.load(V3 / "recipe"), packprep.load(V3 / "recipe", validation=True)
+    assert mixed.names == ["text", "chats"]
+    assert [sum(len(row.input_ids) for row in source) for source in mixed.datasets] == [39, 49]
+    assert [segments(row) for row in held_out] == [["0: frost TONIGHT <END>"]]
+
+
+def test_a_scored_dataset_opens_whole(capsys):
+    assert printed(capsys, "verify", V3 / "scored").startswith("OK")
+    assert "ref_logprobs, by tiny-llama in float32" in printed(capsys, "stats", V3 / "scored")
+    scored, plain = (packprep.collate(list(packprep.load(V3 / n))) for n in ("scored", "chats"))
+    assert segments(scored) == segments(plain)
+    assert scored.columns["score"].equal(plain.columns["score"])
+    logprobs = scored.columns["ref_logprobs"]
+    assert (logprobs < 0).equal(scored.labels != -100)
+    assert logprobs[4:7].tolist() == pytest.approx([-2.6874, -1.7166, -2.8198], abs=1e-4)
