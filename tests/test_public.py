@@ -216,6 +216,23 @@ def test_type_checkers_see_every_name():
     assert [name for name in packprep.__all__ if f"{name} as {name}" not in source] == []
 
 
+def test_loading_data_leaves_the_compiler_unloaded_and_it_still_works_afterwards():
+    code = """if True:
+        import sys, torch
+        loaded = set(sys.modules)
+        import packprep
+        for options in ({}, {"samples_per_step": 2}):
+            data = packprep.load("tests/fixtures/v3/recipe")
+            batch = next(iter(packprep.PackedLoader(data, **options)))
+            batch.as_rows(), batch.for_transformers(), batch.for_sdpa(), batch.shard(0, 1)
+        print([name for name in sys.modules.keys() - loaded if name.startswith("torch")])
+        qkv = torch.randn(3, len(batch.input_ids), 2, 4)
+        compiled = torch.compile(batch.attention, backend="eager", fullgraph=True)
+        torch.testing.assert_close(compiled(*qkv), batch.attention(*qkv))
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "[]\n"
+
+
 def test_importing_the_package_loads_no_library():
     code = "import sys, packprep; print({'numpy', 'pyarrow', 'torch', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packprep.attention.varlen import check_window
 from packprep.errors import UsageError
 from packprep.formats.columns import IMAGES, WEIGHTS
 from packprep.images.families import FAMILIES
@@ -19,6 +18,12 @@ from packprep.prefixes.attention import (
 from packprep.tensors import BatchTensors, refuse_features, token_segments
 
 _FLEX_BLOCK = 128
+
+
+def check_window(window: int | None) -> None:
+    """Refuses a window in which a token could not see even itself."""
+    if window is not None and window < 1:
+        raise UsageError(f"window is {window}. Give 1 or more, or None for no window.")
 
 
 def check_batch(batch: BatchTensors, causal: bool, window: int | None) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from packprep.attention.backends import CallKind, choose_backend
 from packprep.attention.cpu_tiles import can_tile, tiled_attention
 from packprep.attention.kernels import KERNELS, fused_attention, wastes_memory
+from packprep.attention.masks import check_window
 from packprep.attention.segment_sdpa import AttentionCall, differentiable_inputs, segment_sdpa
 from packprep.errors import UsageError
 from packprep.prefixes.attention import gather_keys
@@ -132,12 +133,6 @@ def check_shapes(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, sinks: Ten
         raise UsageError("cu_seqlens must be 1-D integers: 0, then the end of each segment.")
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise UsageError(f"sinks are {tuple(sinks.shape)}. Give one for each of q's heads.")
-
-
-def check_window(window: int | None) -> None:
-    """Refuses a window in which a token could not see even itself."""
-    if window is not None and window < 1:
-        raise UsageError(f"window is {window}. Give 1 or more, or None for no window.")
 
 
 def compute_dtype(q: Tensor) -> torch.dtype:

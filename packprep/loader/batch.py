@@ -23,7 +23,6 @@ from packprep.adapters.distributed import (
 from packprep.adapters.rows import padded_rows
 from packprep.adapters.transformers import batch_inputs, part_inputs
 from packprep.attention import masks
-from packprep.attention.varlen import check_shapes, keyed_attention
 from packprep.errors import UsageError
 from packprep.formats.columns import COLUMNS, DOC_IDS, IGNORE, SOURCE_IDS
 from packprep.formats.manifest import StoredTokenizer
@@ -72,6 +71,9 @@ class PackedBatch(BatchTensors):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """`varlen_attention` over this batch, with its shared prefixes, and the same options."""
+        # This loads torch's compiler, which takes seconds, and which loading data does not need.
+        from packprep.attention.varlen import check_shapes, keyed_attention
+
         check_shapes(q, k, v, self.cu_seqlens, options.get("sinks"))
         if len(q) != len(self.input_ids):
             raise UsageError(f"q has {len(q):,} tokens, and the batch {len(self.input_ids):,}.")
@@ -82,6 +84,7 @@ class PackedBatch(BatchTensors):
         """`input_ids`, `labels`, `position_ids` and `segment_ids`, each int64 [rows, seq_len].
 
         Each stored row is one row. Its segments are numbered from 1, and padding is segment 0.
+        If no row needs padding, the tensors may be views of the batch's.
         """
         return padded_rows(self)
 
