@@ -43,6 +43,11 @@ def test_each_stored_row_is_one_row(count, align, static_rows):
     assert lists(twice) == {name: values * 2 for name, values in expected.items()}
 
 
+def test_full_rows_need_no_padding():
+    rows = [[segment(range(1, 21)), segment(range(30, 42))], [segment(range(50, 82))]]
+    assert lists(batch_of(rows).as_rows()) == expected_rows(rows, 2, align=1)
+
+
 @pytest.mark.parametrize("static_rows", [None, 3])
 def test_weights_by_sample_give_the_mean_of_the_samples_means(static_rows):
     rows = random_rows(4, masked=True, align=2)
