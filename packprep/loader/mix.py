@@ -114,9 +114,9 @@ class Mixture(PackedDataset):
             "source    rows  tokens targets repeats  dataset",
         ]
         shares_by_unit = [self._shares(unit) for unit in UNITS]
-        for index, name in enumerate(self.names):
+        for index, (name, repeats) in enumerate(zip(self.names, self.repeats, strict=True)):
             cells = "".join(f"{shares[index]:8.1%}" for shares in shares_by_unit)
-            lines.append(f"{index:6}{cells}{self.repeats[index]:8.2f}  {name}")
+            lines.append(f"{index:6}{cells}{repeats:8.2f}  {name}")
         if len(schedule.phases) > 1:
             for phase in schedule.phases:
                 start = f"From {phase.count:,} {schedule.by} (row {phase.start:,})"
@@ -179,6 +179,7 @@ class MixedRows(RowSource):
         self._phase_layouts: dict[range, RowLayout] = {}
         self._datasets = _stored_datasets(parts)
         self.first_ids = [0, *accumulate(map(len, self._datasets[:-1]))]
+        self._prefetching = [n for n, dataset in enumerate(self._datasets) if dataset.prefetches]
         self._source_ids = np.array([path[0] for path in schedule.paths], np.int64)
 
         phases = schedule.phases
@@ -193,7 +194,9 @@ class MixedRows(RowSource):
 
     def row_ids(self, draws: np.ndarray, key: ShuffleKey | None) -> np.ndarray:
         # A draw from the mix is a position in its schedule.
-        numbers, dataset_draws = self.schedule.find_draws(draws)
+        runs = np.split(draws, np.flatnonzero(np.diff(draws) != 1) + 1)
+        found = [self.schedule.find_draws(run.item(0), run.item(-1) + 1) for run in runs]
+        numbers, dataset_draws = map(np.concatenate, zip(*found, strict=True))
         row_ids = np.empty_like(draws)
         for number, indexes in group_indexes(numbers):
             dataset_key = None if key is None else (*key, *self.schedule.paths[number])
@@ -233,14 +236,14 @@ class MixedRows(RowSource):
         answers = np.empty(len(row_ids), dtype)
         for number, indexes in group_indexes(np.searchsorted(self.first_ids, row_ids, "right") - 1):
             rows = row_ids[indexes] - self.first_ids[number]
-            answers[indexes] = ask(self._datasets[number], rows)
+            # Assigning to `answers[indexes]` would copy records field by field.
+            answers.put(indexes, ask(self._datasets[number], rows))
         return answers
 
     def prefetch(self, row_ids: np.ndarray) -> None:
-        for dataset, first_id in zip(self._datasets, self.first_ids, strict=True):
-            if dataset.prefetches:
-                rows = row_ids - first_id
-                dataset.prefetch(rows[(rows >= 0) & (rows < len(dataset))])
+        for number in self._prefetching:
+            dataset, rows = self._datasets[number], row_ids - self.first_ids[number]
+            dataset.prefetch(rows[(rows >= 0) & (rows < len(dataset))])
 
     def _find_shards(self, row_ids: list[int]) -> list[tuple[Shard, int]]:
         return [

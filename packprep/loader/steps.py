@@ -16,7 +16,7 @@ import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,9 @@ from packprep.ordering.shuffle import group_indexes
 from packprep.parallel.parts import alignment_error, has_process_group, segment_multiple
 
 _ROWS_PLANNED_AT_ONCE = 4096
+# Each dataset costs a plan about as much as a step does. So a mix's plan has a step for each of its
+# datasets, up to this many rows.
+_MAX_PLANNED_ROWS = 2**18
 # Ranks along these dimensions of a DeviceMesh work on the same rows.
 _SAME_ROWS_DIMENSIONS = ("cp", "tp", "pp")
 
@@ -94,7 +97,9 @@ class StepPlanner:
 
     def _count_steps_to_plan(self, step_rows: int) -> int:
         """Planning many steps at once is quick, but may read shards. So it starts with one step."""
-        steps = max(min(self._steps_planned, _ROWS_PLANNED_AT_ONCE // step_rows), 1)
+        mix_rows = min(len(self._source.datasets) * step_rows, _MAX_PLANNED_ROWS)
+        most_steps = max(mix_rows, _ROWS_PLANNED_AT_ONCE) // step_rows
+        steps = max(min(16 * self._steps_planned, most_steps), 1)
         self._steps_planned += steps
         return steps
 
@@ -121,22 +126,27 @@ class StepPlanner:
         return {"unbalanced": plain / mean, "balanced": balanced / mean, "gain": plain / balanced}
 
 
-def split_evenly(rows: int, ranks: int) -> list[np.ndarray]:
+def split_evenly(rows: int, ranks: int) -> list[range]:
     """Returns each rank's indexes among a step's rows: consecutive, and about equal in number."""
-    return np.array_split(np.arange(rows), ranks)
+    fewest, rest = divmod(rows, ranks)
+    sizes = [fewest + 1] * rest + [fewest] * (ranks - rest)
+    return list(starmap(range, pairwise(accumulate(sizes, initial=0))))
 
 
-def split_by_cost(costs: np.ndarray, ranks: int) -> list[np.ndarray]:
+def split_by_cost(costs: np.ndarray, ranks: int) -> list[list[int]]:
     """As `split_evenly`, but the costliest row left goes to the least loaded rank with room."""
-    room = [len(share) for share in split_evenly(len(costs), ranks)]
+    room = list(map(len, split_evenly(len(costs), ranks)))
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks) if room[rank]]
-    for index in np.argsort(-costs, kind="stable").tolist():
-        load, rank = heapq.heappop(loads)
+    order = np.argsort(-costs, kind="stable")
+    for index, cost in zip(order.tolist(), costs[order].tolist(), strict=True):
+        load, rank = loads[0]
         shares[rank].append(index)
         if len(shares[rank]) < room[rank]:
-            heapq.heappush(loads, (load + int(costs[index]), rank))
-    return [np.array(share, np.int64) for share in shares]
+            heapq.heapreplace(loads, (load + cost, rank))
+        else:
+            heapq.heappop(loads)
+    return shares
 
 
 def list_documents(

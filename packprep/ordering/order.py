@@ -42,9 +42,10 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise, zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -121,9 +122,9 @@ class RowOrder:
         self, datasets: Sequence[ShuffledDataset], epoch: int, start: int, stop: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the dataset's number and the stored row, for an epoch's rows start to stop."""
-        positions = self.position_at(epoch, start) + np.arange(stop - start)
-        numbers, schedule_draws = self.schedule.find_draws(positions)
-        rows = np.empty_like(positions)
+        position = self.position_at(epoch, start)
+        numbers, schedule_draws = self.schedule.find_draws(position, position + stop - start)
+        rows = np.empty_like(numbers)
         for number, indexes in group_indexes(numbers):
             dataset, progress = datasets[number], self.progress[number]
             draws_since_start = schedule_draws[indexes] - self._schedule_draws_at_start[number]
@@ -275,24 +276,21 @@ class MixSchedule:
     by: str = field(default="rows", compare=False)
     sized: bool = field(default=False, compare=False)
 
-    def find_draws(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the dataset's number and its draw, for each position."""
-        if not self.parts:
-            return np.zeros_like(positions), positions
-        parts, part_positions = np.empty_like(positions), np.empty_like(positions)
-        phase_starts = [phase.start for phase in self.phases]
-        for number, indexes in group_indexes(np.searchsorted(phase_starts, positions, "right") - 1):
-            phase = self.phases[number]
-            parts[indexes], turns = phase.find_turns(positions[indexes] - phase.start)
-            earlier_turns = np.array(self.rows_by_part(phase.start))
-            part_positions[indexes] = earlier_turns[parts[indexes]] + turns
-
-        # A part's turns are the positions of its stream, so a mix within the mix looks them up.
-        numbers, draws = np.empty_like(positions), np.empty_like(positions)
-        for part, indexes in group_indexes(parts):
-            inner_numbers, draws[indexes] = self.parts[part].find_draws(part_positions[indexes])
-            datasets_before = bisect_left(self.paths, (part,))
-            numbers[indexes] = datasets_before + inner_numbers
+    def find_draws(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the dataset's number and its draw, for each position from start to stop."""
+        numbers, draws = np.zeros(stop - start, np.int64), np.arange(start, stop)
+        for phase_number in self.phases_between(start, stop) if self.parts else ():
+            phase = self.phases[phase_number]
+            first = max(start, phase.start)
+            last = min([stop, *self._phase_starts[phase_number + 1 : phase_number + 2]])
+            turns = self.rows_by_part(first)
+            for part, offsets in phase.find_turns(first - phase.start, last - first):
+                # A part's turns are the positions of its stream, so it looks them up itself.
+                indexes = offsets + (first - start)
+                inner, draws[indexes] = self.parts[part].find_draws(
+                    turns[part], turns[part] + len(indexes)
+                )
+                numbers[indexes] = bisect_left(self.paths, (part,)) + inner
         return numbers, draws
 
     @cached_property
@@ -304,31 +302,44 @@ class MixSchedule:
 
     def phases_between(self, start: int, stop: int) -> range:
         """Returns the numbers of the phases in which the positions from start to stop lie."""
-        phase_starts = [phase.start for phase in self.phases]
-        return range(bisect_right(phase_starts, start) - 1, bisect_left(phase_starts, stop))
+        starts = self._phase_starts
+        return range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+
+    @cached_property
+    def _phase_starts(self) -> list[int]:
+        return [phase.start for phase in self.phases]
+
+    @cached_property
+    def _rows_before_phases(self) -> list[list[int]]:
+        rows = [[0] * len(self.parts)]
+        for phase, following in pairwise(self.phases):
+            rows.append(phase.rows_by_part(following.start - phase.start, rows[-1]))
+        return rows
 
     def rows_by_part(self, position: int) -> list[int]:
         """Returns how many rows each part has given before the position."""
-        stops = [min(phase.start, position) for phase in self.phases[1:]] + [position]
-        by_phase = [
-            phase.rows_by_part(max(stop - phase.start, 0))
-            for phase, stop in zip(self.phases, stops, strict=True)
-        ]
-        return [sum(rows) for rows in zip(*by_phase, strict=True)]
+        number = bisect_right(self._phase_starts, position) - 1
+        phase = self.phases[number]
+        return phase.rows_by_part(position - phase.start, self._rows_before_phases[number])
 
     def rows_by_dataset(self, position: int) -> list[int]:
         """Returns how many rows each dataset has given before the position."""
-        if not self.parts:
-            return [position]
+        return self._rows_by_dataset(self.rows_by_part(position)) if self.parts else [position]
+
+    def _rows_by_dataset(self, part_rows: Sequence[int]) -> list[int]:
         rows = []
-        for part, part_position in zip(self.parts, self.rows_by_part(position), strict=True):
+        for part, part_position in zip(self.parts, part_rows, strict=True):
             rows += part.rows_by_dataset(part_position)
         return rows
 
     def amounts_by_part(self, position: int, row_sizes: Sequence[float]) -> list[float]:
         """As `rows_by_part`, in the unit of `row_sizes`, which has each dataset's mean row."""
+        return self.amounts_of(self.rows_by_part(position), row_sizes)
+
+    def amounts_of(self, part_rows: Sequence[int], row_sizes: Sequence[float]) -> list[float]:
+        """Returns what each part's first so many rows come to, in the unit of `row_sizes`."""
         amounts: list[list[float]] = [[] for _ in self.parts]
-        dataset_rows = self.rows_by_dataset(position)
+        dataset_rows = self._rows_by_dataset(part_rows)
         for path, rows, size in zip(self.paths, dataset_rows, row_sizes, strict=True):
             amounts[path[0]].append(rows * size)
         return list(map(math.fsum, amounts))
@@ -357,33 +368,33 @@ class Phase:
     count: int = field(compare=False)
     shares: tuple[float, ...] = field(compare=False)
 
-    def find_turns(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each position's part, and that part's earlier turns. Both count from `start`."""
-        parts, turns = np.empty_like(positions), np.empty_like(positions)
+    def find_turns(self, slot: int, count: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields each part that takes some of the `count` slots from `slot` on, and which ones."""
         free_slots = sum(self.quotas)
-        rounds, slots = np.divmod(positions, free_slots)
-        pending = np.arange(len(positions))
+        slot %= free_slots
+        pending = np.arange(count)
         for part, quota in enumerate(self.quotas):
-            if not quota:
-                continue
-            taken_before = slots * quota // free_slots
-            is_taken = (slots + 1) * quota // free_slots > taken_before
-            found = pending[is_taken]
-            parts[found] = part
-            turns[found] = rounds[found] * quota + taken_before[is_taken]
+            if not len(pending):
+                return
+            earlier_turns = slot * quota // free_slots
+            last_turn = (slot + len(pending)) * quota // free_slots
+            if last_turn > earlier_turns:
+                # A part's nth turn is the slot at whose end its even share has come to n.
+                turns = np.arange(earlier_turns + 1, last_turn + 1)
+                taken = (turns * free_slots - 1) // quota - slot
+                yield part, pending[taken]
+                pending = np.delete(pending, taken)
             # The next part sees only the slots that are left, numbered anew.
-            pending = pending[~is_taken]
-            slots = (slots - taken_before)[~is_taken]
+            slot -= earlier_turns
             free_slots -= quota
-        return parts, turns
 
-    def rows_by_part(self, positions: int) -> list[int]:
-        """Returns how many of the phase's first `positions` each part takes."""
+    def rows_by_part(self, positions: int, before: Sequence[int] = ()) -> list[int]:
+        """Returns how many of the phase's first `positions` each part takes, plus any `before`."""
         free_slots = sum(self.quotas)
         rows = []
-        for quota in self.quotas:
+        for quota, earlier in zip_longest(self.quotas, before, fillvalue=0):
             taken = positions * quota // free_slots if quota else 0
-            rows.append(taken)
+            rows.append(earlier + taken)
             positions -= taken
             free_slots -= quota
         return rows

@@ -2,7 +2,7 @@
 
     weights [1, 1] by tokens, for rows of 100 and of 300 tokens   ->   quotas (3, 1)
 
-All of it is in exact fractions, so that every machine agrees.
+All of it is in fractions and whole numbers, so that every machine agrees.
 """
 
 import math
@@ -156,11 +156,22 @@ def _plan_schedule(
 
     row_sizes = [size for part in parts for size in _row_sizes(part, by)]
     part_row_sizes = [mean_row_size(part, by) for part in parts]
+    phases: list[Phase] = []
+    start, rows_before = 0, [0] * len(parts)
+
+    def amount_after(phase_rows: int) -> float:
+        """What the parts have given together, so many rows into the latest phase."""
+        part_rows = phases[-1].rows_by_part(phase_rows, rows_before)
+        return math.fsum(schedule.amounts_of(part_rows, row_sizes))
+
     for count, shares in shares_by_start.items():
-        start = schedule.position_of(count, row_sizes) if count else 0
+        if phases:
+            length = bisect_left(range(MAX_POSITION - start), count, key=amount_after)
+            start, rows_before = start + length, phases[-1].rows_by_part(length, rows_before)
         quotas = _exact_quotas(shares, part_row_sizes, by)
         phase = Phase(start=start, quotas=quotas, count=count, shares=tuple(map(float, shares)))
-        schedule = replace(schedule, phases=(*schedule.phases, phase))
+        phases.append(phase)
+    schedule = replace(schedule, phases=tuple(phases))
     return replace(schedule, rows=rows or _check_epoch_rows(_rows_to_show_all(schedule, row_sizes)))
 
 
@@ -185,12 +196,22 @@ def _exact_quotas(shares: list[Fraction], row_sizes: list[float], by: str) -> tu
                 f"A dataset that has no {by} cannot give a share of them. Mix by tokens."
             )
         row_weights.append(share / Fraction(size) if share else share)
-    row_shares = _normalize(row_weights)
-    round_rows = math.lcm(*(share.denominator for share in row_shares))
-    quotas = _divide(min(round_rows, _MAX_ROWS), row_shares)
+    quotas = _divide(_round_rows(row_weights), row_weights)
     if _starves_a_part(quotas, shares):
         raise UsageError(f"A weight comes to less than one row in {_MAX_ROWS:,}. Make it 0.")
     return quotas
+
+
+def _round_rows(weights: list[Fraction]) -> int:
+    """Returns the fewest rows that these weights divide evenly, or else the most that may be."""
+    largest = max(weights)
+    ratios = [weight / largest for weight in weights]
+    largest_quota = 1
+    for ratio in ratios:
+        largest_quota = math.lcm(largest_quota, ratio.denominator)
+        if largest_quota > _MAX_ROWS:
+            return _MAX_ROWS
+    return min(int(sum(ratios) * largest_quota), _MAX_ROWS)
 
 
 def _rows_to_show_all(schedule: MixSchedule, row_sizes: list[float]) -> int:
@@ -215,9 +236,14 @@ def _normalize(weights: list[Fraction]) -> list[Fraction]:
     return [weight / total for weight in weights]
 
 
-def _divide(rows: int, shares: list[Fraction]) -> tuple[int, ...]:
-    """Divides 10 rows by [2/3, 1/3] into (6, 4)."""
-    ends = [math.floor(rows * share) for share in accumulate(shares)]
+def _divide(rows: int, weights: list[Fraction]) -> tuple[int, ...]:
+    """Divides 10 rows by [2, 1] into (6, 4)."""
+    # A sum of fractions gets longer with every term, so the weights are counted in tiny units.
+    # They are rounded up and their total down, so that a whole number of rows stays whole.
+    unit = min(filter(None, weights)) / 2**256
+    units = [weight / unit for weight in weights]
+    total = sum(map(math.floor, units))
+    ends = [rows * so_far // total for so_far in accumulate(map(math.ceil, units))]
     return tuple(stop - start for start, stop in pairwise([0, *ends]))
 
 

@@ -10,6 +10,8 @@ Saved loader states depend on every constant and every operation in this file.
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,28 +20,35 @@ ShuffleKey = tuple[int, ...]
 
 _ROUNDS = 8
 _MIN_HALF_BITS = 3  # A narrower network favours some orders visibly.
-_MAX_TABLE_SIZE = 4**7
+# Tables with this many entries in a round take less time to make than a few draws do without them.
+_SMALL_TABLE = 4096
 
 
 def shuffled(draws: np.ndarray, size: int, key: ShuffleKey) -> np.ndarray:
     """Returns the row at each draw, in endless passes over `size` rows."""
-    passes, offsets = np.divmod(draws.astype(np.uint64), np.uint64(size))
+    passes, offsets = np.divmod(draws.astype(np.int64), size)
+    if not len(draws):
+        return offsets
     # The key and the pass are hashed, since a sum would give seed 1 the second pass of seed 0.
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
     salt = np.uint64(int.from_bytes(digest, "little"))
     bits = (size - 1).bit_length()
     half_bits = max((bits + 1) // 2, _MIN_HALF_BITS)
 
-    if len(passes) and 4**half_bits <= _MAX_TABLE_SIZE and (passes == passes[0]).all():
-        # A small dataset starts epochs often, and a table of the whole pass is quicker for it.
-        pass_key = _scramble(_scramble(passes[:1]) ^ salt)
-        every_value = np.arange(4**half_bits, dtype=np.uint64)
-        table = _feistel(every_value, pass_key, half_bits).view(np.int64)
-        return _cycle_walk(offsets.view(np.int64), size, lambda values, _: table[values])
-    pass_keys = _scramble(_scramble(passes) ^ salt)
-    return _cycle_walk(
-        offsets, size, lambda values, indexes: _feistel(values, pass_keys[indexes], half_bits)
-    )
+    first_pass, last_pass = int(passes.min()), int(passes.max())
+    if (last_pass - first_pass + 1) << half_bits > _SMALL_TABLE + 4 * len(draws):
+        hash_halves = partial(_hash_halves, half_bits)
+        return _permute(offsets, _pass_keys(passes, salt), size, half_bits, hash_halves)
+
+    # There are so few halves that all are hashed ahead, which saves most of the calls to NumPy.
+    keys = _pass_keys(np.arange(first_pass, last_pass + 1), salt)[:, None]
+    rounds = np.arange(_ROUNDS)[:, None, None]
+    tables = list(_hash_halves(half_bits, rounds, keys, np.arange(1 << half_bits)))
+
+    def look_up(number: int, table_starts: np.ndarray, halves: np.ndarray) -> np.ndarray:
+        return tables[number].take(table_starts + halves)  # type: ignore[no-any-return]
+
+    return _permute(offsets, (passes - first_pass) << half_bits, size, half_bits, look_up)
 
 
 def shuffled_within(offsets: np.ndarray, edges: np.ndarray, key: ShuffleKey) -> np.ndarray:
@@ -132,35 +141,48 @@ class Shuffler:
 
 def group_indexes(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yields each distinct value with its indexes: [7, 3, 7] gives (3, [1]) and (7, [0, 2])."""
-    order = np.argsort(values, kind="stable")
-    starts = np.flatnonzero(np.diff(values[order])) + 1
-    for indexes in np.split(order, starts) if len(values) else ():
-        yield int(values[indexes[0]]), indexes
+    if not len(values):
+        return
+    keys = values - values.min()
+    keys = keys.astype(np.min_scalar_type(keys.max()))  # NumPy sorts narrow types much faster.
+    order = keys.argsort(kind="stable")
+    starts = np.flatnonzero(np.diff(keys[order])) + 1
+    for start, stop in pairwise([0, *starts.tolist(), len(order)]):
+        yield int(values[order[start]]), order[start:stop]
 
 
-def _cycle_walk(
-    values: np.ndarray, size: int, permute: Callable[[np.ndarray, np.ndarray], np.ndarray]
+def _permute(
+    values: np.ndarray,
+    keys: np.ndarray,
+    size: int,
+    half_bits: int,
+    hash_halves: Callable[[int, np.ndarray, np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """Permutes each value again and again until it is below `size`, which stays one-to-one.
+    """A Feistel network. `hash_halves` is given a round's number, and keys with their halves.
 
-    The network can permute only a power of four. `permute` is given values, and their indexes.
+    It permutes the numbers of `2 * half_bits` bits. So each value goes through it again and again
+    until it is below `size`, which stays one-to-one.
     """
     pending = np.arange(len(values))
     while len(pending):
-        moved = permute(values[pending], pending)
-        values[pending] = moved
+        left, right = np.divmod(values[pending], 1 << half_bits)
+        pending_keys = keys[pending]
+        for number in range(_ROUNDS):
+            left, right = right, left ^ hash_halves(number, pending_keys, right)
+        values[pending] = moved = (left << half_bits) | right
         pending = pending[moved >= size]
-    return values.astype(np.int64)
+    return values
 
 
-def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:
-    """A Feistel network, which permutes the numbers of `2 * half_bits` bits under any key."""
-    shift = np.uint64(half_bits)
-    mask = np.uint64((1 << half_bits) - 1)
-    left, right = values >> shift, values & mask
-    for number in range(_ROUNDS):
-        left, right = right, left ^ (_scramble(keys ^ right ^ np.uint64(number << 32)) & mask)
-    return (left << shift) | right
+def _pass_keys(passes: np.ndarray, salt: np.uint64) -> np.ndarray:
+    return _scramble(_scramble(passes.view(np.uint64)) ^ salt)
+
+
+def _hash_halves(
+    half_bits: int, round_number: int | np.ndarray, keys: np.ndarray, halves: np.ndarray
+) -> np.ndarray:
+    hashes = _scramble(keys ^ (halves ^ (round_number << 32)).view(np.uint64))
+    return hashes.view(np.int64) & ((1 << half_bits) - 1)
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:

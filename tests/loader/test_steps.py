@@ -94,7 +94,7 @@ def test_balancing_gains_what_it_reports(tmp_path):
 
 def test_the_dearest_row_gets_the_cheapest_company():
     hands = split_by_cost(np.array([30, 100, 30, 1, 30, 1]), 2)
-    assert [hand.tolist() for hand in hands] == [[1, 3, 5], [0, 2, 4]]
+    assert hands == [[1, 3, 5], [0, 2, 4]]
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -27,6 +27,11 @@ def test_a_position_s_row_does_not_depend_on_those_asked_for_with_it(size):
     assert np.concatenate(alone).tolist() == shuffled(np.arange(3 * size), size, (3, 1)).tolist()
 
 
+def test_a_few_scattered_draws_get_the_rows_that_they_get_among_all():
+    draws = np.arange(0, 60_000, 997)
+    assert (shuffled(draws, 65, (2,)) == shuffled(np.arange(60_000), 65, (2,))[draws]).all()
+
+
 def test_no_two_seeds_or_epochs_share_an_order():
     orders = [shuffled(np.arange(150), 50, (seed,)).reshape(3, 50) for seed in range(5)]
     assert len({tuple(order) for order in np.concatenate(orders)}) == 15
