@@ -47,6 +47,7 @@ def leading_frameworks(step_batches: int | None) -> Iterator[Callable[[bool], No
         if module in sys.modules:
             _wrap_methods(getattr(sys.modules[module], class_name), methods, lead)
     loop = object()
+    is_exiting = sys.is_finalizing
 
     def announce(ends_step: bool) -> None:
         _loops.pop(loop, None)
@@ -55,10 +56,12 @@ def leading_frameworks(step_batches: int | None) -> Iterator[Callable[[bool], No
     try:
         yield announce
     finally:
-        _loops.pop(loop, None)
-        if _accumulated_batch() is None:
-            _undo.close()
-            _changed.clear()
+        # A loop that is unfinished when Python exits may be closed after this module's names go.
+        if not is_exiting():
+            _loops.pop(loop, None)
+            if _accumulated_batch() is None:
+                _undo.close()
+                _changed.clear()
 
 
 def _accumulated_batch() -> _Batch | None:
