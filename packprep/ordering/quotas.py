@@ -159,14 +159,18 @@ def _plan_schedule(
     phases: list[Phase] = []
     start, rows_before = 0, [0] * len(parts)
 
-    def amount_after(phase_rows: int) -> float:
-        """What the parts have given together, so many rows into the latest phase."""
-        part_rows = phases[-1].rows_by_part(phase_rows, rows_before)
-        return math.fsum(schedule.amounts_of(part_rows, row_sizes))
+    def find_length(end: int) -> int:
+        """Returns the rows that the latest phase needs to bring the parts' total to that count."""
+
+        def has_ended(phase_rows: int) -> bool:
+            part_rows = phases[-1].rows_by_part(phase_rows, rows_before)
+            return math.fsum(schedule.amounts_of(part_rows, row_sizes)) >= end
+
+        return bisect_left(range(MAX_POSITION - start), True, key=has_ended)
 
     for count, shares in shares_by_start.items():
         if phases:
-            length = bisect_left(range(MAX_POSITION - start), count, key=amount_after)
+            length = find_length(count)
             start, rows_before = start + length, phases[-1].rows_by_part(length, rows_before)
         quotas = _exact_quotas(shares, part_row_sizes, by)
         phase = Phase(start=start, quotas=quotas, count=count, shares=tuple(map(float, shares)))

@@ -36,7 +36,7 @@ def shuffled(draws: np.ndarray, size: int, key: ShuffleKey) -> np.ndarray:
     half_bits = max((bits + 1) // 2, _MIN_HALF_BITS)
 
     first_pass, last_pass = int(passes.min()), int(passes.max())
-    if (last_pass - first_pass + 1) << half_bits > _SMALL_TABLE + 4 * len(draws):
+    if (last_pass - first_pass + 1) << half_bits > _SMALL_TABLE + 2 * len(draws):
         hash_halves = partial(_hash_halves, half_bits)
         return _permute(offsets, _pass_keys(passes, salt), size, half_bits, hash_halves)
 
@@ -46,7 +46,7 @@ def shuffled(draws: np.ndarray, size: int, key: ShuffleKey) -> np.ndarray:
     tables = list(_hash_halves(half_bits, rounds, keys, np.arange(1 << half_bits)))
 
     def look_up(number: int, table_starts: np.ndarray, halves: np.ndarray) -> np.ndarray:
-        return tables[number].take(table_starts + halves)  # type: ignore[no-any-return]
+        return tables[number].take(table_starts + halves)
 
     return _permute(offsets, (passes - first_pass) << half_bits, size, half_bits, look_up)
 
