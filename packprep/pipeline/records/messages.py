@@ -15,7 +15,7 @@ from typing import Any
 from packprep.errors import RecordError
 from packprep.pipeline.options import fold
 from packprep.pipeline.records import forms
-from packprep.pipeline.records.example import Chat, Example, MixedWeights
+from packprep.pipeline.records.example import Chat, Message, MixedWeights
 from packprep.pipeline.records.fields import (
     UnreadKeys,
     as_list,
@@ -33,17 +33,20 @@ from packprep.pipeline.records.parts import (
     as_json,
     media_error,
 )
-from packprep.pipeline.records.shapes import SWITCH_NAMES, Shape
+from packprep.pipeline.records.shapes import SWITCH_NAMES
 from packprep.pipeline.records.tools import (
     are_calls_to,
     order_results,
     read_tools,
     take_call,
     take_call_id,
+    usual_call,
+    without_nulls,
 )
 from packprep.weights.marks import read_switch, read_weight, split_by_weight
 
 _PYTHON_CALLS = fold_key(forms.PYTHON_CALLS_KEY)
+_PLAIN_ROLES = forms.SPEAKER_ROLES
 _USUAL_CALL_KEYS = {"role", CONTENT, REASONING, "tool_calls"}
 _USUAL_RESULT_KEYS = {"role", CONTENT, "tool_call_id", "name"}
 _TEXT_OR_NULL = {str, type(None)}
@@ -71,31 +74,35 @@ class MessageParser(PartParser):
         latest_role = ""
         may_have_parallel_calls = False
         for number, raw in enumerate(value, 1):
-            # Most messages are only a speaker and some text, and for those the parser's answer is
-            # looked up. That makes plain chats several times quicker to parse.
+            # Most messages need no `Turn`, which makes them several times quicker to parse. The
+            # commonest of all are only a speaker and some text.
+            role = message = None
             if type(raw) is dict and len(raw) == 2:
-                speaker: Any = raw.get("role") or raw.get("from")
-                text = raw.get("content") or raw.get("value")
-                plain = _PLAIN_TURNS.get(speaker) if type(speaker) is str else None
-                if plain and type(text) is str and text and not text.isspace():
-                    role, weight = plain
-                    if role != latest_role:
-                        if latest:
-                            self._append(chat, latest, path)
-                            latest = None
-                        chat.messages.append({"role": role, "content": text})
-                        chat.trainable.append(weight)
-                        latest_role = role
-                        continue
+                speaker = raw.get("role") or raw.get("from")
+                text = raw.get(CONTENT) or raw.get("value")
+                if type(speaker) is str and type(text) is str and text and not text.isspace():
+                    role = _PLAIN_ROLES.get(speaker)
+                    message = {"role": role, CONTENT: text}
+            if not role and (message := self._usual_step(raw)):
+                role = message["role"]
+                may_have_parallel_calls |= len(message.get("tool_calls", ())) > 1
+            if role and message and not role == latest_role == "assistant":
+                if latest:
+                    self._append(chat, latest, path)
+                    latest = None
+                chat.messages.append(message)
+                chat.trainable.append(role == "assistant")
+                latest_role = role
+                continue
             try:
                 turns = self.read_message(raw, path)
             except RecordError as error:
                 raise RecordError(f"message {number}: {error}") from None
             for turn in turns:
                 if not latest and turn.role == latest_role == "assistant":
-                    # The answer that was looked up may be the start of this turn.
-                    chat.trainable.pop()
-                    [latest] = self.read_message(chat.messages.pop(), path)
+                    # The usual message before this one may be the start of its turn.
+                    del chat.messages[-1], chat.trainable[-1]
+                    [latest] = self.read_message(value[number - 2], path)
                 if len(turn.calls) > 1 or (latest and latest.calls and turn.role == "assistant"):
                     may_have_parallel_calls = True
                 if latest and latest.is_continued_by(turn):
@@ -141,9 +148,6 @@ class MessageParser(PartParser):
         """The turns in one entry of a list of messages."""
         if not isinstance(raw, dict):
             raise RecordError(f"it is {describe_type(raw)}; write an object with role and content")
-        usual = None if self._shape.message_keys else self._read_usual_step(raw, path)
-        if usual:
-            return [usual]
         keys = UnreadKeys(raw, path)
         speaker = keys.take(forms.SPEAKER_KEYS)
         if speaker is not None:
@@ -159,32 +163,13 @@ class MessageParser(PartParser):
             )
         raise RecordError("it has no role; use system, user, assistant or tool")
 
-    def _read_usual_step(self, raw: dict[Any, Any], path: str) -> Turn | None:
-        """What `_read_spoken` would give, found quickly, for OpenAI's calls and results."""
-        role, content = raw.get("role"), raw.get(CONTENT)
-        if role == "tool" and type(content) is str and raw.keys() <= _USUAL_RESULT_KEYS:
-            call_id, name = raw.get("tool_call_id"), raw.get("name")
-            if type(call_id) is not str:
-                return None
-            turn = Turn(role, False)
-            turn.extras["tool_call_id"] = call_id
-            if name is not None:
-                turn.extras["name"] = name
-        elif role == "assistant" and raw.get("tool_calls") and raw.keys() <= _USUAL_CALL_KEYS:
-            reasoning = raw.get(REASONING)
-            if not ({type(content), type(reasoning)} <= _TEXT_OR_NULL):
-                return None
-            turn = Turn(role, True)
-            turn.calls = self._read_calls(raw["tool_calls"], f"{path}.tool_calls")
-            if not turn.calls:
-                return None
-            if reasoning:
-                turn.add_text(REASONING, reasoning, True)
-        else:
+    def _usual_step(self, raw: Any) -> Message | None:
+        """What a `Turn` would make of a call or a result in OpenAI's form, found quickly."""
+        if type(raw) is not dict or self._shape.message_keys:
             return None
-        if content is not None:
-            turn.add_text(CONTENT, content, turn.weight)
-        return turn
+        if raw.get("role") == "tool":
+            return _usual_result(raw)
+        return _usual_calls(raw, self._shape.columnar)
 
     def _read_spoken(self, keys: UnreadKeys, speaker: Any) -> list[Turn]:
         """Reads a message that names its speaker. Each step takes the keys that it knows."""
@@ -430,14 +415,30 @@ def _is_list_of_parts(content: Any) -> bool:
     )
 
 
-def _parse_plain_turns() -> dict[str, tuple[str, float]]:
-    """The role and the weight that the parser gives to each speaker of a plain message."""
-    parser = MessageParser(Shape(name="", kind="chat", columns={}), Example(()))
-    answers = {}
-    for speaker in forms.SPEAKER_ROLES:
-        [turn] = parser.read_message({"role": speaker, "content": "Hello"}, "")
-        answers[speaker] = turn.role, turn.weight
-    return answers
+def _usual_result(raw: dict[Any, Any]) -> Message | None:
+    content, call_id = raw.get(CONTENT), raw.get("tool_call_id")
+    if type(content) is not str or type(call_id) is not str or not raw.keys() <= _USUAL_RESULT_KEYS:
+        return None
+    message = {"role": "tool", CONTENT: content, "tool_call_id": call_id}
+    if raw.get("name") is not None:
+        message["name"] = raw["name"]
+    return message
 
 
-_PLAIN_TURNS = _parse_plain_turns()
+def _usual_calls(raw: dict[Any, Any], columnar: bool) -> Message | None:
+    listed = raw.get("tool_calls")
+    if type(listed) is not list or raw.get("role") != "assistant":
+        return None
+    calls = list(map(usual_call, without_nulls(listed) if columnar else listed))
+    if not calls or None in calls or not raw.keys() <= _USUAL_CALL_KEYS:
+        return None
+    content, reasoning = raw.get(CONTENT), raw.get(REASONING)
+    if type(content) not in _TEXT_OR_NULL or type(reasoning) not in _TEXT_OR_NULL:
+        return None
+    message: Message = {"role": "assistant"}
+    if content is not None:
+        message[CONTENT] = content
+    if reasoning:
+        message["thinking"] = message[REASONING] = reasoning
+    message["tool_calls"] = calls
+    return message

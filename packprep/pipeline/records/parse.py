@@ -4,8 +4,8 @@
     -> values by role:  prompt, input, completion, system
     -> one side:        system "Be brief.", user "Name a fish\\n\\nOf the sea", assistant "Cod"
 
-`RecordParser` finds each role's value. `_ExampleBuilder` then takes the values out one by one to
-make the sides, as chats or as plain text, and whatever it leaves is noted as unread.
+`RecordParser` finds each role's value. `_ExampleBuilder` then takes the values out one by one, with
+the methods of roles.py, to make the sides as chats or as plain text. What it leaves is unread.
 """
 
 from collections.abc import Callable
@@ -19,12 +19,9 @@ from packprep.pipeline.records.example import Chat, Completion, Example, Message
 from packprep.pipeline.records.fields import (
     WHOLE_RECORD,
     UnreadKeys,
-    as_label,
-    as_text,
     column_getter,
     decode_structure,
     decoded_or_same,
-    describe_type,
     fold_key,
     is_empty,
     is_list,
@@ -33,8 +30,9 @@ from packprep.pipeline.records.fields import (
     split_joined,
 )
 from packprep.pipeline.records.images import place_named_images, refuse_boxes, split_named_images
-from packprep.pipeline.records.messages import MessageParser, with_marks
+from packprep.pipeline.records.messages import with_marks
 from packprep.pipeline.records.parts import media_error
+from packprep.pipeline.records.roles import RoleValues, as_string
 from packprep.pipeline.records.shapes import BODY_ROLES, COLUMN_ROLES, Shape
 from packprep.pipeline.records.sides import (
     after_prompt,
@@ -46,9 +44,9 @@ from packprep.pipeline.records.sides import (
     switch_off_first,
     without_prompt,
 )
-from packprep.pipeline.records.survey import spells_structure, value_type
-from packprep.pipeline.records.tools import are_calls_to, order_results, read_tools, without_nulls
-from packprep.weights.marks import as_switch, read_switch
+from packprep.pipeline.records.survey import spells_structure
+from packprep.pipeline.records.tools import are_calls_to, order_results, read_tools
+from packprep.weights.marks import as_switch
 
 # The value of each of these roles is a list, so a string there must spell one.
 _LIST_ROLES = ("messages", "segments", "completions", "ranked")
@@ -152,18 +150,10 @@ def _joined_list_getter(column: str) -> Callable[[Any], list[Any]]:
     return get
 
 
-class _ExampleBuilder:
+class _ExampleBuilder(RoleValues):
     """Makes the example of one record from its values."""
 
-    __slots__ = ("_parser", "_shape", "columns", "example", "values")
-
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
-        # Both are by role. A value is removed once it is used, and its column's name stays.
-        self.values: dict[str, Any] = {}
-        self.columns: dict[str, str] = {}
-        self.example = Example((), None, None, shape.kind == "preference", shape.grouped)
-        self._parser = MessageParser(shape, self.example)
+    __slots__ = ()
 
     def build(self) -> Example:
         example = self.example
@@ -203,16 +193,17 @@ class _ExampleBuilder:
     def _make_chats(self) -> tuple[Chat, ...]:
         values = self.values
         shape = self._shape
-        # Most records have only messages, and for those the steps below would change nothing.
+        tools = read_tools(values.pop("tools"), shape.columnar) if "tools" in values else None
+        # Most records have nothing else but messages, and the steps below would not change those.
         if len(values) == 1 and type(values.get("messages")) is list and not shape.labelled:
             chat = self._parser.read_chat(values["messages"], self.columns["messages"])
             if chat.messages:
-                if chat.tools:
+                if tools or chat.tools:
+                    self._choose_tools(chat, tools, chat.tools)
                     self._parser.read_calls_in_answers(chat, self.columns["messages"])
                 values.clear()
                 return (chat,)
 
-        tools = read_tools(values.pop("tools", None), shape.columnar)
         prompt_is_string = isinstance(values.get("prompt"), str)
         opening = self._take_opening(tools)
         if "chosen" in values:
@@ -232,17 +223,20 @@ class _ExampleBuilder:
         for side in sides:
             if not side.messages:
                 raise RecordError("the chat has no messages; remove the record")
-            listed_within = side.tools or opening.tools or history.tools
-            side.tools = tools or listed_within
-            if listed_within and listed_within != side.tools:
-                self.example.unread_keys.append((f"{self._chat_column()}.tools", listed_within))
-            if opening.messages and opening.messages[-1]["role"] != "user":
+            self._choose_tools(side, tools, side.tools or opening.tools or history.tools)
+            if side is not opening and opening.messages and opening.messages[-1]["role"] != "user":
                 order_results(side)  # The calls may be in the prompt, and their results after it.
             self._insert_context(side, history, system)
             if side.tools:
                 self._parser.read_calls_in_answers(side, self._chat_column())
         self._take_reasoning(sides[0].messages[-1])
         return tuple(sides)
+
+    def _choose_tools(self, side: Chat, tools: Any, listed_within: Any) -> None:
+        """The record's tools replace any that its messages list."""
+        side.tools = tools or listed_within
+        if listed_within and listed_within != side.tools:
+            self.example.unread_keys.append((f"{self._chat_column()}.tools", listed_within))
 
     def _chat_column(self) -> str:
         return self.columns.get("messages") or self.columns.get("prompt") or self.columns["chosen"]
@@ -296,7 +290,7 @@ class _ExampleBuilder:
             value = {"role": "assistant", "tool_calls": value}
         if isinstance(value, list | dict):
             return self._read_chat(value, column, tools)
-        text = _as_string(value, role)
+        text = as_string(value, role)
         is_missing = role == "completion" and not text.strip()
         if is_missing:
             self.example.unanswered.append(column)
@@ -345,7 +339,7 @@ class _ExampleBuilder:
         else:
             role = "completions" if self._shape.grouped else "completion"
             listed = self._take_completions() if self._shape.grouped else [self.values.pop(role)]
-            answers = [_as_string(answer, "completion") for answer in listed]
+            answers = [as_string(answer, "completion") for answer in listed]
             if not all(answers):
                 self.example.unanswered.append(self.columns[role])
 
@@ -393,114 +387,3 @@ class _ExampleBuilder:
             joined += text
         cut = min(trained_starts, default=len(joined))
         return Completion(joined[:cut], joined[cut:], untrained)
-
-    # Values that both need
-
-    def _take_text(self, role: str) -> str:
-        return _as_string(self.values.pop(role, None), role)
-
-    def _take_prompt_text(self) -> str:
-        prompt = self._take_text("prompt")
-        addition = as_text(self.values.pop("input")) if "input" in self.values else ""
-        return f"{prompt}\n\n{addition}" if prompt and addition else prompt or addition
-
-    def _take_completions(self) -> list[Any]:
-        completions = self.values.pop("completions")
-        if not isinstance(completions, list) or not completions:
-            found = "an empty list" if completions == [] else describe_type(completions)
-            raise RecordError(f"the completions are {found}; give a list of one or more")
-        return completions
-
-    def _remove_repeated_prompt(self) -> None:
-        prompt = _as_string(self.values.get("prompt"), "prompt")
-        if "completions" in self.values:
-            texts = [_as_string(answer, "completion") for answer in self._take_completions()]
-            self.values["completions"] = [text.removeprefix(prompt) for text in texts]
-        else:
-            for role in ("chosen", "rejected"):
-                self.values[role] = self._take_text(role).removeprefix(prompt)
-
-    def _take_system(self) -> str:
-        """The system prompt may be a string, a list of parts, or messages."""
-        if "system" not in self.values:
-            return ""
-        value = decoded_or_same(self.values["system"])
-        if value_type(value) not in ("parts", "messages"):
-            return self._take_text("system")
-        del self.values["system"]
-        column = self.columns["system"]
-        texts = []
-        for item in value if isinstance(value, list) else [value]:
-            if item is value or forms.is_message(item):
-                keys = UnreadKeys(item, column)
-                keys.take(forms.SPEAKER_KEYS)
-                item = keys.take(forms.CONTENT_KEYS)
-                self.example.unread += keys.leftovers()
-            parts = item if isinstance(item, list) else [item]
-            texts += [self._parser.read_text(part, column) for part in parts]
-        return "\n".join(texts)
-
-    def _take_history(self) -> Chat:
-        """The history may be messages, or pairs of a prompt and its response."""
-        if "history" not in self.values:
-            return Chat([], [])
-        history = self.values.pop("history")
-        if isinstance(history, str):
-            history = decode_structure(history, "the history") or []
-        if isinstance(history, list) and not any(isinstance(entry, dict) for entry in history):
-            if not all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in history):
-                raise RecordError(
-                    "the history must be a list of [prompt, response] pairs; correct it"
-                )
-            pairs, history = history, []
-            for prompt, response in pairs:
-                history.append({"role": "user", "content": prompt})
-                history.append({"role": "assistant", "content": response})
-        return self._parser.read_chat(history, self.columns["history"])
-
-    def _take_label(self) -> bool | None:
-        if not self._shape.labelled:
-            if isinstance(self.values.get("label"), bool):
-                raise RecordError(
-                    "this record has a label, but the first records of the file have none; "
-                    "label them all, or ignore labels with --field label=none"
-                )
-            return None
-        label = self.values.pop("label", None)
-        desirable = as_label(label)
-        if desirable is None:
-            raise RecordError(
-                f"the label in {self._shape.columns['label']!r} is {label!r}; use true or false"
-            )
-        return desirable
-
-    def _take_variables(self) -> dict[str, Any] | None:
-        listed = self.values.pop("template_vars", {})
-        if isinstance(listed, str):
-            listed = decode_structure(listed, "the template's variables") or {}
-        elif self._shape.columnar:
-            listed = without_nulls(listed)
-        if not isinstance(listed, dict):
-            raise RecordError(
-                f"the template's variables are {describe_type(listed)}; write an object"
-            )
-        # Tools among the variables were read as the role `tools`.
-        variables = {name: value for name, value in listed.items() if name != "tools"}
-        for name, value in variables.items():
-            self.example.passed_on.append((f"{self.columns['template_vars']}.{name}", value))
-        if "enable_thinking" in self.values:
-            column = self.columns["enable_thinking"]
-            is_enabled = read_switch(self.values.pop("enable_thinking"), column)
-            variables.setdefault("enable_thinking", is_enabled)
-            self.example.passed_on.append(("enable_thinking", is_enabled))
-        return variables or None
-
-
-def _as_string(value: Any, role: str) -> str:
-    if isinstance(value, str):
-        return value
-    if is_empty(value):
-        return ""
-    if type(value) not in (int, float):
-        raise RecordError(f"the {role} is {describe_type(value)}; write it as a string")
-    return str(value)

@@ -8,12 +8,19 @@
 """
 
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from packprep.errors import RecordError
 from packprep.pipeline.records import forms
 from packprep.pipeline.records.example import Chat, Message
-from packprep.pipeline.records.fields import UnreadKeys, decode_structure, describe_type, fold_key
+from packprep.pipeline.records.fields import (
+    UnreadKeys,
+    decode_structure,
+    decoded_or_same,
+    describe_type,
+    fold_key,
+)
 
 _USUAL_KEYS = {"name", "description", "parameters"}
 _USUAL_CALL_KEYS = {"id", "type", "function"}
@@ -117,12 +124,12 @@ def take_call_id(keys: UnreadKeys) -> Any:
     return call_id[0] if type(call_id) is list and len(call_id) == 1 else call_id
 
 
-def usual_call(raw: dict[str, Any]) -> dict[str, Any] | None:
+def usual_call(raw: Any) -> dict[str, Any] | None:
     """What `take_call` would give, found quickly, if the call is in OpenAI's form and no more."""
-    function = raw.get("function")
+    function = raw.get("function") if type(raw) is dict else None
     if type(function) is not dict or len(function) != 2 or not raw.keys() <= _USUAL_CALL_KEYS:
         return None
-    name, arguments = function.get("name"), function.get("arguments")
+    name, arguments = function.get("name"), decoded_or_same(function.get("arguments"))
     if type(name) is not str or type(arguments) is not dict or type(raw.get("id", "")) is not str:
         return None
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
@@ -137,16 +144,19 @@ def order_results(chat: Chat) -> None:
     messages = chat.messages
     calls: list[dict[str, Any]] = []
     end = 0
-    for role, run in groupby([message["role"] for message in messages]):
-        start, end = end, end + len(list(run))
+    for role, grouped in groupby(messages.copy(), itemgetter("role")):
+        run = list(grouped)
+        start, end = end, end + len(run)
         if role == "tool" and len(calls) > 1:
-            places = _places_of_results(calls, messages[start:end])
-            if places:
+            places = _places_of_results(calls, run)
+            if places and places != sorted(places):
                 order = sorted(range(start, end), key=dict(enumerate(places, start)).__getitem__)
                 messages[start:end] = [messages[index] for index in order]
                 chat.trainable[start:end] = [chat.trainable[index] for index in order]
             _check_results(calls, messages[start:end])
-        calls = [call for message in messages[start:end] for call in message.get("tool_calls", ())]
+        calls = []
+        for message in run:
+            calls += message.get("tool_calls", ())
 
 
 def _check_results(calls: list[dict[str, Any]], results: list[Message]) -> None:

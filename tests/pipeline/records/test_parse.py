@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from dataclasses import replace
 
 import pyarrow as pa
 import pytest
@@ -13,6 +14,7 @@ from packprep.errors import PackprepError, RecordError
 from packprep.pipeline.records import forms
 from packprep.pipeline.records.detect import detect
 from packprep.pipeline.records.example import Chat, Completion
+from packprep.pipeline.records.messages import MessageParser
 from packprep.pipeline.records.parse import parse
 
 S, U, A, U2, A2, B = (
@@ -282,9 +284,10 @@ def test_a_mutated_record_is_an_example_or_a_clear_error(seed):
     assert any(accepted) and not all(accepted)
 
 
-def test_looking_up_plain_messages_changes_nothing(monkeypatch):
+@pytest.mark.parametrize("columnar", [False, True])
+def test_the_quick_way_with_usual_messages_changes_nothing(monkeypatch, columnar):
     rng = random.Random(0)
-    shape = detect([{"messages": [U]}], "auto", {})
+    shape = replace(detect([{"messages": [U]}], "auto", {}), columnar=columnar)
     speakers = [*forms.SPEAKER_ROLES, *["assistant"] * 20, "Human", "narrator", "", None]
     others = [
         {"role": "tool_call", "content": '{"name": "f", "arguments": {}}'},
@@ -292,14 +295,23 @@ def test_looking_up_plain_messages_changes_nothing(monkeypatch):
         A | {"channel": "analysis"},
         A | {"weight": 0.5},
     ]
+    arguments = [{}, {"a": None}, '{"a": 1}', "{'a': 1}", " {}", '"{}"', "", "{a}", "[1]", None]
+
+    def some_of(**choices):
+        return {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.6}
+
+    def call():
+        function = {"name": rng.choice("fg"), "arguments": rng.choice(arguments)}
+        return {"function": function} | some_of(id=["1", "2", None], type=["function"])
 
     def message():
-        if rng.random() < 0.3:
-            return rng.choice(others)
-        speaker_key = rng.choice(forms.SPEAKER_KEYS)
+        texts = ["a", "a", "a", "<think>r</think>a", " ", "", None, ["b"]]
+        calls = {"role": "assistant", "tool_calls": [call() for _ in range(rng.randint(0, 2))]}
+        calls |= some_of(content=texts, reasoning_content=texts)
+        result = {"role": "tool"} | some_of(content=texts, tool_call_id="12", name=["f", None])
         text_key = rng.choice(["content", "content", "value", "text", "name"])
-        text = rng.choice(["a", "a", "a", "<think>r</think>a", " ", "", None, ["b"]])
-        return {speaker_key: rng.choice(speakers), text_key: text}
+        plain = {rng.choice(forms.SPEAKER_KEYS): rng.choice(speakers), text_key: rng.choice(texts)}
+        return rng.choice([rng.choice(others), calls, result, plain, plain])
 
     def outcome(record):
         try:
@@ -309,6 +321,8 @@ def test_looking_up_plain_messages_changes_nothing(monkeypatch):
 
     records = [{"messages": [message() for _ in range(3)]} for _ in range(1500)]
     looked_up = list(map(outcome, records))
-    monkeypatch.setattr("packprep.pipeline.records.messages._PLAIN_TURNS", {})
+    monkeypatch.setattr("packprep.pipeline.records.messages._PLAIN_ROLES", {})
+    monkeypatch.setattr(MessageParser, "_usual_step", lambda *_: None)
+    monkeypatch.setattr("packprep.pipeline.records.parts.usual_call", lambda _: None)
     assert list(map(outcome, records)) == looked_up
     assert sum("'content': 'a', 'tool_calls'" in text for text in looked_up) > 10
