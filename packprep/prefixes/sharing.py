@@ -37,26 +37,38 @@ class PrefixTree:
 
     def __init__(self) -> None:
         self._sequences: list[np.ndarray] = []
+        # For each sequence: the earlier one that it follows furthest, and for how many tokens.
+        self._origins: list[tuple[int, int]] = []
         # For (a sequence, a position, a token): the sequence that leaves it there with that token.
         self._branches: dict[tuple[int, int, int], int] = {}
 
     def add(self, tokens: np.ndarray, most_shared: int) -> PrefixLink:
         """Links a sequence to the earlier one with which it has the longest start in common."""
         number = len(self._sequences)
-        self._sequences.append(tokens)
-        if number == 0:
-            return PrefixLink()
-        nearest = common = 0
-        while True:
-            common += common_start_length(tokens[common:], self._sequences[nearest][common:])
-            if common == len(tokens):
-                break
+        nearest, common = self._start_of_search(tokens) if number else (0, 0)
+        while number and common < len(tokens):
             branch = self._branches.setdefault((nearest, common, int(tokens[common])), number)
             if branch == number:
                 break
             nearest = branch
+            common += common_start_length(tokens[common:], self._sequences[nearest][common:])
+        self._sequences.append(tokens)
+        self._origins.append((nearest, common))
         prefix = min(common, most_shared)
         return PrefixLink(prefix, number - nearest if prefix else 0)
+
+    def _start_of_search(self, tokens: np.ndarray) -> tuple[int, int]:
+        """Returns a sequence from which to search, and the tokens that it has in common with these.
+
+        That is the first to share as much with them as the latest does. A search from the root
+        would pass through every earlier turn of a long chat.
+        """
+        nearest = len(self._sequences) - 1
+        common = common_start_length(tokens, self._sequences[nearest])
+        while nearest and self._origins[nearest][1] >= common:
+            nearest = self._origins[nearest][0]
+        common += common_start_length(tokens[common:], self._sequences[nearest][common:])
+        return nearest, common
 
 
 class PrefixFinder:
