@@ -12,13 +12,15 @@ span. Such a token is trained, unless it overlaps text that the record marks as 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from packprep.formats.segments import ranges
+from packprep.formats.segments import ranges, starts_of
 from packprep.pipeline.chat.spans import RenderedText
+from packprep.pipeline.chat.template import TextRange
 from packprep.pipeline.tokenize.encoder import Encoder, encode_with_places
-from packprep.pipeline.tokenize.tokens import Tokens
+from packprep.pipeline.tokenize.tokens import TokenPlaces, Tokens
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,7 @@ def mask_tokens(
     `add_bos` adds what the tokenizer puts before a text, unless the text starts with that.
     `add_eos` adds what it puts after one, and an EOS unless the text has `already_ended`.
     """
-    # A place is a character offset at which a span, or another range, starts or stops.
-    # The few texts with further ranges list those after their other places.
-    detailed = [i for i, text in enumerate(texts) if text.untrained or text.weighted or text.images]
-    places = [text.places for text in texts]
-    for index in detailed:
-        text = texts[index]
-        weighted = [text_range for text_range, _ in text.weighted]
-        places[index] = [*text.places, *chain(*text.untrained, *weighted, *text.images)]
-    first_places = np.cumsum([0, *map(len, places)])
-
-    # For each place, `ended` counts the tokens wholly before it, and `started` also one across it.
+    places = list(map(_places_of, texts))
     encoded = encode_with_places(
         encoder, [text.text for text in texts], [text.typed_tokens for text in texts], places
     )
@@ -67,51 +59,90 @@ def mask_tokens(
         tokens = encoder.frame(encoded.tokens, gets_bos, already_ended)
     else:
         tokens = encoder.lead(encoded.tokens, bos_counts)
-    first_tokens = tokens.bounds[:-1] + bos_counts
-
-    def overlapping_tokens(
-        text_indexes: np.ndarray | int, start_places: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns where the tokens start and stop that overlap the ranges at these places."""
-        offsets = first_tokens[text_indexes]
-        return offsets + encoded.ended[start_places], offsets + encoded.started[start_places + 1]
+    finder = _TokenFinder(places, encoded, first_tokens=tokens.bounds[:-1] + bos_counts)
 
     span_counts = np.fromiter((text.span_count for text in texts), np.int64, len(texts))
-    span_owners = np.repeat(np.arange(len(texts)), span_counts)
-    span_numbers = ranges(np.zeros_like(span_counts), span_counts)
-    starts, stops = overlapping_tokens(span_owners, first_places[span_owners] + 2 * span_numbers)
+    starts, stops = finder.tokens_of_spans(span_counts)
     if add_eos:
         # The EOS is trained if the span before it is.
         ends_text = np.fromiter((end == len(t.text) for t in texts for _, end in t.spans), bool)
-        stops[ends_text] = tokens.bounds[1:][span_owners[ends_text]]
+        stops[ends_text] = tokens.bounds[1:].repeat(span_counts)[ends_text]
     mask = _mask_of_runs(starts, stops, len(tokens.ids))
 
-    weights = None
+    weights = np.ones(len(mask), np.float32) if any(text.weighted for text in texts) else None
     images: list[slice] = []
-    for index in detailed:
-        text = texts[index]
-        further = np.arange(first_places[index] + len(text.places), first_places[index + 1], 2)
-        runs = map(slice, *overlapping_tokens(index, further))
-        for _ in text.untrained:
-            mask[next(runs)] = False
-        for _, weight in text.weighted:
-            if weights is None:
-                weights = np.ones(len(mask), np.float32)
-            weights[next(runs)] = weight
-        images += runs
-
-    prompt_places = first_places[:-1] + 2 * span_counts
+    for index, text in enumerate(texts):
+        if not (text.untrained or text.weighted or text.images):
+            continue
+        tokens_of = finder.in_text(index).overlapping
+        for untrained in text.untrained:
+            mask[tokens_of(untrained)] = False
+        if weights is not None:
+            for weighted, weight in text.weighted:
+                weights[tokens_of(weighted)] = weight
+        images += map(tokens_of, text.images)
 
     def prompt_length(index: int) -> int:
-        return int(bos_counts[index] + encoded.ended[prompt_places[index]])
+        first_after_prompt = finder.in_text(index).starts[texts[index].prompt_end]
+        return int(first_after_prompt - tokens.bounds[index])
 
     def turn_ends(index: int) -> list[int]:
         if add_eos:
             return []  # A completion has no turns.
-        stop = first_places[index] + len(texts[index].places)
-        return (bos_counts[index] + encoded.started[prompt_places[index] + 1 : stop]).tolist()
+        found = finder.in_text(index)
+        return [int(found.stops[end] - tokens.bounds[index]) for end in texts[index].turn_ends]
 
     return MaskedTokens(tokens, mask, weights, images, prompt_length, turn_ends)
+
+
+def _places_of(text: RenderedText) -> list[int]:
+    """Returns each offset in the text at which its tokens must be known. Its spans' come first."""
+    if not (text.untrained or text.weighted or text.images):
+        return text.places
+    weighted = [text_range for text_range, _ in text.weighted]
+    return [*text.places, *chain(*text.untrained, *weighted, *text.images)]
+
+
+class _TokensByPlace(NamedTuple):
+    """For each place in one text, the token at which a range would start, or stop."""
+
+    starts: dict[int, int]
+    stops: dict[int, int]
+
+    def overlapping(self, text_range: TextRange) -> slice:
+        start, end = text_range
+        return slice(self.starts[start], self.stops[end])
+
+
+class _TokenFinder:
+    """Finds the tokens that overlap a range of characters, as indexes into the whole batch's.
+
+    A place is a character offset. Both ends of a range must be among the `places` of its text.
+    """
+
+    def __init__(
+        self, places: list[list[int]], encoded: TokenPlaces, first_tokens: np.ndarray
+    ) -> None:
+        self._places = places
+        place_counts = np.fromiter(map(len, places), np.int64, len(places))
+        self._first_places = starts_of(place_counts)
+        # For each place of the batch: the first token of a range that starts there, and the token
+        # after the last of a range that ends there.
+        self._starts = first_tokens.repeat(place_counts) + encoded.ended
+        self._stops = first_tokens.repeat(place_counts) + encoded.started
+
+    def tokens_of_spans(self, span_counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns where the tokens start and stop, for all spans of all texts at once."""
+        start_places, end_places = ranges(self._first_places, 2 * span_counts).reshape(-1, 2).T
+        return self._starts[start_places], self._stops[end_places]
+
+    def in_text(self, index: int) -> _TokensByPlace:
+        """Returns the tokens at the places of one text."""
+        places, first = self._places[index], self._first_places[index]
+        return _TokensByPlace(
+            starts=dict(zip(places, self._starts[first:], strict=False)),
+            stops=dict(zip(places, self._stops[first:], strict=False)),
+        )
 
 
 def _mask_of_runs(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
