@@ -60,12 +60,13 @@ def find_omissions(
     """
     omissions = [_dropped(field) for turn, field in findings.missing if turn is None]
     emptied_turns = []
+    written = _OrderedSearch(text)
     replies = (message for message in chat.messages if message["role"] == "assistant")
     for turn, message in enumerate(replies):
         content = message.get("content", "")
-        if content and len(message) == 2 and not findings.missing and content in text:
+        if content and len(message) == 2 and not findings.missing and content in written:
             continue  # This is a plain answer that came through whole, as nearly all do.
-        fields = list(_fields_of(message, turn, text, findings))
+        fields = list(_fields_of(message, turn, written, findings))
         dropped = [field for field, is_written in fields if not is_written]
         # A template may write only the first of a turn's calls.
         has_a_call = CALLS in dropped and turn in findings.turns_with_calls
@@ -90,12 +91,28 @@ def find_omissions(
     return tuple(dict.fromkeys(omissions)), emptied_turns
 
 
+class _OrderedSearch:
+    """A text that is searched from the latest find on, since passages mostly come in order."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._latest = 0
+
+    def __contains__(self, passage: Any) -> bool:
+        found = self._text.find(passage, self._latest)
+        if found < 0:
+            found = self._text.find(passage)
+        if found >= 0:
+            self._latest = found
+        return found >= 0
+
+
 def _dropped(field: str, turn: int | None = None) -> Omission:
     return Omission(f"{field} dropped by the template", turn=turn)
 
 
 def _fields_of(
-    message: Message, turn: int, text: str, findings: ProbeFindings
+    message: Message, turn: int, text: Container[str], findings: ProbeFindings
 ) -> Iterator[tuple[str, bool]]:
     """Yields what an assistant's message holds, and whether the text has all of it.
 

@@ -123,47 +123,61 @@ class Probe:
 
 def _make_probe(traits: ChatTraits, with_tools: bool) -> Probe:
     words: list[ProbeWord] = []
-
-    def new_word(field: str, turn: int | None = None) -> str:
-        words.append(ProbeWord(f"zq{len(words)}qz", field, turn))
-        return words[-1].text
-
     messages: list[Message] = []
     unanswered_ids: list[str] = []
-    turn = -1
-    for role, has_content, has_reasoning, has_inline_reasoning, call_count in traits:
-        message: Message = {"role": role}
+    turn = 0
+    for message_traits in traits:
+        call_id = unanswered_ids.pop(0) if message_traits.role == "tool" and unanswered_ids else ""
+        message, new_words = _probe_message(message_traits, len(words), turn, call_id)
         messages.append(message)
-        if role != "assistant":
-            field = _CONTENT_BY_ROLE.get(role, "system prompts")
-            message["content"] = new_word(field) if has_content else ""
-            if role == "tool":
-                message["name"] = "act"
-                message["tool_call_id"] = unanswered_ids.pop(0) if unanswered_ids else "0" * 9
-            continue
-        turn += 1
-        if has_reasoning:
-            message["thinking"] = message["reasoning_content"] = new_word(REASONING, turn)
-        if has_inline_reasoning:
-            reasoning = new_word(REASONING, turn)
-            message["content"] = f"<think>\n{reasoning}\n</think>\n\n{new_word(ANSWER, turn)}"
-        elif has_content is not None:
-            message["content"] = new_word(ANSWER, turn) if has_content else ""
-        # Mistral's templates insist on ids of nine characters.
-        unanswered_ids = [f"{len(words) + number:09}" for number in range(call_count)]
-        for call_id in unanswered_ids:
-            function = {"name": "act", "arguments": {"on": new_word(CALLS, turn)}}
-            call = {"id": call_id, "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(call)
+        words += new_words
+        if message_traits.role == "assistant":
+            turn += 1
+            unanswered_ids = [call["id"] for call in message.get("tool_calls", ())]
 
     tools = None
     if with_tools:
         properties = {"on": {"type": "string", "description": "what"}}
         parameters = {"type": "object", "properties": properties, "required": ["on"]}
-        description = new_word("tool definitions")
-        function = {"name": "act", "description": description, "parameters": parameters}
+        words.append(ProbeWord(f"zq{len(words)}qz", "tool definitions", None))
+        function = {"name": "act", "description": words[-1].text, "parameters": parameters}
         tools = [{"type": "function", "function": function}]
     return Probe(Chat(messages, [], tools), words)
+
+
+@lru_cache(maxsize=8192)
+def _probe_message(
+    traits: MessageTraits, words_before: int, turns_before: int, answered_id: str
+) -> tuple[Message, list[ProbeWord]]:
+    """Returns one message and its words. Long probes share most of these, so none may change."""
+    words: list[ProbeWord] = []
+
+    def new_word(field: str) -> str:
+        turn = turns_before if traits.role == "assistant" else None
+        words.append(ProbeWord(f"zq{words_before + len(words)}qz", field, turn))
+        return words[-1].text
+
+    message: Message = {"role": traits.role}
+    if traits.role != "assistant":
+        field = _CONTENT_BY_ROLE.get(traits.role, "system prompts")
+        message["content"] = new_word(field) if traits.has_content else ""
+        if traits.role == "tool":
+            message |= {"name": "act", "tool_call_id": answered_id or "0" * 9}
+        return message, words
+
+    if traits.has_reasoning:
+        message["thinking"] = message["reasoning_content"] = new_word(REASONING)
+    if traits.has_inline_reasoning:
+        message["content"] = f"<think>\n{new_word(REASONING)}\n</think>\n\n{new_word(ANSWER)}"
+    elif traits.has_content is not None:
+        message["content"] = new_word(ANSWER) if traits.has_content else ""
+    for _ in range(traits.call_count):
+        # Mistral's templates insist on ids of nine characters.
+        call_id = f"{words_before + len(words):09}"
+        function = {"name": "act", "arguments": {"on": new_word(CALLS)}}
+        call = {"id": call_id, "type": "function", "function": function}
+        message.setdefault("tool_calls", []).append(call)
+    return message, words
 
 
 class AdaptedTemplate:

@@ -174,12 +174,12 @@ class Renderer:
 
     def _render_chat(self, variables: str, train_on: str, chat: Chat) -> RenderedText:
         has_tools = chat.tools is not None
-        outline = _outline(variables)
-        if not (self._with_images or outline):
+        if not self._with_images:
             cached = self._stencils(variables, has_tools).render(chat, train_on)
             if cached is not None:
                 return cached
         chat = without_repeated_tool_text(chat, self._template(has_tools))
+        outline = _outline(variables)
         if outline:
             with suppress(UnknownSpans):  # The template may need the real words for its probes.
                 return self._run_template(variables, train_on, chat, outline)
@@ -247,7 +247,8 @@ class Renderer:
         return name in template.names and name not in RESERVED_VARIABLES
 
     def _make_stencils(self, variables: str, has_tools: bool) -> StencilCache:
-        return StencilCache(self._turn_finder(variables, has_tools), self._typed_tokens)
+        turn_finder = self._turn_finder(_outline(variables) or variables, has_tools)
+        return StencilCache(turn_finder, json.loads(variables), self._typed_tokens)
 
     def _make_turn_finder(self, variables: str, has_tools: bool) -> TurnFinder:
         template = self._template(has_tools).copy_into(Sandbox(self._date))

@@ -14,6 +14,7 @@ import marshal
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, count
 from typing import Any
 
@@ -32,7 +33,7 @@ from packprep.pipeline.chat.blanks import (
 from packprep.pipeline.chat.contents import TypedTokens, find_omissions, to_json
 from packprep.pipeline.chat.probes import without_repeated_tool_text
 from packprep.pipeline.chat.spans import RenderedText, choose_spans, trained_turns
-from packprep.pipeline.chat.template import BASE_LIMIT
+from packprep.pipeline.chat.template import BASE_LIMIT, ChatTemplate
 from packprep.pipeline.chat.turns import ProbeFindings, TurnFinder
 from packprep.pipeline.records.example import Chat, Message
 from packprep.pipeline.records.forms import MESSAGE_TOOLS_KEY, PYTHON_CALLS_KEY
@@ -46,13 +47,14 @@ _JSON_ERRORS = (ValueError, TypeError, RecursionError)
 
 
 class StencilCache:
-    """The stencils of one template."""
+    """The stencils of one template, under the `variables` of a record."""
 
-    def __init__(self, turn_finder: TurnFinder, typed_tokens: TypedTokens) -> None:
+    def __init__(
+        self, turn_finder: TurnFinder, variables: dict[str, Any], typed_tokens: TypedTokens
+    ) -> None:
         self._turn_finder = turn_finder
+        self._variables = variables
         self._typed_tokens = typed_tokens
-        self._sandbox = BlankSandbox(turn_finder.template.jinja.sandbox.date)
-        self._template = turn_finder.template.jinja.copy_into(self._sandbox)
         # None stands for a layout that can have no stencil.
         self._stencils: dict[tuple[Any, ...], Stencil | None] = {}
         self._sightings: Counter[tuple[Any, ...]] = Counter()
@@ -106,6 +108,16 @@ class StencilCache:
             return not self._typed_tokens.occur_in_json(to_json((chat.messages, chat.tools)))
         except _JSON_ERRORS:
             return False
+
+    @cached_property
+    def _sandbox(self) -> BlankSandbox:
+        """This waits for the first stencil, since variables may well differ in every record."""
+        return BlankSandbox(self._turn_finder.template.jinja.sandbox.date)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        jinja = self._turn_finder.template.jinja
+        return jinja.copy_into(self._sandbox).with_variables(self._variables)
 
     def _try_to_make(self, chat: Chat, layout: "ChatLayout", train_on: str) -> "Stencil | None":
         """Takes the steps of `Renderer._run_template` on a chat of blanks."""

@@ -17,7 +17,7 @@ import marshal
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import repeat
 from types import BuiltinMethodType, CodeType
 from typing import Any, NoReturn
@@ -26,7 +26,7 @@ from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
@@ -199,6 +199,7 @@ def _is_assistant_message(item: Any, messages: list[Message]) -> bool:
 # Compiling: the statements that yield events and count steps.
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = {"index", "index0", "first", "last", "length"}
 
 
 def _statement(action: str, number: int = 0, *values: nodes.Expr) -> nodes.ExprStmt:
@@ -237,7 +238,7 @@ class _GenerationTag(Extension):
 
 
 class _EventCompiler(CodeGenerator):
-    """Writes the Python code for the statements above, and a quicker way to read a dict's key."""
+    """Writes the Python code for the statements above, and a quicker way to read a key."""
 
     def visit_ExprStmt(self, node: nodes.ExprStmt, frame: Frame) -> None:
         head, *values = node.node.items  # type: ignore[attr-defined]
@@ -267,16 +268,22 @@ class _EventCompiler(CodeGenerator):
             self._write_lookup(node.node, node.attr, "getattr", frame)
 
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
-        if isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
-            self._write_lookup(node.node, node.arg.value, "getitem", frame)
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        if isinstance(key, str) and key not in _DICT_ATTRIBUTES:
+            self._write_lookup(node.node, key, "getitem", frame)
         else:
             super().visit_Getitem(node, frame)
 
     def _write_lookup(self, owner: nodes.Node, key: str, fallback: str, frame: Frame) -> None:
-        """Reads a key of a plain dict directly, and leaves all else to the sandbox's `fallback`."""
-        self.write(f"(owner[{key!r}] if type(owner := ")
+        """Reads from a plain dict or a loop directly, and leaves all else to the sandbox."""
+        by_sandbox = f"environment.{fallback}(owner, {key!r})"
+        kind = "dict"
+        direct = f"(owner[{key!r}] if {key!r} in owner else environment.absent_key({key!r}))"
+        if key in _LOOP_ATTRIBUTES:
+            kind, direct = "LoopContext", f"owner.{key}"
+        self.write(f"({direct} if type(owner := ")
         self.visit(owner, frame)
-        self.write(f") is dict and {key!r} in owner else environment.{fallback}(owner, {key!r}))")
+        self.write(f") is {kind} else {by_sandbox})")
 
 
 # The sandbox, and the functions that a template may call.
@@ -285,7 +292,6 @@ class _EventCompiler(CodeGenerator):
 _SAFE_ATTRIBUTES = {
     str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith", "lower", "upper"},
     dict: {"get", "items", "keys", "values"},
-    LoopContext: {"index", "index0", "first", "last", "length"},
 }
 # A namespace answers every look-up from its contents, so its real attributes are read with this.
 _real_attribute = object.__getattribute__
@@ -320,6 +326,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         # The same input must give the same text.
         del self.filters["random"], self.globals["lipsum"]
+        # What a dict gives for a key that it lacks. That depends on the key alone.
+        self.absent_key = cache(lambda key: self.undefined(obj={}, name=key))
         # The number of the loop over the messages, once turns.py has found out which that is.
         self.watched_loop: int | None = None
         self.allow_for(0, 0)
@@ -345,8 +353,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if kind is _Namespace:
             contents = _real_attribute(obj, "_Namespace__attrs")
             if attribute in contents:

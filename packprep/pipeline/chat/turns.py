@@ -16,7 +16,6 @@ method works, the chat is refused. A mask is never guessed.
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -192,10 +191,10 @@ class TurnFinder:
         if probe.output.tagged:
             findings.notes = (TAGS_IGNORED,)
         for word in probe.words:
-            if word.field == REASONING and word.turn is not None and word.text in probe.text:
+            if word.field == REASONING and word.turn is not None:
                 index = indexes[word.turn]
                 opening = self._loop.opening_after(traits[index - 1].role if index else None)
-                if opening and opening.forbids_reasoning:
+                if opening and opening.forbids_reasoning and word.text in probe.text:
                     findings.turns_with_forbidden_reasoning.add(word.turn)
         return findings
 
@@ -221,17 +220,19 @@ class TurnFinder:
 def _check_words(probe: Probe, turns: Turns, by_tags: bool) -> ProbeFindings:
     """Fails unless each turn holds just the words of its message. Notes the words left out."""
     written = set(PROBE_WORD.findall(probe.text))
-    turns_by_word = defaultdict(set)
+    turn_of_word = {word.text: word.turn for word in probe.words}
+    in_right_turn: set[str] = set()
+    in_wrong_turn: set[str] = set()
     for turn, ranges in enumerate(turns):
         for start, end in ranges:
             for text in PROBE_WORD.findall(probe.text, start, end):
-                turns_by_word[text].add(turn)
+                (in_right_turn if turn_of_word.get(text) == turn else in_wrong_turn).add(text)
 
     replies = [probe.chat.messages[index] for index in assistant_indexes(probe.chat)]
     turns_without_calls = {turn for turn, reply in enumerate(replies) if "tool_calls" not in reply}
     findings = ProbeFindings()
     for word in probe.words:
-        if turns_by_word[word.text] - {word.turn}:
+        if word.text in in_wrong_turn:
             raise _MethodFailed(f"it writes {word.field} inside another assistant turn")
         if word.text not in written:
             if word.field == ANSWER and word.turn in turns_without_calls:
@@ -240,7 +241,7 @@ def _check_words(probe: Probe, turns: Turns, by_tags: bool) -> ProbeFindings:
         elif word.turn is not None:
             if word.field == CALLS:
                 findings.turns_with_calls.add(word.turn)
-            if not turns_by_word[word.text]:
+            if word.text not in in_right_turn:
                 # The author of the tags may have meant to leave reasoning or calls untrained.
                 if not by_tags or word.field == ANSWER:
                     raise _MethodFailed(f"it writes {word.field} outside the assistant's turn")
@@ -370,37 +371,40 @@ class _MessageLoop:
         return start
 
     def _learn_opening(self, previous_role: str | None) -> _Opening | None:
-        """Compares the generation prompt after such a message with the start of a real turn.
-
-        What both start with is the header, and the rest of the prompt is a prefill:
-
-            prompt   <|im_start|>assistant\\n<think>\\n
-            turn     <|im_start|>assistant\\nHello
-                     ------ header --------- prefill
-        """
+        """Learns how a turn opens after a message of this role. It is None if no probe shows it."""
         history = _CHAT_ENDING_IN.get(previous_role, (MessageTraits(previous_role or ""),))
-        around_answer = self._probe((*history, REPLY)).text_around(ANSWER)
-        around_answer = around_answer or self._probe((*history, REPLY, USER)).text_around(ANSWER)
-        prompted = self._probe(history, generation_prompt=True).output
-        if around_answer is None or prompted is None or prompted.loop_end is None:
+        prompt = self._generation_prompt(history)
+        before_answer = self._text_before_answer(history)
+        if prompt is None or before_answer is None:
+            # The template may refuse such a short chat. The opening after a user's message serves.
             return None if previous_role == "user" else self.opening_after("user")
 
-        before_answer = around_answer[0]
-        prompt = prompted.text[prompted.loop_end :]
-        if self._eos and prompt.strip() == self._eos:
-            prompt = ""  # The template has no generation prompt, and has only closed the chat.
-        header = _before_thinking(_shared_start(prompt, before_answer))
-        prefill = prompt[len(header) :]
-        only_in_turn = _before_thinking(before_answer[len(header) :]).strip()
-        if only_in_turn and _before_thinking(prefill).strip():
-            return None  # The prompt and the turn have different headers.
-        if only_in_turn and not header.strip():
-            # The prompt has no header, so all that precedes the answer counts as one.
-            header = _before_thinking(before_answer)
-
+        parts = _split_prompt(prompt, before_answer)
+        if parts is None:
+            return None
+        header, prefill = parts
+        # A prefill such as `<think></think>` forbids reasoning if a turn that has some lacks it.
         around_reasoning = self._probe((*history, REASONED_REPLY)).text_around(REASONING)
         may_reason = around_reasoning is None or around_reasoning[0].startswith(header + prefill)
         return _Opening(header, prefill, bool(_THINKING_TAG.search(prefill)) and not may_reason)
+
+    def _generation_prompt(self, history: ChatTraits) -> str | None:
+        """Returns what the template writes after its loop, when it asks for the next answer."""
+        output = self._probe(history, generation_prompt=True).output
+        if output is None or output.loop_end is None:
+            return None
+        prompt = output.text[output.loop_end :]
+        only_closes_chat = self._eos and prompt.strip() == self._eos
+        return "" if only_closes_chat else prompt
+
+    def _text_before_answer(self, history: ChatTraits) -> str | None:
+        """Returns what the loop's pass over the next assistant message writes before its answer."""
+        # Some templates write an answer only once another message follows it.
+        for rest in ((REPLY,), (REPLY, USER)):
+            around_answer = self._probe((*history, *rest)).text_around(ANSWER)
+            if around_answer:
+                return around_answer[0]
+        return None
 
     def _learn_stop(self, traits: ChatTraits) -> str:
         """Returns the text after the first turn's pass that the model must write to end that turn.
@@ -432,6 +436,27 @@ class _MessageLoop:
         call = _shared_start(before_result, self._probe((USER, CALL)).reply_text(0))
         openers, closers = _ANY_TAG.findall(call), _ANY_TAG.findall(after_result)
         return (openers[-1], closers[-1]) if openers and closers else None
+
+
+def _split_prompt(prompt: str, before_answer: str) -> tuple[str, str] | None:
+    """Returns a generation prompt's header and prefill, or None if real turns start otherwise.
+
+    The header is what the prompt and a real turn both start with, up to any tag of thinking:
+
+        prompt   <assistant><think>
+        turn     <assistant>Hello
+                 --header---prefill
+    """
+    header = _before_thinking(_shared_start(prompt, before_answer))
+    prefill = prompt[len(header) :]
+    only_in_prompt = _before_thinking(prefill).strip()
+    only_in_turn = _before_thinking(before_answer[len(header) :]).strip()
+    if only_in_prompt and only_in_turn:
+        return None
+    if only_in_turn and not header.strip():
+        # The prompt has no header, so all that precedes the answer counts as one.
+        return _before_thinking(before_answer), prefill
+    return header, prefill
 
 
 def _around_results(text: str, start: int, end: int, opener: str, closer: str) -> list[TextRange]:

@@ -241,6 +241,15 @@ def test_a_common_order_of_roles_comes_to_skip_the_template(monkeypatch):
     assert renderer.render(sample) == first[0]
 
 
+def test_chats_that_share_their_documents_get_stencils(monkeypatch):
+    template = "{% for d in documents %}[{{ d.text }}]{% endfor %}" + around("{{ c }}")
+    rng = random.Random(0)
+    samples = list(chats(rng, 100, BITS))
+    for sample in samples:
+        sample.variables = {"documents": [{"text": rng.choice(["Cod swim.", "Cows do not."])}]}
+    assert compare(monkeypatch, template, samples) > 50
+
+
 def test_text_with_blanks_acts_as_any_text_that_meets_its_assumptions():
     rng, checked = random.Random(0), 0
     methods = ["strip", "split", "startswith", "endswith", "__contains__", "__eq__"]

@@ -21,6 +21,8 @@ def run(source, messages=MESSAGES, size=100):
         "{{ messages|tojson }} {{ messages[0]|tojson(indent=1, sort_keys=true) }}",
         "{{ messages[0].content|tojson(ensure_ascii=true) }}",
         "{{ messages[0]['items'] }} {{ messages[0].items()|list }} {{ messages[1].none }}",
+        "{{ messages[1]['none'] is defined }} {{ {'first': 1}.first }} {{ messages[1].last }}",
+        "{% for m in messages %}{{ loop['index'] }}{{ m.role.index('s') }}{% endfor %}",
         "{{ messages[1]['keys']()|list }} {{ messages[0].get('x', messages[1].role) }}",
         "{{ messages[0].content.split(sep='é') }} {{ '{}!'.format(messages[1].role.upper()) }}",
         "  {% for m in messages %}\n{{ loop.index }}{% break %}{% else %}no{% endfor %}\n.\n",
