@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 from packprep.errors import FatalRecord, PackprepError, RecordError, UsageError
@@ -120,6 +120,7 @@ class Renderer:
         # A template may behave differently under a record's variables, and for a chat with tools.
         self._turn_finder = lru_cache(maxsize=128)(self._make_turn_finder)
         self._stencils = lru_cache(maxsize=128)(self._make_stencils)
+        self._sightings = lru_cache(maxsize=128)(lambda variables: count())
 
     def render(self, example: Example) -> list[RenderedText]:
         """Returns a text for each side of the example, or several for a chat that is divided."""
@@ -174,12 +175,14 @@ class Renderer:
 
     def _render_chat(self, variables: str, train_on: str, chat: Chat) -> RenderedText:
         has_tools = chat.tools is not None
-        if not self._with_images:
+        outline = _outline(variables)
+        # Variables that list prose mostly occur once, and then a stencil could never serve.
+        is_new_prose = outline and next(self._sightings(variables)) == 0
+        if not (self._with_images or is_new_prose):
             cached = self._stencils(variables, has_tools).render(chat, train_on)
             if cached is not None:
                 return cached
         chat = without_repeated_tool_text(chat, self._template(has_tools))
-        outline = _outline(variables)
         if outline:
             with suppress(UnknownSpans):  # The template may need the real words for its probes.
                 return self._run_template(variables, train_on, chat, outline)

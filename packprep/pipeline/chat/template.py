@@ -289,7 +289,7 @@ class _EventCompiler(CodeGenerator):
 # The sandbox, and the functions that a template may call.
 
 # Templates use these all the time, and they can change nothing, so they skip Jinja's slow checks.
-_SAFE_ATTRIBUTES = {
+_SAFE_ATTRIBUTES: dict[type, set[str]] = {
     str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith", "lower", "upper"},
     dict: {"get", "items", "keys", "values"},
 }

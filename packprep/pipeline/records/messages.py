@@ -76,7 +76,8 @@ class MessageParser(PartParser):
         for number, raw in enumerate(value, 1):
             # Most messages need no `Turn`, which makes them several times quicker to parse. The
             # commonest of all are only a speaker and some text.
-            role = message = None
+            role: str | None = None
+            message: Message | None = None
             if type(raw) is dict and len(raw) == 2:
                 speaker = raw.get("role") or raw.get("from")
                 text = raw.get(CONTENT) or raw.get("value")
