@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 from packprep.errors import FatalRecord, PackprepError, RecordError, UsageError
@@ -120,6 +120,7 @@ class Renderer:
         # A template may behave differently under a record's variables, and for a chat with tools.
         self._turn_finder = lru_cache(maxsize=128)(self._make_turn_finder)
         self._stencils = lru_cache(maxsize=128)(self._make_stencils)
+        self._sightings = lru_cache(maxsize=128)(lambda variables: count())
 
     def render(self, example: Example) -> list[RenderedText]:
         """Returns a text for each side of the example, or several for a chat that is divided."""
@@ -175,7 +176,9 @@ class Renderer:
     def _render_chat(self, variables: str, train_on: str, chat: Chat) -> RenderedText:
         has_tools = chat.tools is not None
         outline = _outline(variables)
-        if not (self._with_images or outline):
+        # Variables that list prose mostly occur once, and then a stencil could never serve.
+        is_new_prose = outline and next(self._sightings(variables)) == 0
+        if not (self._with_images or is_new_prose):
             cached = self._stencils(variables, has_tools).render(chat, train_on)
             if cached is not None:
                 return cached
@@ -247,7 +250,8 @@ class Renderer:
         return name in template.names and name not in RESERVED_VARIABLES
 
     def _make_stencils(self, variables: str, has_tools: bool) -> StencilCache:
-        return StencilCache(self._turn_finder(variables, has_tools), self._typed_tokens)
+        turn_finder = self._turn_finder(_outline(variables) or variables, has_tools)
+        return StencilCache(turn_finder, json.loads(variables), self._typed_tokens)
 
     def _make_turn_finder(self, variables: str, has_tools: bool) -> TurnFinder:
         template = self._template(has_tools).copy_into(Sandbox(self._date))
