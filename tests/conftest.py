@@ -161,9 +161,16 @@ def _fastokens_loads_each_tokenizer_once():
 
 
 @pytest.fixture(autouse=True, scope="session")
+def _tokenizers_are_cached_apart_from_the_users(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PACKPREP_TOKENIZER_CACHE", str(tmp_path_factory.mktemp("tokenizer-cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
 def _tiny_builds_use_the_engines_of_large_ones():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("packprep.pipeline.stages.preflight._WORTH_KERNELS", 0)
+        patch.setattr("packprep.pipeline.tokenize.encoder._WORTH_A_FAST_ENGINE", 0)
         yield
 
 

@@ -328,7 +328,7 @@ class EncodeChunk(Task[EncodeReceipt]):
         if any(part.source.needs_tokenizer for part in self.parts):
             tokenizer_file = work / SHARED / self.conversion.tokenizer_file
             encoder = _cached_encoder(self.conversion, tokenizer_file.read_bytes)
-            encoder.checker.extra = _FIRST_CHECK_CHARACTERS if self.is_first else 0
+            encoder.extra_check = _FIRST_CHECK_CHARACTERS if self.is_first else 0
 
         part_lines = [0] * len(self.parts)
         part_records = [0] * len(self.parts)

@@ -23,13 +23,11 @@ from packprep.pipeline.inputs.source import Source
 from packprep.pipeline.options import Options, Settings
 from packprep.pipeline.progress import Observer
 from packprep.pipeline.records.shapes import answer_column
-from packprep.pipeline.tokenize.encoder import added_tokens
+from packprep.pipeline.tokenize.encoder import added_tokens, is_small
 from packprep.pipeline.tokenize.spec import TokenizerSpec, has_template, load_spec, read_template
 from packprep.storage.checksum import checksum_of
 from packprep.storage.paths import as_location
 
-# The tokenizers library encodes less input than this about as soon as the piece cache has loaded.
-_WORTH_KERNELS = 1 << 20
 # With more input than this, the lack of a fast engine is worth a warning.
 _WORTH_A_SPEED_WARNING = 100e6
 # One core encodes this much in a second with the tokenizers library.
@@ -259,7 +257,6 @@ def _choose_engine(
 ) -> None:
     """A fast engine is used if the conversion names the tokenizer's family."""
     needs_masks = all(source.shape and source.shape.kind != "text" for source in untokenized)
-    is_small = sum(source.bytes for source in untokenized) < _WORTH_KERNELS
     description = "tokenizers"
     if engine == "hf":
         pass
@@ -267,12 +264,12 @@ def _choose_engine(
         preflight.why_slow = spec.why_no_family
     elif spec.family == "unigram" and needs_masks:
         preflight.why_slow = "masks need offsets, which only the reference has for Unigram"
-    elif spec.family != "bytes" and is_small:
-        description = "tokenizers (the quickest for so little input)"
     else:
         preflight.conversion = replace(preflight.conversion, family=spec.family)
         fast_engine = "fastokens" if spec.family == "bytes" else "piece cache"
         description = f"{fast_engine}, checked against tokenizers"
+        if is_small(sum(source.bytes for source in untokenized)):
+            description = f"tokenizers while the text is short, then {description}"
     if preflight.why_slow:
         description += f" (no fast engine serves this tokenizer: {preflight.why_slow})"
     eos = f"{spec.named_tokens['eos_token']} (id {spec.info.eos_id})"

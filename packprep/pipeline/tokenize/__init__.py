@@ -7,8 +7,11 @@ every batch is still compared with the reference. Start with `encoder`.
     encoder        what the rest of the pipeline calls: encodes texts, and adds BOS and EOS
     families       says which fast engine can serve a tokenizer, and where its text can be cut
     piece_cache    the engine that encodes each distinct piece of text only once
+    piece_bpe      how that engine encodes the new pieces of a SentencePiece BPE
     subwords       the searches of Unigram and WordPiece, with which that engine encodes new pieces
     engines        the engine for byte-level BPE, and the check of any engine against the reference
     reference      the tokenizers library
+    pruned         that library with only a small input's part of the vocabulary, to load sooner
+    cache          keeps on disk what is slow to work out from a tokenizer's files
     tokens         the plain types that hold the results
 """

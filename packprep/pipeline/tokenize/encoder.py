@@ -10,7 +10,7 @@ A loss mask also needs to know which tokens lie at which characters: see `encode
 import re
 import unicodedata
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, compress
 from typing import Any, cast
 
@@ -18,10 +18,12 @@ import msgspec
 import numpy as np
 
 from packprep.formats.manifest import TokenizerInfo
+from packprep.pipeline.tokenize.cache import cached
 from packprep.pipeline.tokenize.engines import Engine, EngineChecker, FastokensEngine
 from packprep.pipeline.tokenize.piece_cache import PieceCacheEngine
+from packprep.pipeline.tokenize.pruned import PrunedReference
 from packprep.pipeline.tokenize.reference import LiteralRanges, ReferenceTokenizer
-from packprep.pipeline.tokenize.tokens import EARLIER_TEXT, TokenPlaces, Tokens
+from packprep.pipeline.tokenize.tokens import EARLIER_TEXT, ControlTokens, TokenPlaces, Tokens
 
 # A tokenizer works on a word as a whole, at about a second and 40 MB for each million letters.
 LONGEST_WORD = 10_000_000
@@ -33,21 +35,81 @@ HUGE_WORD = (
 # punctuation and digits too, or can be encoded in windows that meet anywhere.
 _WORD_PATTERNS = (r"\S*", r"\s*")
 _BPE_WORD_PATTERNS = (r"[^\s0-9!-/:-@\[-`{-~]*", r"[^\s0-9A-Za-z]*", r"\d*", r"\s*")
+# The reference encodes less text than this about as soon as a fast engine has loaded.
+_WORTH_A_FAST_ENGINE = 1 << 20
 
 
 class Encoder:
-    """Encodes texts with the family's engine, or with the reference if `family` is None."""
+    """Encodes texts with the family's engine, or with the reference if `family` is None.
+
+    A fast engine can take seconds to load, so the reference serves until the text is no longer
+    small. A file's size could not say when that is, as templates and compression multiply it.
+    """
 
     def __init__(self, data: bytes, info: TokenizerInfo, family: str | None) -> None:
         self.family = family
-        self.engine, self.reference = _load_engine(family, info.name, _join_merges(data))
-        self.checker = EngineChecker(self.engine, self.reference)
-        self.controls = self.reference.controls
+        # This is None until it has been loaded.
+        self.fast_engine: Engine | None = None
+        # This many characters of the next batch are checked, beyond the usual sample.
+        self.extra_check = 0
+        self._data = data
+        self._name = info.name
         self._eos_id = info.eos_id or 0
+        self._is_pruning = family in ("bytes", "digits")
+        self._characters_seen = 0
+
+    @property
+    def reference(self) -> ReferenceTokenizer:
+        """The reference, which may know only the tokens of the texts given to `prepare`."""
+        return self._pruned_reference if self._is_pruning else self._whole_reference
+
+    @property
+    def controls(self) -> ControlTokens:
+        return self.reference.controls
+
+    @cached_property
+    def _pruned_reference(self) -> PrunedReference:
+        return PrunedReference(self._name, self._data)
+
+    @cached_property
+    def _whole_reference(self) -> ReferenceTokenizer:
+        return ReferenceTokenizer(self._name, self._json)
+
+    @cached_property
+    def _json(self) -> str:
+        return cached(str, partial(_join_merges, self._data), self._data)
 
     def warm_up(self, parse: bool) -> None:
-        """Has the engine build its tables, without the threads that a long text would start."""
-        self.engine.encode(["a b"], parse)
+        """Loads all that a large input needs, without the threads that a long text would start."""
+        self._load_fast_engine()
+        (self.fast_engine or self.reference).encode(["a b"], parse)
+
+    def prepare(self, texts: list[str], has_literals: bool = False) -> None:
+        """Loads the quickest engine for these texts and those before them."""
+        if self.fast_engine:
+            return
+        self._characters_seen += sum(map(len, texts))
+        if not is_small(self._characters_seen):
+            self._load_fast_engine()
+        elif self._is_pruning:
+            # Literals need aliases, whose ids the library counts from the vocabulary's size.
+            self._is_pruning = not has_literals and self._pruned_reference.load_tokens_of(texts)
+
+    def _load_fast_engine(self) -> None:
+        if self.fast_engine or not self.family:
+            return
+        self._is_pruning = False
+        engine: Engine
+        if self.family == "bytes":
+            # fastokens loads in a thread while the reference loads here. The lambda stands in for
+            # the reference, which does not exist yet.
+            engine = FastokensEngine(self._json, lambda texts, parse: whole.encode(texts, parse))
+            whole = self._whole_reference
+            engine.wait_until_loaded()
+        else:
+            engine = PieceCacheEngine(self.family, self._json, self._whole_reference)
+        self._checker = EngineChecker(engine, self._whole_reference)
+        self.fast_engine = engine
 
     def refuses(self, text: str) -> bool:
         """Whether the text holds a word that is too long. Every engine has the same limit."""
@@ -55,10 +117,17 @@ class Encoder:
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         """Returns the texts' ids. If `parse` is false, control tokens in them are only text."""
-        tokens = self.engine.encode(texts, parse)
-        if self.family:
-            self.checker.check(texts, tokens, parse)
+        self.prepare(texts)
+        if not self.fast_engine:
+            return self.reference.encode(texts, parse)
+        tokens = self.fast_engine.encode(texts, parse)
+        self.check(texts, tokens, parse)
         return tokens
+
+    def check(self, texts: list[str], tokens: Tokens, parse: bool) -> None:
+        """Raises EngineMismatch if it finds that the fast engine's ids are not the reference's."""
+        self._checker.check(texts, tokens, parse, self.extra_check)
+        self.extra_check = 0
 
     def encode_parts(self, parts: list[str], continues: list[bool]) -> Tokens:
         """Encodes parts of texts. One that `continues` its text gets no space put before it."""
@@ -75,7 +144,9 @@ class Encoder:
     @cached_property
     def _context_length(self) -> int:
         """The tokens of EARLIER_TEXT, or 0 if a text's start is encoded like any other place."""
-        probes = self.reference.encode([EARLIER_TEXT, EARLIER_TEXT + "a", "a"], parse=False)
+        texts = [EARLIER_TEXT, EARLIER_TEXT + "a", "a"]
+        self.prepare(texts)
+        probes = self.reference.encode(texts, parse=False)
         length = len(probes[0])
         return 0 if np.array_equal(probes[1][length:], probes[2]) else length
 
@@ -130,6 +201,11 @@ class Encoder:
         return Tokens(ids, tokens.bounds + np.append(0, leads.cumsum()))
 
 
+def is_small(characters: int) -> bool:
+    """Whether so much text is left to the reference."""
+    return characters < _WORTH_A_FAST_ENGINE
+
+
 def added_tokens(json: bytes) -> list[dict[str, Any]]:
     """Returns the entries of a tokenizer.json for the tokens that are looked for in text."""
     definition = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
@@ -152,20 +228,6 @@ def mark_control_tokens(json: bytes, sentinels: Sequence[str], parsed: Sequence[
             token["special"] = True
     definition = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
     return msgspec.json.encode({**definition, "added_tokens": tokens})
-
-
-def _load_engine(family: str | None, name: str, json: str) -> tuple[Engine, ReferenceTokenizer]:
-    if family == "bytes":
-        # fastokens loads in a thread while the reference loads here. The lambda stands in for the
-        # reference, which does not exist yet.
-        engine = FastokensEngine(json, lambda texts, parse: reference.encode(texts, parse))
-        reference = ReferenceTokenizer(name, json)
-        engine.wait_until_loaded()
-        return engine, reference
-    reference = ReferenceTokenizer(name, json)
-    if family is None:
-        return reference, reference
-    return PieceCacheEngine(family, json, reference), reference
 
 
 def _join_merges(json: bytes) -> str:
@@ -211,7 +273,8 @@ def encode_with_places(
     text_ids = np.repeat(np.arange(len(texts)), counts)
     all_places = np.fromiter(chain.from_iterable(places), np.int64, len(text_ids))
     needs_reference = np.fromiter(map(bool, literals), bool, len(texts))
-    if encoder.family in (None, "unigram"):
+    encoder.prepare(texts, has_literals=bool(needs_reference.any()))
+    if not encoder.fast_engine or encoder.family == "unigram":
         # A Unigram's normalizer shifts the offsets of a whole text if it drops the first character,
         # so pieces cannot give the reference's offsets.
         no_tokens = Tokens(np.zeros(0, np.uint32), np.zeros(len(texts) + 1, np.int64))
@@ -222,9 +285,9 @@ def encode_with_places(
         needs_reference |= ~is_exact
     else:
         byte_places, _ = _count_in_bytes(texts, text_ids, all_places)
-        engine = cast(PieceCacheEngine, encoder.engine)
+        engine = cast(PieceCacheEngine, encoder.fast_engine)
         found = engine.encode_with_places(texts, text_ids, byte_places)
-        encoder.checker.check(texts, found.tokens, parse=True)
+        encoder.check(texts, found.tokens, parse=True)
 
     first_places = np.append(0, counts.cumsum())
     reference_ids = {}

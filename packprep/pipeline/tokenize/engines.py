@@ -61,10 +61,14 @@ class FastokensEngine:
 
     def wait_until_loaded(self) -> None:
         """Raises EngineMismatch if fastokens cannot load the tokenizer."""
-        self._thread.shutdown()
-        error = self._tokenizer.exception()
-        if isinstance(error, ValueError):
+        if not self.can_load():
+            error = self._tokenizer.exception()
             raise EngineMismatch(f"it cannot load this tokenizer ({error})") from error
+
+    def can_load(self) -> bool:
+        """Waits until fastokens has loaded the tokenizer, or has refused it."""
+        self._thread.shutdown()
+        return not isinstance(self._tokenizer.exception(), ValueError)
 
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         tokenizer = self._tokenizer.result()
@@ -118,18 +122,14 @@ class EngineChecker:
         self._engine = engine
         self._reference = reference
         self._probed_settings: set[bool] = set()
-        # This many characters of the next batch are checked, beyond the usual sample.
-        self.extra = 0
 
-    def check(self, texts: list[str], tokens: Tokens, parse: bool) -> None:
-        """Raises EngineMismatch if it finds that the engine's ids are not the reference's."""
+    def check(self, texts: list[str], tokens: Tokens, parse: bool, extra: int) -> None:
+        """Raises EngineMismatch at any difference. The sample gets `extra` more characters."""
         if parse not in self._probed_settings:
             self._check_hard_texts(parse)
             self._probed_settings.add(parse)
         usual_size = max(int(sum(map(len, texts)) * _CHECKED_SHARE), _MIN_CHECKED_CHARACTERS)
-        sample_size = usual_size + self.extra
-        self.extra = 0
-        self._check_sample(texts, tokens, parse, sample_size)
+        self._check_sample(texts, tokens, parse, usual_size + extra)
 
     def _check_hard_texts(self, parse: bool) -> None:
         added = [token.content for token in self._reference.added.values()]

@@ -16,9 +16,9 @@ import string
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from packprep.errors import PackprepError
@@ -29,6 +29,8 @@ _Step = dict[str, Any]
 
 # SentencePiece writes a space as this character.
 METASPACE = "▁"
+# It writes a character that has no token with these, one for each byte.
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 class NoFamily(Exception):
@@ -109,7 +111,7 @@ def find_family(definition: dict[str, Any]) -> str:
             return "digits" if splits_digits else "bytes"
         if model.get("ignore_merges"):
             raise NoFamily("it has the setting ignore_merges")
-        if any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+        if any(token not in model["vocab"] for token in BYTE_TOKENS):
             raise NoFamily("it has bytes with no token")
         family = "sentencepiece"
         steps_are_known = (normalizers, pre_tokenizers) in SENTENCEPIECE_FORMS
@@ -234,18 +236,26 @@ def adds_prefix_space(family: str, definition: dict[str, Any]) -> bool:
     )
 
 
-def define_bpe_for_pieces(family: str, definition: dict[str, Any]) -> dict[str, Any]:
-    """Returns the definition with which fastokens encodes the ordinary pieces of a BPE's text.
+def splits_words(definition: dict[str, Any]) -> bool:
+    """Whether this SentencePiece BPE encodes every word by itself."""
+    return any(step.get("split") for step in _list_steps(definition.get("pre_tokenizer")))
 
-    Such a piece holds no added token, gets no prefix space, and under `digits` holds no digit.
-    """
-    definition = definition | {"added_tokens": []}
-    if family == "digits":
-        # Without the step for digits, fastokens is several times as quick.
-        return definition | {"pre_tokenizer": _BYTE_LEVEL | {"trim_offsets": False}}
-    splits_words = any(step.get("split") for step in _list_steps(definition.get("pre_tokenizer")))
-    pre_tokenizer = _split_step(METASPACE, "MergedWithNext") if splits_words else None
-    return definition | {"normalizer": _MARK_SPACES, "pre_tokenizer": pre_tokenizer}
+
+def define_without_digits(definition: dict[str, Any]) -> dict[str, Any]:
+    """Returns the definition for the `digits` family's pieces that hold no digit or added token."""
+    # Without the step for digits, fastokens is several times as quick.
+    return definition | {"added_tokens": [], "pre_tokenizer": _BYTE_LEVEL | {"trim_offsets": False}}
+
+
+def decode_definition(json: str | bytes) -> dict[str, Any]:
+    """Decodes a tokenizer.json. The merges are most of the file, and stay undecoded."""
+    parts = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
+    model = msgspec.json.decode(parts.pop("model"), type=dict[str, msgspec.Raw])
+    definition = {key: msgspec.json.decode(raw) for key, raw in parts.items()}
+    definition["model"] = {
+        key: raw if key == "merges" else msgspec.json.decode(raw) for key, raw in model.items()
+    }
+    return definition
 
 
 # The piece cache puts this before every text. It is half of a surrogate pair, which no valid text
@@ -282,17 +292,17 @@ class CutRule:
         columns = [entry if isinstance(entry, int) else ord(entry) for entry in after]
         self.allowed[np.ix_(lines, columns)] = True
 
-    def forbid_between(self, pairs: Iterable[tuple[str, str]]) -> None:
-        """Forbids a cut between the two characters of each pair."""
-        classes = self._classes_of("".join(map("".join, set(pairs))))
-        self.allowed[classes[0::2], classes[1::2]] = False
+    def forbid_within(self, text: str) -> None:
+        """Forbids a cut between any two characters that stand side by side in the text."""
+        classes = self._classes_of(text)
+        self.allowed[classes[:-1], classes[1:]] = False
 
     def forbid_after(self, characters: Iterable[str]) -> None:
         """Forbids any cut right after one of these characters."""
         self.allowed[self._classes_of("".join(characters))] = False
 
     def _classes_of(self, text: str) -> np.ndarray:
-        code_points = np.frombuffer(text.encode("utf-32-le"), "<u4")
+        code_points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
         return self.classes[np.minimum(code_points, _PLANE_END)]
 
 
@@ -309,7 +319,7 @@ def make_cut_rule(
     # the white space that it strips, and the word that gets a prefix space for following it.
     for token in reference.added.values():
         spelling = reference.normalize(token.content) if token.normalized else token.content
-        rule.forbid_between(pairwise(spelling))
+        rule.forbid_within(spelling)
     active_tokens = reference.active_tokens(parse)
     if any(token.lstrip or token.rstrip for token in active_tokens):
         # U+3000 is the last white space in Unicode.
@@ -340,20 +350,28 @@ def _allow_digits_cuts(
 def _allow_sentencepiece_cuts(
     rule: CutRule, definition: dict[str, Any], reference: ReferenceTokenizer
 ) -> None:
-    """Cuts between any two characters that no merge joins, since no token can lie across them."""
-    merges = [
-        merge.split(" ") if isinstance(merge, str) else merge
-        for merge in definition["model"]["merges"]
-    ]
-    if any(_BYTE_TOKEN.fullmatch(part) for merge in merges for part in merge):
+    """Cuts between any two characters that stand side by side in no token."""
+    tokens = join_longer_tokens(definition["model"]["vocab"])
+    if _BYTE_TOKEN.search(tokens):
         raise EngineMismatch("this tokenizer merges its byte tokens")
     # The characters are spread over the free classes. Those that share one only lose some cuts.
     num_free_classes = _NUM_CLASSES - _FIRST_FREE_CLASS
     code_points = np.arange(_OTHER, _PLANE_END)
     rule.classes[code_points] = _FIRST_FREE_CLASS + code_points % num_free_classes
     rule.classes[ord(METASPACE)] = ord(" ")
+    rule.classes[ord(TEXT_START)] = _TEXT_START_CLASS
     rule.allowed[:] = True
-    rule.forbid_between((left[-1], right[0]) for left, right in merges if left and right)
+    rule.forbid_within(tokens)
+
+
+def join_longer_tokens(vocab: dict[str, int]) -> str:
+    """Returns the tokens that a SentencePiece BPE can make by merging, each after a TEXT_START."""
+    never_merged = {
+        token
+        for token in BYTE_TOKENS
+        if not any(token[:cut] in vocab and token[cut:] in vocab for cut in range(1, len(token)))
+    }
+    return TEXT_START.join(["", *(t for t in vocab if len(t) > 1 and t not in never_merged)])
 
 
 def _allow_unigram_cuts(

@@ -21,11 +21,12 @@ from packprep.pipeline.tokenize.families import (
     METASPACE,
     TEXT_START,
     CutRule,
-    EngineMismatch,
     adds_prefix_space,
-    define_bpe_for_pieces,
+    decode_definition,
+    define_without_digits,
     make_cut_rule,
 )
+from packprep.pipeline.tokenize.piece_bpe import BpeModel
 from packprep.pipeline.tokenize.reference import ReferenceTokenizer
 from packprep.pipeline.tokenize.subwords import UnigramModel, WordPieceModel
 from packprep.pipeline.tokenize.tokens import EARLIER_TEXT, ControlTokens, TokenPlaces, Tokens
@@ -91,7 +92,7 @@ class _PieceEncoder:
         self._reference = reference
         self._parse = parse
         self.count_tokens_cached = lru_cache(maxsize=1 << 17)(self.count_tokens)
-        definition = msgspec.json.decode(json)
+        definition = decode_definition(json)
 
         # The model comes first, since fastokens loads in a thread while the rest is prepared.
         self._encode_ordinary: Callable[[list[str]], Tokens]
@@ -99,8 +100,10 @@ class _PieceEncoder:
             self._encode_ordinary = UnigramModel(reference.tokenizer(parse)).encode
         elif family == "wordpiece":
             self._encode_ordinary = WordPieceModel(reference.tokenizer(parse)).encode
+        elif family == "sentencepiece":
+            self._encode_ordinary = BpeModel(reference.tokenizer(parse), definition).encode
         else:
-            bpe_json = msgspec.json.encode(define_bpe_for_pieces(family, definition)).decode()
+            bpe_json = msgspec.json.encode(define_without_digits(definition)).decode()
             self._fastokens = FastokensEngine(bpe_json, self._encode_with_reference)
             self._encode_ordinary = self._encode_with_fastokens
         self.cut_rule = make_cut_rule(family, definition, reference, parse)
@@ -147,9 +150,7 @@ class _PieceEncoder:
         return sorted(special)
 
     def _encode_with_fastokens(self, pieces: list[str]) -> Tokens:
-        try:
-            self._fastokens.wait_until_loaded()
-        except EngineMismatch:
+        if not self._fastokens.can_load():
             return self._encode_with_reference(pieces, self._parse)
         return self._fastokens.encode(pieces, self._parse)
 

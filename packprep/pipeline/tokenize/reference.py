@@ -14,6 +14,7 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
+from tokenizers.pre_tokenizers import ByteLevel
 
 from packprep.errors import PackprepError
 from packprep.pipeline.tokenize.tokens import ControlTokens, Tokens
@@ -30,6 +31,15 @@ def is_library_failure(error: BaseException) -> bool:
     """Tells a tokenizing library's failure, which may be a Rust panic, from Ctrl-C and the like."""
     # A panic is no `Exception`, and its class cannot be imported.
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
+def spell_bytes() -> np.ndarray:
+    """Returns the code point with which a byte-level vocabulary spells each byte."""
+    # A printable byte stands for itself, and the others are numbered from 256 on.
+    code_points = np.arange(256, dtype=np.uint32)
+    is_unprintable = ~np.isin(code_points, list(map(ord, ByteLevel.alphabet())))
+    code_points[is_unprintable] = 256 + np.arange(is_unprintable.sum())
+    return code_points
 
 
 class ReferenceTokenizer:
@@ -71,14 +81,7 @@ class ReferenceTokenizer:
     def encode(self, texts: list[str], parse: bool) -> Tokens:
         """Encodes the texts, with no BOS or EOS."""
         try:
-            tokenizer = self.tokenizer(parse)
-            huge_texts = {}
-            for index, text in enumerate(texts):
-                if len(text) > 4 * _WINDOW_CHARACTERS:
-                    ids = [tokens[:, 0].copy() for tokens in encode_in_windows(tokenizer, text)]
-                    huge_texts[index] = np.concatenate(ids)
-            other_texts = ["" if index in huge_texts else text for index, text in enumerate(texts)]
-            encodings = tokenizer.encode_batch_fast(other_texts, add_special_tokens=False)
+            return encode_texts(self.tokenizer(parse), texts)
         except BaseException as error:
             if not is_library_failure(error):
                 raise
@@ -86,7 +89,6 @@ class ReferenceTokenizer:
                 f"Tokenizer {self.name} cannot encode the input ({error}). "
                 "Use a tokenizer that covers it, or has an unknown token."
             ) from error
-        return Tokens.from_lists([encoding.ids for encoding in encodings]).replace(huge_texts)
 
     def encode_with_places(
         self, text: str, literals: LiteralRanges, places: Sequence[int]
@@ -196,6 +198,18 @@ class ReferenceTokenizer:
         parts = [text[start:end] for start, end in pairwise([0, *token_starts, len(text)])]
         moved = [place + len(self._marker) * bisect_left(token_starts, place) for place in places]
         return self._marker.join(parts), moved
+
+
+def encode_texts(tokenizer: Tokenizer, texts: list[str]) -> Tokens:
+    """Encodes texts of any length, without the post-processor's tokens."""
+    huge_texts = {}
+    for index, text in enumerate(texts):
+        if len(text) > 4 * _WINDOW_CHARACTERS:
+            ids = [tokens[:, 0].copy() for tokens in encode_in_windows(tokenizer, text)]
+            huge_texts[index] = np.concatenate(ids)
+    other_texts = ["" if index in huge_texts else text for index, text in enumerate(texts)]
+    encodings = tokenizer.encode_batch_fast(other_texts, add_special_tokens=False)
+    return Tokens.from_lists([encoding.ids for encoding in encodings]).replace(huge_texts)
 
 
 @dataclass(frozen=True)

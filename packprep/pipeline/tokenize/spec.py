@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ from packprep.errors import PackprepError, StorageError, UsageError
 from packprep.formats.manifest import MANIFEST, TokenizerInfo, is_dataset, vocab_hash
 from packprep.formats.tokenizer_config import TokenizerConfig
 from packprep.pipeline.progress import current_observer
-from packprep.pipeline.tokenize.families import NoFamily, find_family
+from packprep.pipeline.tokenize.cache import cached
+from packprep.pipeline.tokenize.families import NoFamily, decode_definition, find_family
 from packprep.storage import hub
 from packprep.storage.checksum import checksum_of
 
@@ -103,8 +105,7 @@ class TokenizerFiles(dict[str, Path]):
         data = self[file].read_bytes().removeprefix(b"\xef\xbb\xbf")
         try:
             if file == _TOKENIZER_JSON:
-                # This file is large, so its values are left for the caller to decode.
-                return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+                return decode_definition(data)
             # A model's config may hold Infinity, which only Python's parser takes.
             return dict(json.loads(data))
         except (ValueError, TypeError) as error:
@@ -127,7 +128,8 @@ def load_spec(name: str, eos_token: str | None, templates: bool) -> TokenizerSpe
         if eos_token is None and not files.read_json(_TOKENIZER_CONFIG).get("eos_token"):
             _require_known(name, files, [_SPECIAL_TOKENS, _MODEL_CONFIG], decides="the EOS")
     try:
-        return _merge_files(name, files, eos_token)
+        merge = partial(_merge_files, name, files, eos_token)
+        return cached(TokenizerSpec, merge, name, eos_token, *files, *files.values())
     except PackprepError:
         raise
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -281,7 +283,7 @@ def _require_known(name: str, files: TokenizerFiles, needed: list[str], decides:
 
 
 def _merge_files(name: str, files: TokenizerFiles, eos_token: str | None) -> TokenizerSpec:
-    definition = _read_definition(files)
+    definition = files.read_json(_TOKENIZER_JSON) | {"truncation": None, "padding": None}
     tokenizer_config = files.read_json(_TOKENIZER_CONFIG)
     stated_settings = {key: value for key, value in tokenizer_config.items() if value}
     config = files.read_json(_SPECIAL_TOKENS) | stated_settings
@@ -331,17 +333,6 @@ def _merge_files(name: str, files: TokenizerFiles, eos_token: str | None) -> Tok
         # A processor prefers chat_template.json to the template in the tokenizer's config.
         processor_templates=_find_templates(files, {}) or templates,
     )
-
-
-def _read_definition(files: TokenizerFiles) -> dict[str, Any]:
-    """Reads tokenizer.json. The merges are most of the file, and stay undecoded."""
-    parts = files.read_json(_TOKENIZER_JSON)
-    model = msgspec.json.decode(parts.pop("model"), type=dict[str, msgspec.Raw])
-    definition = {key: msgspec.json.decode(raw) for key, raw in parts.items()}
-    definition["model"] = {
-        key: raw if key == "merges" else msgspec.json.decode(raw) for key, raw in model.items()
-    }
-    return definition | {"truncation": None, "padding": None}
 
 
 def _add_declared_tokens(

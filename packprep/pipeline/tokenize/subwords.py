@@ -11,7 +11,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import msgspec
 import numpy as np
@@ -79,7 +79,7 @@ class UnigramModel:
         ids, first_tokens = _read_paths(
             data, word_bounds, trie.edges, trie.token_ids, self._unknown_id, last_sizes
         )
-        first_words = np.cumsum([0, *(text.count(METASPACE) for text in marked_texts)])
+        first_words = np.cumsum([0, *map(str.count, marked_texts, repeat(METASPACE))])
         return Tokens(ids, first_tokens[first_words])
 
     def _is_stable(self, character: str) -> bool:

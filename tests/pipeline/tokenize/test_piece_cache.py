@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from packprep.pipeline.tokenize import families, piece_cache, subwords
+from packprep.pipeline.tokenize import families, piece_bpe, piece_cache, subwords
 from packprep.pipeline.tokenize.families import TEXT_START, CutRule, EngineMismatch
 from packprep.pipeline.tokenize.piece_cache import PieceCacheEngine, PieceTable
 from packprep.pipeline.tokenize.reference import ReferenceTokenizer
@@ -17,6 +17,7 @@ from tests.pipeline.tokenize.samples import (
     FLAGS,
     PRE_TOKENIZERS,
     hub_json,
+    make_definition,
     mixed_texts,
     pair_tokenizer,
     sentencepiece_tokenizer,
@@ -49,6 +50,31 @@ def parse(request):
 @pytest.mark.parametrize("form", families.SENTENCEPIECE_FORMS)
 def test_each_form_of_sentencepiece_bpe_gets_the_references_ids(form, parse):
     assert differing_texts(sentencepiece_tokenizer(*form), "sentencepiece", parse) == []
+
+
+@pytest.mark.parametrize("form", families.SENTENCEPIECE_FORMS[3:5])
+def test_a_large_sentencepiece_vocabulary_needs_no_fastokens(form, monkeypatch):
+    monkeypatch.setattr(piece_bpe, "_MAX_RESPELLED_TOKENS", 0)
+    monkeypatch.setattr(piece_bpe, "FastokensEngine", None)
+    assert differing_texts(sentencepiece_tokenizer(*form), "sentencepiece", parse=False) == []
+
+
+def test_a_respelled_bpe_gives_unknown_characters_their_byte_tokens(monkeypatch):
+    """The unknown characters begin with the same bytes as known ones, and one is the separator."""
+    tokens = [*families.BYTE_TOKENS, "▁", "a", "中", "😀", "▁中", "a😀"]
+    vocab = {token: token_id for token_id, token in enumerate(tokens)}
+    merges = [["▁", "中"], ["a", "😀"]]
+    model = {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True}
+    text = json.dumps(
+        make_definition(model, *families.SENTENCEPIECE_FORMS[1]) | {"added_tokens": []}
+    )
+    reference = Tokenizer.from_str(text)
+    monkeypatch.setattr(piece_bpe, "encode_texts", lambda *_: pytest.fail("fastokens was not used"))
+    pieces = ["".join(characters) for characters in product(" a中丫😀😁b\0", repeat=3)]
+    found = piece_bpe.BpeModel(reference, families.decode_definition(text)).encode(pieces)
+    assert [found[i].tolist() for i in range(len(found))] == [
+        reference.encode(p).ids for p in pieces
+    ]
 
 
 @pytest.mark.parametrize("mapped", [False, True])
