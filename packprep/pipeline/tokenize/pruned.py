@@ -98,7 +98,7 @@ def _index_vocabulary(name: str, json: bytes) -> _Vocabulary:
     vocab, unknown = model["vocab"], model.get("unk_token")
     tokens = list(vocab)
     index_of = {token: index for index, token in enumerate(tokens)}
-    merges = []
+    merges: list[int] = []
     for merge in model["merges"]:
         if isinstance(merge, str) and merge.startswith("#version"):
             continue

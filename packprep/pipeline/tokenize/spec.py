@@ -283,7 +283,8 @@ def _require_known(name: str, files: TokenizerFiles, needed: list[str], decides:
 
 
 def _merge_files(name: str, files: TokenizerFiles, eos_token: str | None) -> TokenizerSpec:
-    definition = files.read_json(_TOKENIZER_JSON) | {"truncation": None, "padding": None}
+    definition = files.read_json(_TOKENIZER_JSON)
+    definition |= {"truncation": None, "padding": None}
     tokenizer_config = files.read_json(_TOKENIZER_CONFIG)
     stated_settings = {key: value for key, value in tokenizer_config.items() if value}
     config = files.read_json(_SPECIAL_TOKENS) | stated_settings
