@@ -71,6 +71,9 @@ class Histogram:
         self.update(Histogram(dict(zip(distinct.tolist(), counts.tolist(), strict=True))))
 
     def update(self, other: "Histogram") -> None:
+        if not self.counts:
+            self.counts = other.counts.copy()
+            return
         for value, count in other.counts.items():
             self.counts[value] = self.counts.get(value, 0) + count
 

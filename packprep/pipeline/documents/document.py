@@ -108,6 +108,8 @@ class Documents:
 
     def per_document(self, combine: np.ufunc, per_sequence: np.ndarray) -> np.ndarray:
         """Combines the values of each document's sequences: with np.add, into their sum."""
+        if len(per_sequence) == len(self.records):  # Each document has one sequence.
+            return per_sequence
         return combine.reduceat(per_sequence, self.first_sequences)
 
 

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -25,12 +24,12 @@ from packprep.pipeline.options import Options
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.records.content import MIN_FORMATTED_SHARE, formatted_records
 from packprep.pipeline.records.detect import without_ignored
-from packprep.pipeline.records.fields import column_getter
+from packprep.pipeline.records.fields import column_values
 from packprep.pipeline.records.kept import narrowest_array, read_per_record
 from packprep.pipeline.records.shapes import Shape
 from packprep.pipeline.records.unread import UnreadValues
 from packprep.pipeline.tokenize.encoder import HUGE_WORD, LONGEST_WORD, Encoder
-from packprep.pipeline.tokenize.tokens import Tokens
+from packprep.pipeline.tokenize.tokens import ControlTokens, Tokens
 
 _TYPE_NAMES = {list: "a list", dict: "an object", bool: "true or false", bytes: "binary data"}
 
@@ -121,12 +120,7 @@ def encode_text(
 ) -> Documents:
     """Tokenizes plain text, of which every token is trained."""
     column = shape.columns["text"]
-    # A corpus has many records, and nearly all are sound. So the quick ways, which make no Python
-    # call for each record, are tried first.
-    try:
-        texts = list(map(itemgetter(column), records))
-    except (KeyError, TypeError):
-        texts = list(map(column_getter(column), records))
+    texts = column_values(records, column)
     unusable = {}
     if set(map(type, texts)) != {str} or max(map(len, texts)) > LONGEST_WORD:
         for index, text in enumerate(texts):
@@ -142,7 +136,7 @@ def encode_text(
         parse or conversion.named_tokens.get("eos_token") in conversion.options.parsed_tokens
     )
     already_ended = encoder.have_ended(texts) if parses_eos else None
-    typed_count = sum(map(encoder.controls.occur_in, texts))
+    typed_count = _count_with_controls(texts, encoder.controls)
     return Documents(
         kind="text",
         tokens=encoder.frame(tokens, tokens.lengths > 0, already_ended),
@@ -152,6 +146,14 @@ def encode_text(
         unusable=unusable,
         notes=Counter({TYPED_CONTROLS: typed_count} if typed_count else {}),
     )
+
+
+def _count_with_controls(texts: list[str], controls: ControlTokens) -> int:
+    """Most texts lack the first character of any control token, and so are spared a call."""
+    if len(controls.initials) == 1:
+        (initial,) = controls.initials
+        texts = [text for text in texts if initial in text]
+    return sum(map(controls.occur_in, texts))
 
 
 def _why_not_text(record: Any, value: Any, column: str) -> str:

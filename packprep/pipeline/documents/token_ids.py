@@ -8,8 +8,11 @@ Padding is removed, and the labels and all masks are multiplied into one weight 
 record is refused if it seems to hold several documents, since those would attend to each other.
 """
 
+import struct
 from collections import Counter
+from contextlib import suppress
 from functools import cache, reduce
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -18,10 +21,11 @@ import numpy as np
 from packprep.errors import RecordError
 from packprep.formats.columns import IGNORE, LOSS_MASK, LOSS_WEIGHTS
 from packprep.pipeline.documents.document import Conversion, Documents
+from packprep.pipeline.ledger import MOST_NAMES
 from packprep.pipeline.options import fold
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.records.advice import ignore_flag
-from packprep.pipeline.records.fields import column_getter, paths_under
+from packprep.pipeline.records.fields import column_getter, column_values, paths_under
 from packprep.pipeline.records.kept import narrowest_array, read_per_token
 from packprep.pipeline.records.shapes import Shape
 from packprep.pipeline.records.token_ids import MASK_NAMES, shows_boundaries
@@ -44,7 +48,7 @@ def read_token_ids(
     unread: UnreadValues,
 ) -> Documents:
     """Checks tokenized records, and takes their padding off."""
-    batch = _FlatRecords(records, shape)
+    batch = _FlatRecords(records, unread.keys, shape)
     batch.check_attention_mask()
     batch.check_ids(conversion.tokenizer.vocab_size if conversion.tokenizer else None)
     weights = batch.read_weights()
@@ -83,9 +87,9 @@ def read_token_ids(
 class _FlatRecords:
     """A batch's records end to end, in one array for each role, to be checked all at once."""
 
-    def __init__(self, records: list[Any], shape: Shape) -> None:
+    def __init__(self, records: list[Any], keys: set[str], shape: Shape) -> None:
+        """`keys` are all that any of the records has."""
         self._names = {role: name for role, name in shape.columns.items() if role != "id"}
-        self._getters = {role: column_getter(name) for role, name in self._names.items()}
         # These are the usual names of the roles for which the file's first records had no field.
         self._late_names = {
             name for role in MASK_NAMES.keys() - self._names for name in MASK_NAMES[role]
@@ -99,60 +103,95 @@ class _FlatRecords:
         self.kept_columns: dict[str, dict[int, np.ndarray]] = {
             column.name: {} for column in shape.kept if column.per == "token"
         }
-        rows = {}
         for index, record in enumerate(records):
-            try:
-                row = self._read_record(record)
-                for name, by_record in self.kept_columns.items():
-                    is_real = row.get("attention_mask", np.ones_like(row["input_ids"])) != 0
-                    by_record[index] = read_per_token(record, name, shape, is_real)
-                rows[index] = row
-            except RecordError as error:
-                self.unusable[index] = str(error)
+            if isinstance(record, Unreadable):
+                self.unusable[index] = record.cause
+        columns = {role: self._read_column(records, role) for role in self._names}
+        for role, entries in _ENTRIES_FOR_ONE_DOCUMENT.items():
+            if role in columns:
+                cause = f"field {self._names[role]!r} {_SEVERAL_DOCUMENTS}"
+                for index in np.flatnonzero(columns.pop(role).lengths > entries).tolist():
+                    self.unusable.setdefault(index, cause)
+        lengths = columns["input_ids"].lengths
+        for role, column in columns.items():
+            self._check_column(records, role, column, lengths)
+        other_keys = [key for key in keys if key in self._late_names or self._is_unused(key)]
+        if self.kept_columns or _may_hold_lists(records, other_keys):
+            self._read_other_fields(records, shape, columns)
 
-        self.records = np.array(list(rows), np.int64)
-        lengths = [len(row["input_ids"]) for row in rows.values()]
-        self.bounds = np.cumsum([0, *lengths], dtype=np.int64)
+        is_usable = np.ones(len(records), bool)
+        is_usable[list(self.unusable)] = False
+        self.records = np.flatnonzero(is_usable)
+        self.bounds = np.append(0, lengths[is_usable].cumsum())
         self.fields: dict[str, np.ndarray] = {}
-        for role in self._names.keys() - _ENTRIES_FOR_ONE_DOCUMENT:
-            arrays = [np.empty(0, int), *(row[role] for row in rows.values())]
-            dtype = np.float32 if _is_mask(role) else np.int64
-            self.fields[role] = np.concatenate(arrays, dtype=dtype)
+        for role, column in columns.items():
+            self.fields[role] = column.ids
+            if self.unusable:
+                self.fields[role] = column.ids[np.repeat(is_usable, column.lengths)]
         # For each token, whether it is no padding.
         self.is_real = np.ones(self.bounds[-1], bool)
         if "attention_mask" in self.fields:
             self.is_real = self.fields["attention_mask"] != 0
 
-    def _read_record(self, record: Any) -> dict[str, np.ndarray]:
-        """Returns a number for each token under each role."""
-        if isinstance(record, Unreadable):
-            raise RecordError(record.cause)
-        row = {
-            role: _to_numbers(get(record), self._names[role], allow_fractions=_is_mask(role))
-            for role, get in self._getters.items()
-        }
-        for role, entries in _ENTRIES_FOR_ONE_DOCUMENT.items():
-            if len(row.pop(role, ())) > entries:
-                raise RecordError(f"field {self._names[role]!r} {_SEVERAL_DOCUMENTS}")
-        length = len(row["input_ids"])
-        for role, numbers in row.items():
-            name = self._names[role]
-            if len(numbers) != length:
-                raise RecordError(
-                    f"field {name!r} has {len(numbers):,} entries for {length:,} tokens. "
-                    "Give one for each token."
+    def _read_column(self, records: list[Any], role: str) -> Tokens:
+        """Returns each record's numbers in this role. A record with bad ones gets none."""
+        name = self._names[role]
+        values = column_values(records, name)
+        dtype = np.float32 if _is_mask(role) else np.int64
+        numbers = _join_whole_numbers(values)
+        if numbers is None:
+            for index, value in enumerate(values):
+                try:
+                    values[index] = _to_numbers(value, name, allow_fractions=_is_mask(role))
+                except RecordError as error:
+                    self.unusable.setdefault(index, str(error))
+                    values[index] = np.empty(0, int)
+            numbers = np.concatenate(values, dtype=dtype)
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+        return Tokens(numbers.astype(dtype, copy=False), np.append(0, lengths.cumsum()))
+
+    def _check_column(
+        self, records: list[Any], role: str, column: Tokens, lengths: np.ndarray
+    ) -> None:
+        """Checks that each record has a number for each token, and that a mask is one."""
+        name = self._names[role]
+        for index in np.flatnonzero(column.lengths != lengths).tolist():
+            self.unusable.setdefault(
+                index,
+                f"field {name!r} has {len(column[index]):,} entries for {lengths[index]:,} tokens. "
+                "Give one for each token.",
+            )
+        if not (_is_mask(role) and "mask" in fold(name)):
+            return
+        # In a field that is called a mask, 1, 2 and 3 may well number documents or turns.
+        suspects = np.searchsorted(column.bounds, np.flatnonzero(column.ids > 1), "right") - 1
+        for index in np.unique(suspects).tolist():
+            numbers = _to_numbers(column_getter(name)(records[index]), name, allow_fractions=True)
+            if numbers.dtype.kind != "f":
+                largest = numbers.max()
+                self.unusable.setdefault(
+                    index,
+                    f"field {name!r} holds {largest}. Use only 0 and 1, or write a weight "
+                    f"as {largest}.0.",
                 )
-            # In a field that is called a mask, 1, 2 and 3 may well number documents or turns.
-            if _is_mask(role) and "mask" in fold(name) and numbers.dtype.kind != "f":
-                largest = numbers.max(initial=0)
-                if largest > 1:
-                    raise RecordError(
-                        f"field {name!r} holds {largest}. Use only 0 and 1, or write a weight "
-                        f"as {largest}.0."
-                    )
-        if isinstance(record, dict):
-            self._check_other_fields(record, length)
-        return row
+
+    def _read_other_fields(
+        self, records: list[Any], shape: Shape, columns: dict[str, Tokens]
+    ) -> None:
+        """Reads the kept columns, and checks the fields that have no role."""
+        lengths = columns["input_ids"].lengths.tolist()
+        attention = columns.get("attention_mask")
+        for index, record in enumerate(records):
+            if index in self.unusable:
+                continue
+            try:
+                if isinstance(record, dict):
+                    self._check_other_fields(record, lengths[index])
+                for name, by_record in self.kept_columns.items():
+                    is_real = attention[index] != 0 if attention else np.ones(lengths[index], bool)
+                    by_record[index] = read_per_token(record, name, shape, is_real)
+            except RecordError as error:
+                self.unusable[index] = str(error)
 
     def _check_other_fields(self, record: dict[str, Any], length: int) -> None:
         for name in self._late_names.intersection(record):
@@ -251,6 +290,32 @@ def _is_mask(role: str) -> bool:
 def _field_or_record(name: str) -> str:
     """A record that is a bare list of ids has no name for them."""
     return f"field {name!r}" if name else "the record"
+
+
+def _may_hold_lists(records: list[Any], keys: list[str]) -> bool:
+    """Tells quickly whether any record could have a list under these keys, or spell one."""
+    if len(keys) > MOST_NAMES:
+        return True
+    for key in keys:
+        values = [record.get(key) for record in records if type(record) is dict]
+        if not set(map(type, values)) <= {str, int, float, bool, type(None)}:
+            return True
+        if any(value.startswith(("[", "{")) for value in values if type(value) is str):
+            return True
+    return False
+
+
+def _join_whole_numbers(values: list[Any]) -> np.ndarray | None:
+    """Returns the values end to end, if all are arrays or all are lists of whole numbers."""
+    types = set(map(type, values))
+    if types == {np.ndarray}:
+        return np.concatenate(values)
+    if types == {list}:
+        # Unlike NumPy, `struct` converts no string and rounds no fraction. It is also quicker.
+        with suppress(struct.error):
+            packer = struct.Struct(f"{sum(map(len, values))}q")
+            return np.frombuffer(packer.pack(*chain.from_iterable(values)), np.int64)
+    return None
 
 
 def _to_numbers(value: Any, name: str, allow_fractions: bool) -> np.ndarray:

@@ -126,10 +126,16 @@ def _to_records(batch: Any, spare: Sequence[str], surveying: bool) -> list[Any]:
             _convert_spare(column) if name in spare else convert(column)
             for name, column in zip(names, batch.columns, strict=True)
         ]
-        return [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
     except _BAD_VALUE:
         # A survey does not know yet which columns are used, so a bad value spoils none of its rows.
         return [_to_one_record(row, names if surveying else spare) for row in _single_rows(batch)]
+    # Filling in a column at a time is twice as fast as making each row's dict from its cells.
+    first_name = names[0]
+    records = [{first_name: cell} for cell in columns[0]]
+    for name, cells in zip(names[1:], columns[1:], strict=True):
+        for record, cell in zip(records, cells, strict=True):
+            record[name] = cell
+    return records
 
 
 def _single_rows(batch: Any) -> Iterator[Any]:

@@ -78,6 +78,8 @@ class Span:
     ends_file: bool = True
     # These columns of a table are only counted, so a fault in one of them spoils no row.
     spare: tuple[str, ...] = ()
+    # These columns should hold lists of whole numbers, which a reader may give as NumPy arrays.
+    number_lists: tuple[str, ...] = ()
     # The checksum of a built dataset's manifest or of an index, under which that is cached
     version: str = ""
     # The place of a built dataset's regrouped segments

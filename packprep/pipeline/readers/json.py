@@ -23,6 +23,7 @@ from packprep.pipeline.readers.text_stream import (
     RECORD_START,
     BlockReader,
     LineReader,
+    ParsedLines,
     TextStream,
     choose_cut,
     decode,
@@ -38,6 +39,10 @@ TOO_DEEP = Unreadable(
 )
 
 _parse_fast = msgspec.json.Decoder().decode
+_parse_all = msgspec.json.Decoder().decode_lines
+_parse_keys = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines
+# In lines with fewer bytes than this, lists of numbers are parsed sooner than arrays.
+_WORTH_ARRAYS = 512
 _SPACE = re.compile(rb"(?:%b[ \t\r\n]*+)*+" % RECORD_START)
 # A first line that starts like an array is followed this far to tell the file's layout.
 _LONG_HEAD_BYTES = 4 << 20
@@ -71,6 +76,27 @@ class JsonLinesReader(LineReader):
 
     def parse_lines(self, lines: list[bytes]) -> list[Any]:
         return _parse_records(lines)
+
+    def parse_at_once(self, span: Span, block: bytes, first_line: int) -> ParsedLines | None:
+        # The parser takes any white space for the end of a record. But no value can hold a line
+        # feed between two objects, so if all lines meet like that, each has at least one record.
+        text = np.frombuffer(block, np.uint8)
+        breaks = np.flatnonzero(text[:-1] == ord("\n"))
+        if not block.startswith(b"{") or (text[breaks + 1] != ord("{")).any():
+            return None
+        line_ends = breaks - (text[breaks - 1] == ord("\r"))
+        if (text[line_ends - 1] != ord("}")).any():
+            return None
+        wants_arrays = span.number_lists and len(block) > _WORTH_ARRAYS * (len(breaks) + 1)
+        try:
+            values = _parse_with_arrays(block, span) if wants_arrays else _parse_all(block)
+        except (ValueError, RecursionError):
+            return None
+        # Every level of nesting takes two bytes.
+        may_be_deep = np.diff(breaks, prepend=0, append=len(block)).max() > 2 * MAX_DEPTH
+        if len(values) != len(breaks) + 1 or (may_be_deep and _is_too_deep(values)):
+            return None
+        return ParsedLines(values, range(first_line, first_line + len(values)), len(values))
 
 
 class _BlockContents(NamedTuple):
@@ -169,6 +195,25 @@ def _parse_if_all_are_sound(records: list[bytes]) -> list[Any] | None:
         return list(map(_parse_fast, records))
     except (ValueError, RecursionError):
         return None
+
+
+def _parse_with_arrays(block: bytes, span: Span) -> list[Any]:
+    """Parses lines of objects, without making a Python object for each of their token ids."""
+    records: list[dict[str, Any]] = _parse_keys(block)
+    for record in records:
+        for key, unparsed in record.items():
+            parse = _parse_numbers if key in span.number_lists else _parse_fast
+            record[key] = parse(bytes(unparsed))
+    return records
+
+
+def _parse_numbers(text: bytes) -> Any:
+    """The value of valid JSON, as an array if it is a flat list of whole numbers."""
+    if text[-2:-1].isdigit() and text.translate(None, b"0123456789-, ") == b"[]":
+        numbers = np.fromstring(text[1:-1], np.int64, sep=",")
+        if numbers.max() < 2**63 - 1:  # NumPy gives this for any number that is too large.
+            return numbers
+    return _parse_fast(text)
 
 
 def parse_record(record: bytes) -> Any:

@@ -5,9 +5,10 @@ A `.txt` file is read by lines unless the user says otherwise. That would cut a 
 """
 
 import re
+import string
 from collections import Counter
 from collections.abc import Generator, Sequence
-from itertools import chain, pairwise
+from itertools import chain, compress, count, pairwise
 from typing import Any
 
 from packprep.pipeline.readers.base import HEAD_BYTES, MAX_RECORD_BYTES, Reader, Records, Span
@@ -15,6 +16,7 @@ from packprep.pipeline.readers.text_stream import (
     RECORD_START,
     BlockReader,
     LineReader,
+    ParsedLines,
     TextStream,
     choose_cut,
     decode,
@@ -48,6 +50,15 @@ class TextLinesReader(LineReader):
             {"text": text.removesuffix("\n").removesuffix("\r")} if isinstance(text, str) else text
             for text in map(decode_line, lines)
         ]
+
+    def parse_at_once(self, span: Span, block: bytes, first_line: int) -> ParsedLines | None:
+        text = decode(block)
+        if not isinstance(text, str) or 0 in block or "\ufeff" in text:
+            return None
+        lines = text.removesuffix("\n").removesuffix("\r").replace("\r\n", "\n").split("\n")
+        filled = [line.lstrip(string.whitespace) for line in lines]
+        records = [{"text": line} for line in compress(lines, filled)]
+        return ParsedLines(records, list(compress(count(first_line), filled)), len(lines))
 
 
 class ParagraphReader(BlockReader):

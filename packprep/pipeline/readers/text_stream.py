@@ -25,7 +25,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress, count
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from packprep.errors import PackprepError
 from packprep.pipeline.readers.base import (
@@ -166,7 +166,7 @@ class BlockReader(Reader):
         """
 
     @abstractmethod
-    def parse(self, stream: TextStream, block: bytes) -> tuple[list[Any], list[int]]:
+    def parse(self, stream: TextStream, block: bytes) -> tuple[list[Any], Sequence[int]]:
         """The block's records and their lines. It must add the block's lines to the stream's."""
 
     def read(
@@ -215,6 +215,14 @@ class BlockReader(Reader):
         raise stream.error_in_first_record(f"{TOO_LARGE.cause} {hint}", buffer)
 
 
+class ParsedLines(NamedTuple):
+    """A block's records, the line of each, and how many lines it has, including blank ones."""
+
+    values: list[Any]
+    lines: Sequence[int]
+    line_count: int
+
+
 class LineReader(BlockReader):
     """Reads a format with one record on each line that is not blank."""
 
@@ -224,15 +232,26 @@ class LineReader(BlockReader):
     def parse_lines(self, lines: list[bytes]) -> list[Any]:
         """The record of each line."""
 
+    @abstractmethod
+    def parse_at_once(self, span: Span, block: bytes, first_line: int) -> ParsedLines | None:
+        """Parses a block far more quickly than line by line, or gives None if it is unusual."""
+
     def find_cut(self, stream: TextStream, text: bytearray, size: int) -> int:
         line_feed = text.rfind(b"\n", 0, size)
         if line_feed < 0:
             line_feed = text.find(b"\n", size)
         return line_feed + 1
 
-    def parse(self, stream: TextStream, block: bytes) -> tuple[list[Any], list[int]]:
+    def parse(self, stream: TextStream, block: bytes) -> tuple[list[Any], Sequence[int]]:
+        first_line = stream.lines_read + 1
+        # A larger block holds a huge record, which may be past a limit.
+        is_small = len(block) <= _MAX_READ_BYTES
+        parsed = self.parse_at_once(stream.span, block, first_line) if is_small else None
+        if parsed:
+            stream.lines_read += parsed.line_count
+            return parsed.values, parsed.lines
         lines = io.BytesIO(block).readlines()
-        numbers = count(stream.lines_read + 1)
+        numbers = count(first_line)
         stream.lines_read += len(lines)
         # Unlike `strip`, `isspace` copies nothing. It is false for an empty line, hence the space.
         filled = [not (line.removeprefix(BOM_UTF8) or b" ").isspace() for line in lines]

@@ -14,7 +14,9 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -66,6 +68,14 @@ def column_getter(column: str) -> Callable[[Any], Any]:
         return "\n\n".join(as_text(value) for value in values if not is_empty(value)) or None
 
     return get_joined if "+" in column else get
+
+
+def column_values(records: list[Any], column: str) -> list[Any]:
+    """Each record's value in `column`. It is quickest if all have that very key."""
+    if column != WHOLE_RECORD and "+" not in column:
+        with suppress(KeyError, TypeError):
+            return list(map(itemgetter(column), records))
+    return list(map(column_getter(column), records))
 
 
 def _follow_path(value: Any, path: str) -> Any:

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import repeat
-from operator import eq, is_
+from operator import eq
 from statistics import median
 from typing import Any, NamedTuple, Protocol
 
@@ -90,7 +90,7 @@ class UnreadValues:
         self._objects = records
         if set(map(type, records)) != {dict}:
             self._objects = [record if type(record) is dict else {} for record in records]
-        self._keys: set[str] = set().union(*self._objects)
+        self.keys: set[str] = set().union(*self._objects)
         self._used = [fold(column) for column in shape.used]
         self._used_getters = [column_getter(column) for column in self.present(shape.used)]
         self._ignored = [fold(column) for column in conversion.options.ignore_columns]
@@ -106,12 +106,12 @@ class UnreadValues:
 
     def present(self, columns: Iterable[str]) -> list[str]:
         """Those of the columns that some record of the batch may have."""
-        keys = self._keys
+        keys = self.keys
         return [name for name in columns if any(paths_under([fold(name)], key) for key in keys)]
 
     def check_columns(self) -> list[Any]:
         """Counts the columns without a role. Returns the records, with any bad ones unreadable."""
-        keys = sorted(key for key in self._keys if "" not in paths_under(self._used, key))
+        keys = sorted(key for key in self.keys if "" not in paths_under(self._used, key))
         suspects: dict[int, list[NamedValue]] = defaultdict(list)
         for key in keys[:MOST_NAMES]:
             self._check_column(key, suspects)
@@ -176,7 +176,7 @@ class UnreadValues:
         with_roles = [column for column in self._used if column not in kept]
         taken = {
             key: by_folded[fold(key)]
-            for key in sorted(self._keys)
+            for key in sorted(self.keys)
             if fold(key) in by_folded and not paths_under(with_roles, key)
         }
         for key in taken:
@@ -205,7 +205,7 @@ class UnreadValues:
     # Finding the values that need a closer look. Each check adds them to `suspects`, by record.
 
     def _check_column(self, key: str, suspects: dict[int, list[NamedValue]]) -> None:
-        column = [record.get(key) for record in self._objects]
+        column: list[Any] = list(map(dict.get, self._objects, repeat(key)))
         self._columns[key] = column
         used_paths = paths_under(self._used, key)
         is_suspect = used_paths or self._is_about_token_ids(key) or self._names_images(key)
@@ -222,7 +222,7 @@ class UnreadValues:
     def _check_other_spellings(self, suspects: dict[int, list[NamedValue]]) -> None:
         """Finds a `Text` that stands beside the `text` which is read."""
         spellings = defaultdict(list)
-        for key in sorted(key for key in self._keys if "" in paths_under(self._used, key)):
+        for key in sorted(key for key in self.keys if "" in paths_under(self._used, key)):
             spellings[fold(key)].append(key)
         for column in self._shape.used:
             keys = spellings.pop(fold(column), [])
@@ -370,7 +370,7 @@ def _count_filled(column: list[Any]) -> int:
     """Counts the values that are not empty. The usual columns are spared a call for each value."""
     types = set(map(type, column)) - {type(None)}
     if types <= {str, list, dict}:
-        return sum(map(bool, column))
+        return len(list(filter(None, column)))
     if types <= {int, float, bool}:  # Only NaN differs from itself.
-        return sum(map(eq, column, column)) - sum(map(is_, column, repeat(None)))
+        return sum(map(eq, column, column)) - column.count(None)
     return len(column) - sum(map(is_empty, column))

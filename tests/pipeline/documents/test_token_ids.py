@@ -185,3 +185,16 @@ def test_damaged_megatron_files_lose_no_token_silently(tmp_path, megatron):
     save(tmp_path / "text.bin", (tmp_path / "text.bin").read_bytes()[:-4])
     with pytest.raises(PackprepError, match="not as long as"):
         read(prefix)
+
+
+def test_long_lists_in_json_are_read_as_python_reads_them_or_refused(tmp_path):
+    """Such lists are parsed straight into arrays."""
+    start = '{"input_ids": [' + "7, " * 300
+    endings = ["8]", "8 ]", "-0]", "8.0]", "true]", "08]", "8 9]", ",8]", "8-9]", "-]", "8,]"]
+    endings += ["8.5]", "[8]]", '"8"]', "-8]", f"{2**64 + 8}]", f"{8 - 2**64}]"]
+    for number, ending in enumerate(endings):
+        (tmp_path / f"{number:02}.jsonl").write_text(f"{start}5]}}\n{start}{ending}}}\n")
+    out = tmp_path / "out"
+    packprep.build(sorted(tmp_path.glob("*.jsonl")), out, seq_len=512, on_bad_record="skip")
+    last_ids = {doc: segments[0][1][-1] for doc, segments in read_segments(out).items() if doc % 2}
+    assert last_ids == {1: 8, 3: 8, 5: 0, 7: 8, 9: 1}

@@ -111,3 +111,18 @@ def test_damaged_json_objects_are_read_as_python_reads_them_or_flagged(tmp_path)
     data = "".join(json.dumps(record, indent=1) for record in SOUND_RECORDS).encode()
     errors = (ValueError, AttributeError)
     assert min(assert_read_like(json_objects_reference, tmp_path / "a.json", data, errors)) > 0.06
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['{"text": "b"}{"text": "c"}', '{"text":', '{"text": "d"}}'],
+        ['{"text": "b"} {"text": "c"}', '{"text": [{}', ", {}]}"],
+        ['{"text": "b"}{"text": "c"}', ""],
+    ],
+)
+def test_as_many_objects_as_lines_are_not_always_one_on_each(tmp_path, lines):
+    sound = '{"text": "a"}'
+    path = save(tmp_path / "a.jsonl", "\n".join([sound, sound, *lines, sound]))
+    readable = [line for line, value in read(path) if not isinstance(value, Unreadable)]
+    assert readable == [1, 2, len(lines) + 3]
