@@ -10,6 +10,7 @@ import datetime
 import io
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sized
@@ -17,6 +18,9 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
+
+import msgspec
+import numpy as np
 
 from packprep.errors import PackprepError, UsageError
 from packprep.images.files import as_shown
@@ -31,6 +35,10 @@ _GUESSED_STREAM_BYTES = 512 << 20
 _GUESSED_RECORD_BYTES = 2 << 10
 _COPY_BYTES = 1 << 20
 _COPY_ROWS = 1000
+
+_TOKENIZED_TYPES = frozenset({list, np.ndarray, int, str})
+# This matches such a record's JSON without its numbers and commas, as in {"id":"a""ids":[]}.
+_TOKENIZED_OUTLINE = re.compile(rb'\[\]|\{(?:"\w+":(?:\[(?:true|false)*+\]|"[\w ./:<>]*+")?)*+\}')
 
 
 def as_inputs(value: Any) -> list[Any]:
@@ -136,7 +144,7 @@ def copy_to_working_file(item: FoundInput, work: Location) -> tuple[FoundInput, 
         if isinstance(item.stream, Url):
             item.stream.download(copy)
         else:
-            with copy.open("wb") as file:
+            with copy.open("wb", _COPY_BYTES) as file:
                 _write_stream(item, file)
         info = describe_file(copy)
         target = make_folder(work / INPUT) / info.checksum.partition(":")[2]
@@ -179,12 +187,33 @@ def _write_table(item: FoundInput, file: IO[bytes]) -> None:
 
 def _write_records(item: FoundInput, file: IO[bytes]) -> None:
     encode = json.JSONEncoder(default=_to_json_value, skipkeys=True, separators=(",", ":")).encode
+    all_are_tokenized = True
     for number, record in enumerate(item.stream, 1):
         try:
-            file.write(encode(record).encode() + b"\n")
+            line = _encode_tokenized(record) if all_are_tokenized else None
+            if line is None:
+                all_are_tokenized = False
+                line = encode(record).encode()
+            file.write(line + b"\n")
         except (ValueError, RecursionError) as error:
             cause = TOO_DEEP.cause if isinstance(error, RecursionError) else f"{error}. Mend it."
             raise PackprepError(f"{item.path}, record {number}: {cause}") from error
+
+
+def _encode_tokenized(record: Any) -> bytes | None:
+    """The JSON of a record that has only whole numbers, flat lists of them and plain strings.
+
+    msgspec writes numbers seven times as fast as Python does. It would write other values, such as
+    NaN, in another way, which would change the input's checksum and where its chunks are cut.
+    """
+    values = record.values() if type(record) is dict else [record]
+    if not _TOKENIZED_TYPES.issuperset(map(type, values)):
+        return None
+    try:
+        line = msgspec.json.encode(record, enc_hook=_to_json_value)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return None
+    return line if _TOKENIZED_OUTLINE.fullmatch(line.translate(None, b"0123456789,-")) else None
 
 
 def _to_json_value(value: Any) -> Any:

@@ -2,14 +2,18 @@
 
 import gzip
 import io
+import json
 import os
 import sys
 import threading
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from packprep import PackprepError
+from packprep.pipeline.inputs.streamed import copy_to_working_file, from_python
 from tests.building import (
     TINY,
     build_from,
@@ -68,3 +72,25 @@ def test_python_objects_are_read_alone_or_beside_paths(tmp_path):
 def test_an_unusable_python_object_says_why(tmp_path, inputs, message):
     with pytest.raises(PackprepError, match=message):
         build_from(inputs, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("value", "written"),
+    [
+        (np.array([3, -100], np.int32), [3, -100]),
+        (np.array([True, False]), [True, False]),
+        ([1e-05, 1e16, float("nan")], [1e-05, 1e16, float("nan")]),
+        ([2**70], [2**70]),
+        ("é\x7f", "é\x7f"),
+        ("doc-1", "doc-1"),
+        ({1, 2}, None),
+        ([b"a"], [None]),
+    ],
+)
+def test_tokenized_records_are_copied_as_python_writes_json(tmp_path, value, written):
+    """These bytes decide the input's checksum and its chunks, and so the order of the rows."""
+    records = [{"input_ids": [5, 6], "x": x} for x in (1, value, 1)]
+    copy, _ = copy_to_working_file(from_python(records), tmp_path)
+    records[1]["x"] = written
+    lines = [json.dumps(record, separators=(",", ":")) for record in records]
+    assert Path(copy.location).read_text().splitlines() == lines
