@@ -40,7 +40,7 @@ from packprep.pipeline.stages.excluded import warn_of_missing_ids
 from packprep.pipeline.stages.pack import pack_all, row_ledger
 from packprep.pipeline.stages.run import BuildRequest, PipelineRun, find_run_inputs, start_run
 from packprep.pipeline.stages.select import Selection
-from packprep.pipeline.stages.stop import stop_if_wrong
+from packprep.pipeline.stages.stop import StoppedAtLongRecords, stop_if_wrong
 from packprep.pipeline.stages.write import write_all
 from packprep.pipeline.summary import closing_warnings, compute_statistics, explain_no_rows
 from packprep.storage.checksum import FileInfo, checksum_of
@@ -114,7 +114,8 @@ def _build_into(output: Output, request: BuildRequest, found: list[FoundInput]) 
             new = _run_stages(run, found, output)
         except PackprepError as error:
             is_large = sum(source.bytes for source in run.sources) >= _WORTH_RESUMING
-            output.resumable = is_large or isinstance(error, WorkerDied | StorageError)
+            is_reusable = isinstance(error, WorkerDied | StorageError | StoppedAtLongRecords)
+            output.resumable = is_large or is_reusable
             raise
     output.publish(new, old)
     return new[MAIN].manifest

@@ -103,7 +103,7 @@ def test_the_charts_agree_with_the_stored_data(dataset):
 
 def test_many_sources_are_summed_across_row_groups(tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "_GROUP_ROWS", 1)
-    monkeypatch.setattr("packprep.pipeline.stages.encode.BATCH_BYTES", 512)
+    monkeypatch.setattr("packprep.pipeline.stages.chunk_reader.BATCH_BYTES", 512)
     monkeypatch.setattr(page, "_SOURCES_COUNTED", 20)
     for index in range(40):
         write_jsonl(tmp_path / f"in/{index:02}.jsonl", random_texts(1 + index % 17, index))

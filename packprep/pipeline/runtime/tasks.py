@@ -130,9 +130,9 @@ def is_done(task: Task, work: Location) -> bool:
     return (work / task.name / RECEIPT).is_file()
 
 
-def read_receipt(task: Task[Receipt], work: Location) -> Receipt:
-    """Returns the receipt of a task that is done."""
-    stored = (work / task.name / RECEIPT).read_bytes()
+def read_receipt(task: Task[Receipt], work: Location, folder: str = "") -> Receipt:
+    """Returns the receipt of a task that is done, or of one of its type that has this `folder`."""
+    stored = (work / (folder or task.name) / RECEIPT).read_bytes()
     # The hook makes Counters, which msgspec does not know.
     return msgspec.json.decode(stored, type=task.receipt, dec_hook=lambda cls, value: cls(value))
 

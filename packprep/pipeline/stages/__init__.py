@@ -7,6 +7,7 @@ Start at run.py, which sets up a run for `build` and for `plan`.
     preflight                          chooses the tokenizer and template, and checks the inputs
     regroup, seen                      sort a built input's segments, and flag those a run has seen
     encode, chunk_writer, chunk_files  tokenize each chunk, and leave its working files
+    chunk_reader, refit                give it batches: of records, or those of a build that stopped
     select, validation, cap            drop copies and excluded records, hold some out, and sample
     excluded                           reads the list of the records to exclude
     stop                               ends a build whose result would be wrong

@@ -10,6 +10,7 @@
     contents       a CONTENT for each document, sorted by hash, if copies are to be found
     prompts        a PROMPT_HASHES for each record, if some are to be held out
     prefixes       the hashes of each item's first tokens, if prefixes are to be shared
+    outlines       each batch without its tokens, if the build may stop at long records
 
 The select stage writes the first four anew, and leaves the others where they are.
 """
@@ -38,6 +39,7 @@ IMAGE_FILES = "images"
 CONTENTS = "contents"
 PROMPTS = "prompts"
 PREFIX_HASHES = "prefixes"
+OUTLINES = "outlines"
 
 RECORD = np.dtype(
     [

@@ -4,6 +4,7 @@ chunk_files.py describes the files. A build has one writer for each chunk. A pla
 row length, and those keep no tokens.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,18 @@ from typing import IO
 
 import numpy as np
 
-from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, IMAGE_IDS, INPUT_IDS, Column, wider_dtype
+from packprep.formats.columns import (
+    DOC_IDS,
+    DOC_OFFSETS,
+    IMAGE_IDS,
+    INPUT_IDS,
+    Column,
+    compared_columns,
+    wider_dtype,
+)
 from packprep.formats.statistics import FILTERED
 from packprep.images.packs import ImageCopier, count_distinct_bytes
-from packprep.pipeline.documents.document import Documents
+from packprep.pipeline.documents.document import Conversion, Documents
 from packprep.pipeline.documents.fitting import Fitted, fit_documents
 from packprep.pipeline.ledger import BAD_RECORD, INFILLED, Ledger
 from packprep.pipeline.options import Options
@@ -47,13 +56,23 @@ class EncodedBatch:
 
     documents: Documents
     # For each record: its part of the chunk, its line within that part, and its id
-    parts: list[int]
-    lines: list[int]
+    parts: np.ndarray
+    lines: np.ndarray
     ids: list[str | None] | None
     # These are None unless the options need them.
     content_hashes: np.ndarray | None
     prompt_hashes: np.ndarray | None
     sharing: PrefixFinder | None
+
+
+def find_prefixes(
+    documents: Documents, conversion: Conversion, all_options: Sequence[Options]
+) -> PrefixFinder | None:
+    """Returns a batch's `sharing`."""
+    # Without a mask every token is a target, and so none can be shared.
+    if documents.mask is None or not any(options.share_prefixes for options in all_options):
+        return None
+    return PrefixFinder(documents, compared_columns(conversion.kept))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +117,8 @@ class ChunkWriter:
         self._images: ImageCopier | None = None
         self._contents: list[np.ndarray] = []
 
-    def write(self, batch: EncodedBatch) -> None:
+    def write(self, batch: EncodedBatch) -> Fitted:
+        """Returns what became of the batch's documents."""
         documents = batch.documents
         sharing = batch.sharing if self._options.share_prefixes else None
         fitted = fit_documents(
@@ -112,6 +132,7 @@ class ChunkWriter:
         self._count_findings(documents, fitted)
         self._token_count += len(documents.tokens.ids)
         self._record_count += len(batch.lines)
+        return fitted
 
     def finish(self) -> WrittenChunk:
         """Writes the files that are sorted by hash, and returns what was written."""

@@ -6,20 +6,19 @@ The driver sees only the tasks' receipts, and never any tokens. It numbers the c
 adds up their ledgers.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from packprep.errors import FatalRecord, PackprepError
 from packprep.formats.columns import (
     INPUT_IDS,
     SHARED_PREFIXES,
     Column,
-    compared_columns,
     wider_dtype,
 )
 from packprep.formats.statistics import PARTLY_SEEN
@@ -30,28 +29,32 @@ from packprep.pipeline.documents.infilling import Infiller
 from packprep.pipeline.documents.kinds import make_documents
 from packprep.pipeline.documents.repacked import with_seen_pieces
 from packprep.pipeline.inputs.chunks import Chunks
-from packprep.pipeline.inputs.source import Part, Source
+from packprep.pipeline.inputs.source import Part
 from packprep.pipeline.ledger import Ledger
 from packprep.pipeline.options import Options
 from packprep.pipeline.progress import Advance, Observer
-from packprep.pipeline.readers.base import BATCH_BYTES, SKIP_HINT
+from packprep.pipeline.readers.base import SKIP_HINT
 from packprep.pipeline.readers.dataset import LENGTHS_FORMAT
 from packprep.pipeline.readers.registry import READERS
-from packprep.pipeline.records.fields import column_getter
 from packprep.pipeline.runtime.tasks import (
     Runtime,
     Task,
     clear_thread_cache,
-    is_done,
     read_receipt,
     thread_cached,
 )
-from packprep.pipeline.runtime.work import ENCODE, SHARED, names_in
-from packprep.pipeline.stages.chunk_files import ChunkOrigin, EncodedChunk, PartOrigin
-from packprep.pipeline.stages.chunk_writer import ChunkWriter, EncodedBatch, WrittenChunk
+from packprep.pipeline.runtime.work import ENCODE, RECEIPT, SHARED, fingerprint, names_in
+from packprep.pipeline.stages.chunk_files import OUTLINES, ChunkOrigin, EncodedChunk, PartOrigin
+from packprep.pipeline.stages.chunk_reader import InputBatch, read_batches
+from packprep.pipeline.stages.chunk_writer import (
+    ChunkWriter,
+    EncodedBatch,
+    WrittenChunk,
+    find_prefixes,
+)
+from packprep.pipeline.stages.refit import restore_batches, save_outline
 from packprep.pipeline.tokenize.encoder import Encoder, mark_control_tokens
 from packprep.pipeline.tokenize.families import EngineMismatch
-from packprep.prefixes.sharing import PrefixFinder
 from packprep.storage.paths import Location
 
 # Less input than this may well be so few documents that they are packed without Numba.
@@ -60,6 +63,8 @@ _NEEDS_KERNELS = 16 << 20
 _WORTH_AN_EARLY_WARNING = 1 << 30
 # A fast engine must agree with the tokenizers library on this many characters at the input's start.
 _FIRST_CHECK_CHARACTERS = 1 << 15
+# These options answer a stop at long records. Without --fim, they change no document.
+_FITTING_OPTIONS = ("seq_len", "automatic_seq_len", "max_doc_len", "overflow")
 
 
 @dataclass(kw_only=True)
@@ -131,8 +136,9 @@ def _encode_chunks(
     is_plan = bool(variants)
     task_conversion = replace(conversion, options=_without_stops(conversion.options, chunks))
     hash_contents = conversion.drops_copies or (is_plan and can_count_copies(chunks, sampled))
+    outlined = not is_plan and _needs_outlines(conversion, chunks)
     tasks = [
-        EncodeChunk(parts, task_conversion, variants, hash_contents, is_first=number == 0)
+        EncodeChunk(parts, task_conversion, variants, hash_contents, number == 0, outlined)
         for number, parts in enumerate(chunks)
     ]
     tasks = _reuse_finished_tasks(runtime, tasks)
@@ -187,27 +193,52 @@ def _without_stops(options: Options, chunks: Chunks) -> Options:
     return replace(options, strict=options.skips_losses, overflow=overflow)
 
 
+def _needs_outlines(conversion: Conversion, chunks: Chunks) -> bool:
+    """Whether the build may stop at long records, and the next could use its batches."""
+    options = conversion.options
+    sources = [part.source for parts in chunks for part in parts]
+    kinds = {source.shape.stored_kind for source in sources if source.shape}
+    if not any(options.overflow_for(kind) == "error" for kind in kinds):
+        return False
+    # The examples of --fim depend on the length, and a long record's images are not copied.
+    return not (options.fim or conversion.processor or any(source.built for source in sources))
+
+
 def _reuse_finished_tasks(runtime: Runtime, tasks: list["EncodeChunk"]) -> list["EncodeChunk"]:
-    """Lets a build with --on-bad-record skip use the chunks of one that stopped without it."""
-    finished = {f"{ENCODE}/{name}" for name in names_in(runtime.work / ENCODE)}
+    """Lets a build use the chunks of one that stopped to ask for its flags."""
+    finished = defaultdict(list)  # By the tasks' `tokens_key`
+    for name in sorted(names_in(runtime.work / ENCODE)):
+        if (runtime.work / ENCODE / name / RECEIPT).is_file():
+            finished[name.partition("-")[0]].append(f"{ENCODE}/{name}")
     if not finished:
         return tasks
-
-    def reusable_or_same(task: EncodeChunk) -> EncodeChunk:
-        options = task.conversion.options
-        stopping = replace(options, on_bad_record="error", strict=False)
-        earlier = replace(task, conversion=replace(task.conversion, options=stopping))
-        if earlier == task or earlier.name not in finished or not is_done(earlier, runtime.work):
-            return task
-        # The earlier task kept the records that would lose content, which this one might drop.
-        problems = read_receipt(earlier, runtime.work).written[0].ledger.problems
-        return task if options.skips_losses and problems else earlier
-
-    tasks = list(map(reusable_or_same, tasks))
-    done = sum(task.name in finished for task in tasks)
+    reusing = [_reusing_task(task, finished, runtime.work) for task in tasks]
+    done = sum(task is not None for task in reusing)
     if done:
         runtime.observer.note(f"Resuming: {done:,} of {len(tasks):,} chunks are already encoded.")
-    return tasks
+    return [new or old for new, old in zip(reusing, tasks, strict=True)]
+
+
+def _reusing_task(
+    task: "EncodeChunk", finished: dict[str, list[str]], work: Location
+) -> "EncodeChunk | None":
+    """Returns a task that gives the same result without tokenizing, if there is one."""
+    options = task.conversion.options
+    stopping = replace(options, on_bad_record="error", strict=False)
+    without_skipping = replace(task, conversion=replace(task.conversion, options=stopping))
+    for earlier in (task, without_skipping):
+        folders = finished[earlier.tokens_key]
+        for folder in [earlier.name] if earlier.name in folders else folders:
+            receipt = read_receipt(task, work, folder)
+            written = receipt.written[0]
+            # The earlier task kept the records that would lose content, which this one might drop.
+            if earlier is not task and options.skips_losses and written.ledger.problems:
+                continue
+            if folder == earlier.name:
+                return earlier
+            if receipt.can_be_refitted(options):
+                return replace(task, outlined=False, refitted_folder=folder)
+    return None
 
 
 def _load_packing_kernels(strategy: str) -> None:
@@ -288,17 +319,15 @@ class EncodeReceipt:
     part_records: list[int]
     # A build has one of these, and a plan has one for each variant.
     written: list[WrittenChunk]
+    # If it has outlines, the `row_capacity` and the `segment_limit` that it was fitted to
+    outlined_limits: tuple[int, int] | None = None
 
-
-@dataclass
-class _InputBatch:
-    """Records of one shape, each with the number of its part and its line within that part."""
-
-    source: Source
-    values: list[Any] = field(default_factory=list)
-    parts: list[int] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
-    bytes: int = 0
+    def can_be_refitted(self, options: Options) -> bool:
+        """Under lower limits more documents would be cut than the outlines provide for."""
+        if self.outlined_limits is None:
+            return False
+        row_capacity, segment_limit = self.outlined_limits
+        return options.row_capacity >= row_capacity and options.segment_limit >= segment_limit
 
 
 @dataclass(frozen=True)
@@ -314,6 +343,24 @@ class EncodeChunk(Task[EncodeReceipt]):
     # Whether to list the documents by the hashes of their content, so that copies can be found
     hash_contents: bool
     is_first: bool
+    # Whether to save the batches' outlines, and the folder of a task that has: see refit.py.
+    # Neither changes what later stages read, so they are no part of the task's name.
+    outlined: bool = False
+    refitted_folder: str = ""
+
+    @cached_property
+    def tokens_key(self) -> str:
+        """This is the same for tasks that differ only in how they fit their documents to rows."""
+        options = vars(self.conversion.options) | dict.fromkeys(_FITTING_OPTIONS)
+        conversion = vars(self.conversion) | {"options": options}
+        return fingerprint(
+            [self.parts, conversion, self.variants, self.hash_contents, self.is_first]
+        )
+
+    @cached_property
+    def name(self) -> str:
+        fitting = [getattr(self.conversion.options, name) for name in _FITTING_OPTIONS]
+        return f"{ENCODE}/{self.tokens_key}-{fingerprint(fitting)}"
 
     @property
     def weight(self) -> int:
@@ -324,6 +371,8 @@ class EncodeChunk(Task[EncodeReceipt]):
         return self.variants or [self.conversion.options]
 
     def run(self, work: Location, out: Path, advance: Advance) -> EncodeReceipt:
+        if self.refitted_folder:
+            return self._refit(work, out)
         encoder = None
         if any(part.source.needs_tokenizer for part in self.parts):
             tokenizer_file = work / SHARED / self.conversion.tokenizer_file
@@ -337,15 +386,34 @@ class EncodeChunk(Task[EncodeReceipt]):
                 ChunkWriter(options, self._stored_columns(options), out, number, stack)
                 for number, options in enumerate(self._all_options)
             ]
-            for batch in _read_batches(self.parts, part_lines, part_records):
+            outlines = stack.enter_context((out / OUTLINES).open("wb")) if self.outlined else None
+            for batch in read_batches(self.parts, part_lines, part_records):
                 if batch.values:
                     encoded = self._encode_batch(batch, encoder)
                     for writer, options in zip(writers, self._all_options, strict=True):
-                        writer.write(self._with_infilling(encoded, encoder, options))
+                        fitted = writer.write(self._with_infilling(encoded, encoder, options))
+                    if outlines:
+                        save_outline(outlines, encoded, fitted.overlong, self.conversion.columns)
                     del encoded  # Or it would stay in memory while the next batch is encoded.
                 advance(batch.bytes)
-        written = [writer.finish() for writer in writers]
-        return EncodeReceipt(part_lines=part_lines, part_records=part_records, written=written)
+        options = self.conversion.options
+        return EncodeReceipt(
+            part_lines=part_lines,
+            part_records=part_records,
+            written=[writer.finish() for writer in writers],
+            outlined_limits=(options.row_capacity, options.segment_limit) if outlines else None,
+        )
+
+    def _refit(self, work: Location, out: Path) -> EncodeReceipt:
+        """Writes the batches that an earlier task has encoded."""
+        earlier = read_receipt(self, work, self.refitted_folder)
+        chunk = replace(earlier.written[0].chunk, folder=self.refitted_folder)
+        options = self.conversion.options
+        with ExitStack() as stack:
+            writer = ChunkWriter(options, self._stored_columns(options), out, 0, stack)
+            for batch in restore_batches(work, chunk, self.conversion):
+                writer.write(batch)
+        return replace(earlier, written=[writer.finish()], outlined_limits=None)
 
     def _stored_columns(self, options: Options) -> list[Column]:
         columns = _working_columns(self.conversion, options)
@@ -359,36 +427,33 @@ class EncodeChunk(Task[EncodeReceipt]):
             return [narrow_ids if column == INPUT_IDS else column for column in columns]
         return columns
 
-    def _encode_batch(self, batch: _InputBatch, encoder: Encoder | None) -> EncodedBatch:
+    def _encode_batch(self, batch: InputBatch, encoder: Encoder | None) -> EncodedBatch:
         conversion = self.conversion
+        parts, lines = batch.parts(), batch.lines()
         try:
             documents = make_documents(batch.values, batch.source, encoder, conversion)
             _stop_at_bad_text(documents, conversion.options)
         except FatalRecord as error:
             index, cause = error.args
-            raise ChunkRecordError(batch.parts[index], batch.lines[index], cause) from None
+            raise ChunkRecordError(int(parts[index]), int(lines[index]), cause) from None
 
         # A document is known by its whole content, even if a run has seen a part of it.
         whole = documents
         if documents.notes[PARTLY_SEEN]:
             whole = make_documents(with_seen_pieces(batch.values), batch.source, None, conversion)
-        contents = prompts = sharing = None
+        contents = prompts = None
         if self.hash_contents:
             contents = content_hashes(whole, conversion.columns)
         if conversion.options.validation:
             prompts = prompt_hashes(whole, conversion.prompts_by_mask)
-        # Without a mask every token is a target, and so none can be shared.
-        wants_sharing = any(options.share_prefixes for options in self._all_options)
-        if wants_sharing and documents.mask is not None:
-            sharing = PrefixFinder(documents, compared_columns(conversion.kept))
         return EncodedBatch(
             documents=documents,
-            parts=batch.parts,
-            lines=batch.lines,
-            ids=_read_ids(batch),
+            parts=parts,
+            lines=lines,
+            ids=batch.ids(),
             content_hashes=contents,
             prompt_hashes=prompts,
-            sharing=sharing,
+            sharing=find_prefixes(documents, conversion, self._all_options),
         )
 
     def _with_infilling(
@@ -404,61 +469,6 @@ class EncodeChunk(Task[EncodeReceipt]):
             content_hashes(documents, self.conversion.columns) if self.hash_contents else None
         )
         return replace(batch, documents=documents, content_hashes=contents)
-
-
-def _read_batches(
-    parts: Sequence[Part], part_lines: list[int], part_records: list[int]
-) -> Iterator[_InputBatch]:
-    """Yields a chunk's records, and counts each part's lines and records into the two lists.
-
-    Every batch has a fixed cost, so small files of one shape share a batch.
-    """
-    batch: _InputBatch | None = None
-    records_seen = 0
-    for number, part in enumerate(parts):
-        source = part.source
-        is_small = part.span.bytes < BATCH_BYTES // 16 and not source.built
-        is_alike = batch and (batch.source.format, batch.source.shape) == (
-            source.format,
-            source.shape,
-        )
-        if batch and not (is_small and is_alike):
-            yield batch
-            batch = None
-
-        reader = READERS[part.span.format]
-        span = replace(part.span, spare=source.spare) if reader.columnar else part.span
-        bytes_read = 0
-        for records in reader.read(span, source.wanted, BATCH_BYTES):
-            values, lines = records.values, records.lines
-            if part.thinning.share < 1:
-                chosen = [i for i in range(len(values)) if part.thinning.keeps(records_seen + i)]
-                values, lines = [values[i] for i in chosen], [lines[i] for i in chosen]
-            records_seen += len(records.values)
-            part_lines[number] = records.lines_read
-            part_records[number] += len(values)
-
-            batch = batch or _InputBatch(source)
-            batch.values += values
-            batch.lines += lines
-            batch.parts += [number] * len(values)
-            batch.bytes += records.bytes_read - bytes_read
-            # A small file that takes several reads is compressed, and is not small after all.
-            has_room = is_small and bytes_read == 0 and batch.bytes < BATCH_BYTES // 4
-            if not has_room:
-                yield batch
-                batch = None
-            bytes_read = records.bytes_read
-    if batch:
-        yield batch
-
-
-def _read_ids(batch: _InputBatch) -> list[str | None] | None:
-    shape = batch.source.shape
-    if batch.source.built or shape is None or "id" not in shape.columns:
-        return None
-    ids = map(column_getter(shape.columns["id"]), batch.values)
-    return [None if value is None else str(value) for value in ids]
 
 
 def _stop_at_bad_text(documents: Documents, options: Options) -> None:

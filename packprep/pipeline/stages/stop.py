@@ -38,13 +38,18 @@ class BuildStopped(PackprepError):
         return "\n".join(self.args)
 
 
+class StoppedAtLongRecords(BuildStopped):
+    """One of the causes is settled by --overflow or --seq-len, which need no new tokens."""
+
+
 def stop_if_wrong(run: PipelineRun, ledger: Ledger, selection: Selection) -> None:
     """Raises BuildStopped if there is any cause. The `ledger` is that of the encode stage."""
     doubts = run.doubts if run.options.strict else []
     if not (doubts or ledger.forbidden_findings(run.options)):
         return  # This spares the usual build a pass over all its records.
     causes = StopCauses(run, selection)
-    lines = [*doubts, *causes.describe_records(), *causes.describe_length()]
+    on_length = causes.describe_length()
+    lines = [*doubts, *causes.describe_records(), *on_length]
     if not lines:
         return
     closing = " ".join(causes.general_advice())
@@ -52,7 +57,7 @@ def stop_if_wrong(run: PipelineRun, ledger: Ledger, selection: Selection) -> Non
         lines[0] += f" {closing}"
     elif closing:
         lines.append(closing)
-    raise BuildStopped(*lines)
+    raise StoppedAtLongRecords(*lines) if on_length else BuildStopped(*lines)
 
 
 class _RecordPlace(NamedTuple):

@@ -8,7 +8,7 @@ import pytest
 
 import packprep
 from packprep import PackprepError
-from packprep.formats.manifest import read_manifest
+from packprep.formats.manifest import WORK, read_manifest
 from packprep.pipeline.stages.stop import BuildStopped
 from tests.building import (
     TINY,
@@ -65,7 +65,7 @@ def stop_of(*arguments, **options):
 def test_every_cause_is_counted_over_all_chunks_and_both_sides(tmp_path, options):
     source, out = write_jsonl(tmp_path / "a.jsonl", troubled()), tmp_path / "out"
     lines = stop_of(source, out, **options)
-    assert not out.exists()
+    assert [entry.name for entry in out.iterdir()] == [WORK]
     expected = [
         (31, "'pirate' is not known", 2),
         (61, "where the user's message should be", 2),
@@ -222,7 +222,7 @@ def test_an_old_dataset_with_a_loss_is_current_only_for_a_command_that_allows_it
     build(tmp_path, records, **allowing, **options)
     with pytest.raises(BuildStopped):
         build(tmp_path, records, overwrite=True, **options)
-    assert stored_bytes(out) == before
+    assert {name: data for name, data in stored_bytes(out).items() if WORK not in name} == before
 
 
 def test_an_old_dataset_without_one_is_current(tmp_path, monkeypatch):
