@@ -29,6 +29,8 @@ def main() -> None:
     """Runs the command that the process was started with, and exits."""
     # Collecting garbage during imports, and again on exit, would take a tenth of a short build.
     gc.set_threshold(100_000)
+    # On a CPU, torch would otherwise fetch each large tensor's memory a small page at a time.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     _guard_streams()
     try:
         try:

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -29,6 +30,9 @@ from packprep.tensors import PADDING_DOC, BatchTensors, sequence_places
 # Gradients are compared for the smallest parameters, up to this many numbers. That takes in every
 # layer's norms, through which all of the backward pass flows, and costs no copy of a large model.
 _WATCHED_NUMBERS = 2**25
+# On a CPU, layers keep this many bytes for the backward pass before the rest are recomputed. A GPU
+# has little memory to spare, and recomputes them in no time.
+_KEPT_BYTES = 3 << 30
 
 
 class _SampledSegment(NamedTuple):
@@ -47,7 +51,8 @@ def measure(
     """Returns the figures of a `CheckReport`. `read_images` gives the files of some `image_ids`."""
     segments = _real_segments(model, batch)
     parameters = _watched_parameters(model)
-    with _evaluating(model):
+    activations = _Activations(_KEPT_BYTES if batch.input_ids.is_cpu else 0)
+    with _evaluating(model, activations):
         logits, packed_loss = _run_packed(model, batch)
         gradients = _gradients(packed_loss, parameters)
 
@@ -56,6 +61,7 @@ def measure(
         separate_gradients = [torch.zeros_like(gradient) for gradient in gradients]
         with _eager_attention(model):
             for segment in segments:
+                activations.begin_pass()
                 alone, loss = _run_alone(model, batch, segment, read_images)
                 distances.append(_distance(logits[segment.logits], alone))
                 # In an untrained model, the pad token's logits are all zero.
@@ -205,8 +211,35 @@ def _gradient_error(gradients: list[Tensor], expected: list[Tensor], in_16_bits:
     return float((gaps / sizes.clamp(min=0.01 * sizes.norm())).max())
 
 
+class _Activations:
+    """Keeps the layers' activations up to a limit, and recomputes the rest in the backward pass."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.begin_pass()
+
+    def begin_pass(self) -> None:
+        self.kept_bytes = 0
+        self.is_kept: dict[Callable[..., Any], bool] = {}
+
+    def run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # A layer that a checkpoint around it runs again must do as it did before.
+        if forward not in self.is_kept:
+            # The first is always recomputed, to show that gradient checkpointing works.
+            is_first = not self.is_kept
+            self.is_kept[forward] = not is_first and self.kept_bytes < self.max_bytes
+        if not self.is_kept[forward]:
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        with saved_tensors_hooks(self._keep, lambda tensor: tensor):
+            return forward(*args, **kwargs)
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        self.kept_bytes += tensor.nbytes
+        return tensor.detach()
+
+
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def _evaluating(model: Any, activations: _Activations) -> Iterator[None]:
     """Switches dropout off, and recomputes layers so that a long batch fits in memory."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -214,8 +247,8 @@ def _evaluating(model: Any) -> Iterator[None]:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             if isinstance(module, GradientCheckpointingLayer):
-                recomputed = partial(checkpoint, module.forward, use_reentrant=False)
-                stack.enter_context(mock.patch.object(module, "forward", recomputed))
+                forward = partial(activations.run_layer, module.forward)
+                stack.enter_context(mock.patch.object(module, "forward", forward))
         model.eval()
         yield
 

@@ -1,15 +1,18 @@
 """`check` passes sound models, and finds the faults that are planted in others."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import packprep
 from packprep.attention import varlen
 from packprep.images import model as images
+from packprep.models import measure
 from packprep.models.loss import causal_loss
 from tests.building import build
 from tests.cli.calling import call
@@ -82,6 +85,21 @@ def test_a_wrong_gradient_is_found_behind_equal_logits(dataset):
     assert "the gradients do not" in str(report)
     frozen = packprep.check_model(model.requires_grad_(False), dataset)
     assert frozen and "gradients were not compared" in str(frozen)
+
+
+@pytest.mark.parametrize(("limit", "runs"), [(0, [2, 2, 2]), (1, [2, 1, 2]), (2**30, [2, 1, 1])])
+def test_layers_past_the_limit_of_memory_are_recomputed(dataset, monkeypatch, limit, runs):
+    monkeypatch.setattr(measure, "_KEPT_BYTES", limit)
+    model, calls = tiny_model(num_hidden_layers=3), []
+    for index, layer in enumerate(model.model.layers):
+        layer.mlp.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
+    report = packprep.check_model(model, dataset, max_tokens=architectures.TOKENS)
+    passes = report.figures["segments"] + 1  # The search for a leak has no backward pass.
+    assert report and [(calls.count(index) - 1) / passes for index in range(3)] == runs
+
+    for layer in model.model.layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    assert packprep.check_model(model, dataset, max_tokens=architectures.TOKENS)
 
 
 def test_the_batch_is_long_enough_for_faults_that_begin_late(tmp_path):
