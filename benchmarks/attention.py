@@ -160,7 +160,8 @@ def main():
     print(f"\n{where}, torch {torch.__version__}, {args.tokens:,} tokens, {args.heads} heads\n")
     print(f"| case | backend | error (limit {LIMIT:.1e}) | ms | gain | peak MiB |")
     print("|---|---|---|--:|--:|--:|")
-    if failures := sum(compare(case, backends, args) for case in args.case or CASES):
+    failures = sum(compare(case, backends, args) for case in args.case or CASES)
+    if failures:
         raise SystemExit(f"{failures} failed.")
 
 

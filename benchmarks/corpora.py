@@ -5,15 +5,16 @@ import random
 from itertools import count, cycle, islice
 from pathlib import Path
 
-from packprep.pipeline.inputs.examine import examine_inputs
-from packprep.pipeline.inputs.find import find_inputs
-from packprep.pipeline.options import Options
-from packprep.pipeline.progress import Observer
-from packprep.pipeline.readers.registry import READERS
-from packprep.pipeline.records.fields import column_getter
-
 
 def read_texts(corpus, scratch, field=None):
+    # These are not public, and the rest of this file also runs beside a baseline's packprep.
+    from packprep.pipeline.inputs.examine import examine_inputs
+    from packprep.pipeline.inputs.find import find_inputs
+    from packprep.pipeline.options import Options
+    from packprep.pipeline.progress import Observer
+    from packprep.pipeline.readers.registry import READERS
+    from packprep.pipeline.records.fields import column_getter
+
     options = Options(seq_len=2, kind="text", fields={"text": field} if field else {})
     found = find_inputs([corpus], scratch / "unused", options, Observer())
     for source in examine_inputs(found, options, scratch, Observer()):
@@ -33,7 +34,8 @@ def write_texts(texts, folder, limit):
         with (folder / f"{number:05}.jsonl").open("wb") as file:
             while file.tell() < 8e6:
                 total += file.write(line)
-                if total >= limit or not (line := next(lines, None)):
+                line = next(lines, None)
+                if total >= limit or line is None:
                     return total
 
 

@@ -47,11 +47,13 @@ def save_chats(clone, folder, count):
     folder.mkdir()
     problems = [json.loads(line) for line in (clone / "data/test.jsonl").open("rb")]
     with (folder / "chats.jsonl").open("w") as file:
-        for number, own in enumerate(islice(cycle(problems), count)):
+        for number, problem in enumerate(islice(cycle(problems), count)):
             name = f"{number}.jpg"
-            (folder / name).write_bytes((clone / own["image"]).read_bytes() + str(number).encode())
-            record = {"question": "\n".join([own["question"], *own["options"]]), "image": name}
-            record["answer"] = "\n".join(filter(None, [own["solution"], own["answer"]]))
+            picture = (clone / problem["image"]).read_bytes()
+            (folder / name).write_bytes(picture + str(number).encode())
+            question = "\n".join([problem["question"], *problem["options"]])
+            record = {"question": question, "image": name}
+            record["answer"] = "\n".join(filter(None, [problem["solution"], problem["answer"]]))
             file.write(json.dumps(record) + "\n")
     return folder
 

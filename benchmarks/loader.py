@@ -73,7 +73,8 @@ def rate(loader, seconds):
     while True:
         for batch in loader:
             tokens += tokens_of(batch)
-            if (elapsed := time.perf_counter() - start) > seconds:
+            elapsed = time.perf_counter() - start
+            if elapsed > seconds:
                 return tokens / elapsed
 
 
@@ -97,9 +98,9 @@ def median_rates(loaders, seconds, rounds):
     """The loaders take turns, so that a busy spell slows them all."""
     rates = {name: [] for name, loader in loaders.items() if loader is not None}
     for _ in range(rounds):
-        for name, own in rates.items():
-            own.append(rate(loaders[name], seconds))
-    return {name: statistics.median(own) for name, own in rates.items()}
+        for name, measured in rates.items():
+            measured.append(rate(loaders[name], seconds))
+    return {name: statistics.median(measured) for name, measured in rates.items()}
 
 
 def time_images(batches):
@@ -111,8 +112,8 @@ def time_images(batches):
     start = clocks()
     for batch in batches:
         if isinstance(batch, packprep.PackedBatch):  # Shared memory is mapped only as it is read.
-            for own in batch.pixels.values():
-                own.flatten()[::512].sum()
+            for values in batch.pixels.values():
+                values.flatten()[::512].sum()
     return clocks() - start
 
 
@@ -135,8 +136,8 @@ def image_rates(dataset, args):
     print_table(
         ["", "images/s", "CPU ms an image: training process", "workers"],
         [
-            [name, f"{1 / each[0]:.1f}", *(f"{1000 * cpu:.1f}" for cpu in each[1:])]
-            for name, each in zip(loaders, np.median(rounds, axis=0) / len(files), strict=True)
+            [name, f"{1 / seconds[0]:.1f}", *(f"{1000 * cpu:.1f}" for cpu in seconds[1:])]
+            for name, seconds in zip(loaders, np.median(rounds, axis=0) / len(files), strict=True)
         ],
     )
 

@@ -4,9 +4,11 @@ import math
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import threading
 import time
+from argparse import ArgumentTypeError
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -45,19 +47,34 @@ def run(command, watch=None):
                 root = psutil.Process(process.pid)
                 tree = [root, *root.children(recursive=True)]
                 # Telling shared pages apart is slow enough to show in the times.
-                if (now := sum(member.memory_info().rss for member in tree)) > 1.03 * resident:
+                now = sum(member.memory_info().rss for member in tree)
+                if now > 1.03 * resident:
                     memory = max(memory, sum(member.memory_full_info().pss for member in tree))
                     resident = now
                 sampled |= {member.pid: sum(member.cpu_times()[:2]) for member in tree}
                 if watch:
                     disk = max(disk, folder_bytes(watch))
-            waiter.join(0.5 if watch else 0.2)
+            # A short command's peak would fall between the usual samples.
+            is_young = time.perf_counter() - start < 0.3
+            waiter.join(0.5 if watch else 0.05 if is_young else 0.2)
         if ended[0]:
             log.seek(0)
             raise subprocess.SubprocessError(log.read()[-2000:].strip())
     # The system counts only the processes that were waited for.
     counted = sum(os.times()[2:4]) - sum(before[2:4])
     return Run(ended[1] - start, memory, disk, max(counted, sum(sampled.values())))
+
+
+def checkout(text):
+    """An argument's type. With a mistyped folder, the installed packprep would run unnoticed."""
+    if not Path(text, "packprep/__init__.py").is_file():
+        raise ArgumentTypeError(f"{text} is not a checkout of packprep")
+    return Path(text).resolve()
+
+
+def python_with(folder):
+    """The command for a Python that imports from `folder` first, and not from the current one."""
+    return ["env", f"PYTHONPATH={Path(folder).resolve()}", sys.executable, "-P"]
 
 
 def folder_bytes(folder):
@@ -85,14 +102,16 @@ def median_runs(contenders, **settings):
             if at == 0:
                 raise
             failures[at] = Run(math.nan, 0, failure=str(error).rpartition("\n")[2] or "no message")
-    return [failures.get(at) or _median(own) for at, own in enumerate(runs)]
+    return [failures.get(at) or median_run(repeats) for at, repeats in enumerate(runs)]
 
 
-def _median(runs):
-    seconds, cpu = (
-        statistics.median(own) for own in zip(*((r.seconds, r.cpu) for r in runs), strict=True)
+def median_run(runs):
+    return replace(
+        runs[-1],
+        seconds=statistics.median(run.seconds for run in runs),
+        cpu=statistics.median(run.cpu for run in runs),
+        memory=max(run.memory for run in runs),
     )
-    return replace(runs[-1], seconds=seconds, cpu=cpu, memory=max(r.memory for r in runs))
 
 
 def print_table(header, rows):

@@ -142,9 +142,11 @@ def speed(arguments):
     heading("packer", "rows", "first call, s", "best of 3, s", "times as fast: first", "best")
     times, met = {}, True
     with tempfile.TemporaryDirectory() as folder:
-        own = arguments.lengths
-        lengths = np.minimum(np.load(own), arguments.capacity) if own else shuffled("wikipedia_512")
-        np.save(path := Path(folder) / "lengths.npy", lengths)
+        path = Path(folder) / "lengths.npy"
+        if arguments.lengths:
+            np.save(path, np.minimum(np.load(arguments.lengths), arguments.capacity))
+        else:
+            np.save(path, shuffled("wikipedia_512"))
         for name in "obfd", *SPEED_TARGETS:
             output = subprocess.check_output(
                 [sys.executable, "-c", TIMER, name, path, str(arguments.capacity)], cwd=ROOT
@@ -153,7 +155,7 @@ def speed(arguments):
             ratios = times["obfd"] / times[name]
             cells = [*(f"{t:.3f}" for t in times[name]), *(f"{r:.1f}" for r in ratios)]
             row(f"`{name}`", int(output[1]), *cells)
-            met &= bool(own) or ratios[1] >= SPEED_TARGETS.get(name, 1)
+            met &= bool(arguments.lengths) or ratios[1] >= SPEED_TARGETS.get(name, 1)
     return met
 
 

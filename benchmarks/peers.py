@@ -97,6 +97,35 @@ def gigatoken(files, out, tokenizer, eos, seq_len, cores, template):
         np.save(f"{out}/lengths-{start}", awkward.to_numpy(awkward.num(ids)))
 
 
+def _tokenizers_share(engine, files, out):
+    import msgspec
+    import numpy as np
+
+    decode = msgspec.json.Decoder().decode
+    dtype = np.uint16 if engine.get_vocab_size() <= 1 << 16 else np.uint32
+    for path in files:
+        texts = [decode(line)["text"] for line in path.read_bytes().splitlines()]
+        encodings = engine.encode_batch(texts, add_special_tokens=False)
+        ids = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        np.save(f"{out}/ids-{path.stem}", np.concatenate(ids, dtype=dtype, casting="unsafe"))
+        np.save(f"{out}/lengths-{path.stem}", list(map(len, ids)))
+
+
+def tokenizers_1(files, out, tokenizer, eos, seq_len, cores, template):
+    """The ids are saved as gigatoken's are. It is compiled once, before a fork for each core."""
+    import tokenizers
+
+    tokenizers.set_max_threads(1)
+    engine = tokenizers.Tokenizer.from_file(tokenizer).compile()
+    shares = [(engine, files[core::cores], out) for core in range(cores)]
+    workers = [get_context("fork").Process(target=_tokenizers_share, args=args) for args in shares]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    sys.exit(any(worker.exitcode for worker in workers))
+
+
 def _bare_share(files, tokenizer, share, shares):
     import fastokens
     import msgspec
@@ -123,6 +152,7 @@ PEERS = {
     "trl": trl,
     "trl-fastokens": trl_fastokens,
     "gigatoken": gigatoken,
+    "tokenizers": tokenizers_1,
     "bare": bare,
 }
 

@@ -110,7 +110,7 @@ def main():
             optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
             seconds(model, optimizer, batches if DEVICE == "cuda" else batches[-1:])
             taken.append(seconds(model, optimizer, batches, clock))
-        gains = " | ".join(f"{taken[0] / own:.2f} x" for own in taken[1:])
+        gains = " | ".join(f"{taken[0] / other:.2f} x" for other in taken[1:])
         print(f"| {family} | {tokens / taken[0]:,.0f} | {gains} |", flush=True)
 
 

@@ -1,7 +1,8 @@
 """packprep beside its peers, on any text corpus and the same cores. Prints Markdown tables.
 
     pip install --group bench
-    python benchmarks/run.py CORPUS [--only text engines ...]
+    pip install --no-deps --target FOLDER 'tokenizers>=1,<2'    # packprep needs an earlier one
+    python benchmarks/run.py CORPUS --tokenizers-1 FOLDER [--baseline CHECKOUT] [--only text ...]
 
 Each build is timed as a whole process. Times are medians of runs taken in turns, and memory is the
 peak of all of its processes together.
@@ -20,7 +21,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 from corpora import read_texts, write_chats, write_glaive, write_texts
-from measure import fresh_run, median_runs, print_table, run
+from measure import checkout, fresh_run, median_runs, print_table, python_with, run
 
 from packprep.pipeline.runtime.executors import default_workers
 from packprep.pipeline.runtime.workers import ALLOCATOR
@@ -33,8 +34,10 @@ PEERS = {
     "trl": "datasets + TRL",
     "trl-fastokens": "datasets + TRL + fastokens",
     "gigatoken": "gigatoken",
+    "tokenizers": "tokenizers 1.0",
     "bare": "bare loop",
 }
+FAST_PEERS = ["gigatoken", "tokenizers", "bare"]
 SECTIONS = ["text", "engines", "chats", "workers", "start", "packing", "loader"]
 SLOW_TOKENIZERS = [
     "HuggingFaceTB/SmolLM2-135M",
@@ -51,13 +54,13 @@ class Benchmarks:
         self.few = scratch / "few"
         write_texts(islice(read_texts(self.corpus, scratch), 100), self.few, float("inf"))
 
-    def build(self, corpus, *flags, tokenizer=None, workers=None):
+    def build(self, corpus, *flags, tokenizer=None, workers=None, program=PACKPREP):
         """The command, given its output folder. Every tool gets the tokenizer from disk."""
         file = local(tokenizer or self.args.tokenizer)
         settings = ["--seq-len", self.args.seq_len, "--workers", workers or self.args.cores, *flags]
         if self.args.eos_token and not tokenizer:
             settings += ["--eos-token", self.args.eos_token]
-        return lambda out: [*PACKPREP, "build", corpus, "-o", out, "--tokenizer", file, *settings]
+        return lambda out: [*program, "build", corpus, "-o", out, "--tokenizer", file, *settings]
 
     def warm(self, command):
         fresh_run(command)  # Compiles the kernels, and fills the disk cache.
@@ -74,10 +77,11 @@ class Benchmarks:
         settings = [file, eos, args.seq_len, args.cores, template]
 
         def peer(name):
-            command = [sys.executable, HERE / "peers.py", name, corpus]
+            python = python_with(args.tokenizers_1) if name == "tokenizers" else [sys.executable]
+            command = [*python, HERE / "peers.py", name, corpus]
             if name == "bare":  # It gets the allocator settings that packprep's workers have.
                 command = ["env", *map("=".join, ALLOCATOR.items()), *command]
-            repeats = args.repeats if name in ("bare", "gigatoken") else args.peer_repeats
+            repeats = args.repeats if name in FAST_PEERS else args.peer_repeats
             return lambda out: [*command, out, *settings], repeats
 
         def row(name, run):
@@ -93,9 +97,14 @@ class Benchmarks:
                 ratio,
             ]
 
-        runs = median_runs([self.warm(self.build(corpus, *flags)), *map(peer, peers)])
+        contenders = {"packprep": self.warm(self.build(corpus, *flags))}
+        if args.baseline:
+            program = [*python_with(args.baseline), "-m", "packprep"]
+            contenders["baseline"] = self.warm(self.build(corpus, *flags, program=program))
+        contenders |= {PEERS[name]: peer(name) for name in peers}
+        runs = median_runs(list(contenders.values()))
         header = ["", "seconds", "CPU seconds", f"{unit}/s", "peak GB", "time ÷ packprep's"]
-        print_table(header, map(row, ["packprep", *map(PEERS.get, peers)], runs))
+        print_table(header, map(row, contenders, runs))
 
     def text(self):
         self.compare(self.corpus, self.args.peers, self.megabytes, "MB")
@@ -116,7 +125,8 @@ class Benchmarks:
         print_table(header, map(row, self.args.slow_tokenizers))
 
     def chats(self):
-        (folder := self.scratch / "chats").mkdir()
+        folder = self.scratch / "chats"
+        folder.mkdir()
         args, path = self.args, folder / "chats.jsonl"
         if args.glaive:
             count = write_glaive(args.glaive, path, args.chats, args.tools)
@@ -150,7 +160,8 @@ class Benchmarks:
 
     def packing(self):
         lengths = pq.read_table(self.dataset / "documents.parquet")["length"].to_numpy()
-        np.save(path := self.scratch / "lengths.npy", lengths[lengths > 0])
+        path = self.scratch / "lengths.npy"
+        np.save(path, lengths[lengths > 0])
         self.script("packing.py", "speed", "--lengths", path, "--capacity", self.args.seq_len)
 
     def loader(self):
@@ -184,12 +195,18 @@ def main():
     parser.add_argument("--cores", type=int, default=default_workers())
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peer-repeats", type=int, default=3, help="for the slow peers")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all")
+    parser.add_argument("--tokenizers-1", metavar="FOLDER", help="where tokenizers 1.0 lies")
+    parser.add_argument("--baseline", type=checkout, metavar="CHECKOUT", help="another packprep")
     parser.add_argument("--chats", type=int, default=100_000, help="cut from the corpus")
     parser.add_argument("--glaive", metavar="FILE", help="repeat these ShareGPT chats instead")
     parser.add_argument("--tools", action="store_true", help="those of them that have tools")
     parser.add_argument("--template", default="qwen2_5", help="one of trl's")
     args = parser.parse_args()
+    if args.peers is None:
+        args.peers = [name for name in PEERS if name != "tokenizers" or args.tokenizers_1]
+    if "tokenizers" in args.peers and not args.tokenizers_1:
+        parser.error("the peer tokenizers needs --tokenizers-1 FOLDER")
     if args.tools and not args.glaive:
         parser.error("--tools needs --glaive FILE")
     with tempfile.TemporaryDirectory() as scratch:

@@ -65,7 +65,8 @@ def builds(cases, scratch):
 
 
 def repeated(files, copies, scratch):
-    (corpus := scratch / f"corpus{copies}").mkdir()
+    corpus = scratch / f"corpus{copies}"
+    corpus.mkdir()
     for number, file in enumerate(files * copies):
         shutil.copy(file, corpus / f"{number:04}.jsonl")  # A folder's links would be read once.
     return corpus
@@ -128,9 +129,11 @@ def prefixes(args, scratch):
         ids = np.hstack(parts, dtype=np.int16, casting="unsafe")
         columns = {"input_ids": ids, "loss_mask": np.tile(np.arange(300) >= 270, count)}
         lists = {
-            n: pa.FixedSizeListArray.from_arrays(own.ravel(), 300) for n, own in columns.items()
+            name: pa.FixedSizeListArray.from_arrays(values.ravel(), 300)
+            for name, values in columns.items()
         }
-        pq.write_table(pa.table(lists), file := scratch / f"{count}.parquet", row_group_size=10_000)
+        file = scratch / f"{count}.parquet"
+        pq.write_table(pa.table(lists), file, row_group_size=10_000)
         cases.append(("plain", file, ["--seq-len", 4096]))
         cases.append(("shared", file, ["--seq-len", 4096, "--share-prefixes"]))
     builds(cases, scratch)
@@ -144,13 +147,18 @@ def real_lengths(name, count, seed=0):
 def write_chunks(work, lengths, count):
     """What the encode stage leaves for the pack stage, without the tokens."""
     chunks, first = [], 0
-    for number, own in enumerate(np.array_split(lengths, count)):
-        segments = np.zeros(len(own), segment_dtype(COLUMNS))
-        segments["length"], segments["columns"]["doc_ids"] = own, np.arange(len(own))
-        facts = {"first_doc": first, "segments": len(own), "most_sequences": 1, "token_columns": {}}
+    for number, part in enumerate(np.array_split(lengths, count)):
+        segments = np.zeros(len(part), segment_dtype(COLUMNS))
+        segments["length"], segments["columns"]["doc_ids"] = part, np.arange(len(part))
+        facts = {
+            "first_doc": first,
+            "segments": len(part),
+            "most_sequences": 1,
+            "token_columns": {},
+        }
         chunks.append(EncodedChunk(folder=".", suffix=number, **facts))
         segments.tofile(work / chunks[-1].file(SEGMENTS))
-        first += len(own)
+        first += len(part)
     return chunks
 
 
