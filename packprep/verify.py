@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 
 from packprep.errors import BrokenRule, PackprepError, require
 from packprep.formats.columns import (
@@ -166,7 +167,8 @@ class _Verifier:
         doc_ids = segments.per_segment[DOC_IDS.name]
         self.shard_sums.add_tokens(doc_ids, segments.per_segment[DOC_OFFSETS.name], whole_lengths)
         # A document lists a row once, however many of its segments lie there.
-        listed_docs, listed_rows = np.divmod(np.unique(doc_ids * info.rows + rows), info.rows)
+        places = np.sort(doc_ids * info.rows + rows)  # `np.unique` takes many times as long.
+        listed_docs, listed_rows = np.divmod(places[np.diff(places, prepend=-1) != 0], info.rows)
         self.shard_sums.add_rows(listed_docs, self.first_rows[info] + listed_rows)
         self.found["tokens.shared"] += int((whole_lengths - segments.lengths).sum())
         self._keep_largest("segments_per_row.max", np.diff(row_offsets))
@@ -214,21 +216,23 @@ class _Verifier:
     def _count_fates(self, group: pa.Table) -> None:
         lengths = np.asarray(group["length"])
         packed = np.asarray(group["packed_length"])
-        fates = np.array(group["fate"].to_pylist())
+        has_fate = {
+            fate: np.asarray(compute.equal(group["fate"], fate).fill_null(False)) for fate in FATES
+        }
         is_dropped = packed == 0
         is_truncated = (packed > 0) & (packed < lengths)
-        is_possible = np.isin(fates, FATES) & (packed <= lengths)
-        fits = ((fates == "dropped") == is_dropped) & ((fates == "truncated") == is_truncated)
+        is_possible = np.any(list(has_fate.values()), axis=0) & (packed <= lengths)
+        fits = (has_fate["dropped"] == is_dropped) & (has_fate["truncated"] == is_truncated)
         require((is_possible & fits).all(), "a fate contradicts the document's lengths")
 
         self.found["documents.read"] += len(group)
         self.found["documents.packed"] += int(np.count_nonzero(packed))
         for fate in ("split", "truncated", "dropped"):
-            self.found[f"documents.{fate}"] += int(np.count_nonzero(fates == fate))
+            self.found[f"documents.{fate}"] += int(np.count_nonzero(has_fate[fate]))
         self.found["tokens.input"] += int(lengths.sum())
         self.found["tokens.truncated"] += int((lengths - packed)[is_truncated].sum())
         self.found["tokens.dropped"] += int(lengths[is_dropped].sum())
-        self.drop_reasons.update(filter(None, group["reason"].to_pylist()))
+        self.drop_reasons.update(filter(None, group["reason"].drop_null().to_pylist()))
 
     def check_statistics(self) -> None:
         manifest, stats, found = self.manifest, self.manifest.stats, self.found

@@ -31,6 +31,9 @@ def main() -> None:
     gc.set_threshold(100_000)
     # On a CPU, torch would otherwise fetch each large tensor's memory a small page at a time.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # pyarrow loads pandas if it can, which would take half of these commands' time.
+    if sys.argv[1:2] in (["stats"], ["show"], ["verify"], ["export"]):
+        sys.modules["pandas"] = None  # type: ignore[assignment]
     _guard_streams()
     try:
         try:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -90,7 +91,7 @@ class Viewer:
         self._colour = colour
         self._manifest = read_manifest(folder)
         info = self._manifest.file(TOKENIZER)
-        self._tokenizer = Tokenizer.from_buffer(read_intact(folder, info)) if info else None
+        self._tokenizer = _load_decoder(read_intact(folder, info)) if info else None
         self._legend = f"Trained tokens are {self._mark_trained('marked like this')}."
 
     def show_row(self, row: int) -> Iterator[str]:
@@ -210,6 +211,15 @@ class Viewer:
             return f"⟦{text}⟧"
         # A trained line break would otherwise be invisible.
         return _HIGHLIGHT + text.replace("\n", f"↵{_RESET}\n{_HIGHLIGHT}") + _RESET
+
+
+def _load_decoder(data: bytes) -> Tokenizer:
+    """A tokenizer that can only decode. Its merges would take most of the command's time."""
+    sections = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    model = msgspec.json.decode(sections["model"], type=dict[str, msgspec.Raw])
+    if "merges" in model:
+        model["merges"] = msgspec.Raw(b"[]")
+    return Tokenizer.from_buffer(msgspec.json.encode(sections | {"model": model}))
 
 
 def _abbreviate_images(texts: list[str], image_ids: np.ndarray) -> None:

@@ -11,6 +11,7 @@ its place.
 import os
 import struct
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -107,9 +108,10 @@ def _write_tokens(path: Path, reader: ExportReader, extents: np.ndarray, dtype: 
             documents = extents[doc_ids]
             tokens_after = documents["end_in_document"] - ends
             starts = documents["end_in_file"] - tokens_after - rows.segments.lengths
-            pieces = np.split(ids, cu_seqlens[1:-1])
+            data = ids.data  # This is much quicker to slice than the array.
+            pieces = (data[first:last] for first, last in pairwise(cu_seqlens.tolist()))
             for piece, start in zip(pieces, (starts * dtype.itemsize).tolist(), strict=True):
-                if os.pwrite(file.fileno(), piece.data, start) < piece.nbytes:
+                if os.pwrite(file.fileno(), piece, start) < piece.nbytes:
                     raise OSError(f"{path.parent}: the disk is full.")
 
             ends_document = np.zeros(len(ids), bool)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from packprep.errors import UsageError
 from packprep.export.arrays import ExportReader, FlatRows
 from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, IGNORE, Column
-from packprep.formats.manifest import Manifest, digest
+from packprep.formats.manifest import Manifest, ShardInfo, digest
 from packprep.formats.segments import aligned, ranges, starts_of
 
 # transformers' Trainer would ignore a packed row's boundaries. It collates every column that the
@@ -24,6 +24,8 @@ _TAKEN_NAMES = {
     *("input_ids", "labels", "position_ids", "seq_lengths", "doc_id", "doc_offset", _GUARD_COLUMN),
     *("attention_mask", "completion_mask", "assistant_masks"),
 }
+# Each thread holds a whole shard.
+_MOST_THREADS = 4
 
 
 def write_row_table(reader: ExportReader, folder: Path) -> None:
@@ -172,17 +174,28 @@ def _write_files(
 ) -> list[str]:
     """Converts each shard to a Parquet or Arrow file, and returns the files' names."""
     pattern = "train-{:05}-of-{:05}.parquet" if as_parquet else "data-{:05}-of-{:05}.arrow"
-    open_writer = partial(pq.ParquetWriter, compression="zstd") if as_parquet else pa.ipc.new_stream
+    open_writer = _open_parquet if as_parquet else pa.ipc.new_stream
     shards = reader.manifest.shards
     names = [pattern.format(number, len(shards)) for number in range(len(shards))]
-    for name, info in zip(names, shards, strict=True):
+
+    def write_file(name: str, info: ShardInfo) -> None:
         tables = map(make_table, reader.read_shard(info))
         first_table = next(tables)
         with open_writer(str(folder / name), first_table.schema) as writer:
             writer.write_table(first_table)
             for table in tables:
                 writer.write_table(table)
+
+    with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as threads:
+        list(threads.map(write_file, names, shards))
     return names
+
+
+def _open_parquet(path: str, schema: pa.Schema) -> pq.ParquetWriter:
+    # Without a dictionary, zstd finds the phrases that recur, so files are smaller and quicker.
+    return pq.ParquetWriter(
+        path, schema, compression="zstd", use_dictionary=False, write_batch_size=1 << 16
+    )
 
 
 def _int32_lists(offsets: np.ndarray, values: np.ndarray) -> pa.Array:
