@@ -31,9 +31,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     # On a CPU, torch would otherwise fetch each large tensor's memory a small page at a time.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # pyarrow loads pandas if it can, which would take half of these commands' time.
     if sys.argv[1:2] in (["stats"], ["show"], ["verify"], ["export"]):
-        sys.modules["pandas"] = None  # type: ignore[assignment]
+        sys.meta_path.insert(0, _HidePandas())
     _guard_streams()
     try:
         try:
@@ -106,6 +105,14 @@ class _CommandLineParser(ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
+
+
+class _HidePandas:
+    """pyarrow loads pandas if it can, which would take half of a quick command's time."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("This command does without pandas.", name=name)
 
 
 class _OutputFailed(Exception):

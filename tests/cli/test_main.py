@@ -40,6 +40,15 @@ def test_a_build_prints_its_summary_and_progress_apart_and_stats_reports_it(caps
     assert "to the longest of 8" in report
 
 
+@pytest.mark.parametrize(
+    "words", ["stats --html page.html", "show --doc 0", "verify", "export -o rows --to rows"]
+)
+def test_the_quick_commands_work_with_pandas_hidden(words):
+    command, *flags = words.split()
+    result = run_cli(command, DATASET, *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_the_flags_are_the_keywords_of_build():
     keywords = inspect.signature(packprep.build).parameters.keys() - {"inputs"}
     flags = {"--" + name.replace("_", "-") for name in keywords}
