@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from corpora import write_chats, write_texts
 from measure import run
+from tokenizers import Tokenizer
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainingArguments
 
 import packprep
@@ -150,13 +151,13 @@ def script(code, *arguments):
 @saved
 def pickled_records(path, kilobytes):
     """The same documents as text and as ids, which a script unpickles in next to no time."""
-    tokenizer = packprep.PackedArrowDataset(text_dataset(100)).tokenizer()
+    tokenizer = Tokenizer.from_file(str(text_dataset(100) / "tokenizer.json"))
     files = sorted(text(kilobytes).iterdir())
     texts = [json.loads(line)["text"] for file in files for line in file.open("rb")]
     path.mkdir()
     (path / "text").write_bytes(pickle.dumps(texts))
-    ids = tokenizer(texts, verbose=False)["input_ids"]
-    (path / "input_ids").write_bytes(pickle.dumps([np.array(row, np.int32) for row in ids]))
+    ids = [np.array(encoding.ids, np.int32) for encoding in tokenizer.encode_batch_fast(texts)]
+    (path / "input_ids").write_bytes(pickle.dumps(ids))
 
 
 def build_from_generator(column, kilobytes):
@@ -241,7 +242,7 @@ def weights(count):
 
 
 def mix_at_256_ranks(count):
-    mixed = packprep.mix(sources(count), weights(count), rows=10**7, max_repeats=10**7)
+    mixed = packprep.mix(sources(count), weights(count), rows=10**7)
     return hundred_batches(packprep.PackedLoader(mixed, rank=0, world_size=256))
 
 
@@ -256,7 +257,7 @@ def mix_in_phases(count):
 
 def resume(kilobytes):
     stopped = loader(kilobytes)
-    list(islice(stopped, stopped.steps_per_epoch // 2))
+    list(islice(stopped, len(stopped) // 2))
     state = stopped.state_dict()
 
     def first_batch():

@@ -181,6 +181,8 @@ def main():
             timings = time_in_turns(processes, name, args)
             if timings[0].failure:
                 failed.append(name)
+            elif timings[-1].failure:
+                print(f"The baseline cannot run {name}: {timings[-1].failure}", file=sys.stderr)
             return table_row(name, *timings)
 
         names = [name for name in all_names if is_chosen(name, args.only)]

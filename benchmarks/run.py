@@ -100,6 +100,8 @@ class Benchmarks:
         contenders = {"packprep": self.warm(self.build(corpus, *flags))}
         if args.baseline:
             program = [*python_with(args.baseline), "-m", "packprep"]
+            if "--no-strict" not in subprocess.check_output([*program, "build", "-h"], text=True):
+                flags = [flag for flag in flags if flag != "--no-strict"]  # It only ever warns.
             contenders["baseline"] = self.warm(self.build(corpus, *flags, program=program))
         contenders |= {PEERS[name]: peer(name) for name in peers}
         runs = median_runs(list(contenders.values()))
