@@ -19,6 +19,7 @@ from packprep.adapters.guards import (
     RefusedTensor,
 )
 from packprep.errors import UsageError
+from packprep.images.batch import pixel_arguments
 from packprep.tensors import BatchTensors, PartTensors, token_segments
 from packprep.weights.loss import IGNORES_WEIGHTS, WEIGHTS_KEYWORD, NextTokenWeights
 
@@ -51,8 +52,6 @@ def batch_inputs(batch: BatchTensors, config: Any) -> dict[str, Any]:
         "use_cache": False,
     }
     if batch._images is not None:
-        from packprep.images.model import pixel_arguments  # This loads torch's compiler.
-
         inputs |= pixel_arguments(batch._images.processor, batch._images.pixels)
     elif batch._keys is None:
         # These would miss a shared prefix, and a vision tower would take them for its boundaries.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from packprep.errors import UsageError
+from packprep.images.families import FAMILIES
 from packprep.images.processor import blank_pixels, make_pixels
 
 
@@ -35,6 +36,13 @@ def make_batch_pixels(processor: dict[str, Any], files: list[bytes]) -> dict[str
     """Runs the processor on a batch's image files, or on the blank image if it has none."""
     arrays = make_pixels(processor, files) if files else blank_pixels(processor)
     return {name: torch.from_numpy(values) for name, values in arrays.items()}
+
+
+def pixel_arguments(processor: dict[str, Any], pixels: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The pixels as a model's arguments. To one that takes them by sample, a batch is one."""
+    if FAMILIES[processor["family"]].per_sample:
+        return {name: values[None] for name, values in pixels.items()}
+    return pixels
 
 
 def join_images(images: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -8,6 +8,8 @@ model. That needs no boundaries, but three things need care:
     no images   A rank whose batch has none must still give the vision tower gradients.
 
 An image in a shared prefix is in the batch once, and must lie wholly within that prefix.
+
+A model needs `get_image_features`, and an `image_token_id` in its config.
 """
 
 from itertools import pairwise
@@ -36,13 +38,6 @@ class TwoWayImages(NamedTuple):
     query_bounds: Tensor
     key_places: Tensor
     key_bounds: Tensor
-
-
-def pixel_arguments(processor: dict[str, Any], pixels: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The pixels as a model's arguments. To one that takes them by sample, a batch is one."""
-    if FAMILIES[processor["family"]].per_sample:
-        return {name: values[None] for name, values in pixels.items()}
-    return pixels
 
 
 def require_family(model: Any, family: str) -> None:

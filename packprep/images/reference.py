@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packprep.images.batch import make_batch_pixels
+from packprep.images.batch import make_batch_pixels, pixel_arguments
 from packprep.images.families import FAMILIES
 from packprep.images.files import decode_image
-from packprep.images.model import pixel_arguments
 from packprep.images.processor import make_pixels
 
 

@@ -18,8 +18,7 @@ from torch.utils.data import ConcatDataset, Dataset
 from packprep.errors import UsageError
 from packprep.formats.columns import IMAGE_IDS, WEIGHTS
 from packprep.formats.contents import refuse_contents
-from packprep.images.batch import join_images
-from packprep.images.model import pixel_arguments
+from packprep.images.batch import join_images, pixel_arguments
 from packprep.loader.batch import PackedBatch
 from packprep.loader.dataset import PackedArrowDataset, PackedDataset
 from packprep.loader.mix import mix
