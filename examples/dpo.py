@@ -1,6 +1,6 @@
 """Direct preference optimisation on packed pairs.
 
-python examples/dpo.py pairs HuggingFaceTB/SmolLM2-135M-Instruct
+python examples/dpo.py pairs HuggingFaceTB/SmolLM2-135M-Instruct --output tuned
 """
 
 import argparse
@@ -15,9 +15,9 @@ import packprep
 
 def margins(model, batch):
     """Per pair, the chosen answer's log-probability less the rejected one's."""
-    logits = model(**batch.for_transformers(model.config)).logits
-    logprobs = packprep.segment_logprobs(logits, batch)
-    chosen, rejected = logprobs[batch.doc_ids >= 0].view(-1, 2).unbind(1)
+    logprobs = packprep.token_logprobs(model, batch)
+    sums = torch.segment_reduce(logprobs, "sum", offsets=batch.cu_seqlens)
+    chosen, rejected = sums[batch.doc_ids >= 0].view(-1, 2).unbind(1)
     return chosen - rejected
 
 
@@ -33,6 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("dataset")
     parser.add_argument("model")
+    parser.add_argument("--output", help="the folder for the trained weights")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--rate", type=float, default=1e-6, help="the learning rate")
     args = parser.parse_args()
@@ -58,6 +59,8 @@ def main():
             optimizer.step()
             optimizer.zero_grad()
             print(f"epoch {epoch}: loss {loss.item():.6f}")
+    if args.output:
+        policy.save_pretrained(args.output)
 
 
 if __name__ == "__main__":

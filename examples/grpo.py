@@ -1,6 +1,6 @@
 """Reinforcement learning with GRPO, on rollouts that are packed with their prompts shared.
 
-python examples/grpo.py HuggingFaceTB/SmolLM2-135M-Instruct
+python examples/grpo.py HuggingFaceTB/SmolLM2-135M-Instruct --output tuned
 
 The task is a toy: the model is rewarded for answering sums with digits alone, and more if right.
 """
@@ -79,6 +79,7 @@ def collect_rollouts(model, tokenizer, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
+    parser.add_argument("--output", help="the folder for the trained model and its tokenizer")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--prompts", type=int, default=4, help="prompts in a step")
     parser.add_argument("--group", type=int, default=8, help="rollouts of each prompt")
@@ -91,23 +92,30 @@ def main():
     random.seed(0)
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    autocast = torch.autocast(device, torch.bfloat16, enabled=device == "cuda")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
     packprep.prepare(model).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.rate)
 
     for step in range(args.steps):
-        rollouts = collect_rollouts(model, tokenizer, args)
+        with autocast:
+            rollouts = collect_rollouts(model, tokenizer, args)
         batches = packprep.pack_samples(rollouts, args.max_tokens, share_prefixes=True)
         for _ in range(args.updates):
             for batch in batches:
-                clipped_loss(model, batch.to(device)).backward()
+                with autocast:
+                    loss = clipped_loss(model, batch.to(device))
+                loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         mean_reward = sum(rollout["reward"] for rollout in rollouts) / len(rollouts)
         sampled = sum(len(rollout["input_ids"]) for rollout in rollouts)
         packed = sum(len(batch.input_ids) for batch in batches)
         print(f"step {step}: reward {mean_reward:.3f}, {sampled} tokens computed as {packed}")
+    if args.output:
+        model.save_pretrained(args.output)
+        tokenizer.save_pretrained(args.output)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def main():
     for epoch in range(args.epochs):
         for batch in loader:
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-                loss = model(**batch.to(device).for_transformers(model.config)).loss
+                loss = packprep.loss(model, batch.to(device))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

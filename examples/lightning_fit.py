@@ -25,7 +25,7 @@ class Module(lightning.LightningModule):
         return packprep.PackedLoader(self.dataset, 2, accumulation_steps=ACCUMULATION)
 
     def training_step(self, batch, index):
-        mean = self.model(**batch.for_transformers(self.model.config)).loss
+        mean = packprep.loss(self.model, batch)
         # Lightning divides by the number of batches in a step, which loss_scale counts already.
         return mean * batch.num_targets * batch.loss_scale * ACCUMULATION
 
@@ -42,6 +42,9 @@ args = parser.parse_args()
 
 module = Module(args.model, packprep.PackedArrowDataset(args.dataset)).train()
 trainer = lightning.Trainer(
-    default_root_dir=args.output, max_epochs=2, accumulate_grad_batches=ACCUMULATION
+    default_root_dir=args.output,
+    max_epochs=2,
+    accumulate_grad_batches=ACCUMULATION,
+    precision="bf16-mixed" if torch.cuda.is_available() else "32-true",
 )
 trainer.fit(module, ckpt_path=args.resume)

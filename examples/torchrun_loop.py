@@ -56,7 +56,7 @@ for epoch in range(loader.epoch, args.epochs):
     for number, batch in enumerate(loader, 1):
         with nullcontext() if loader.step_ended else parallel.no_sync():
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-                mean = parallel(**batch.to(device).for_transformers(model.config)).loss
+                mean = packprep.loss(parallel, batch.to(device))
             loss = mean * batch.num_targets * batch.loss_scale
             loss.backward()
         step_loss += loss.detach()

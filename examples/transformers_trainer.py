@@ -6,6 +6,7 @@ python examples/transformers_trainer.py out HuggingFaceTB/SmolLM2-135M runs/trai
 import argparse
 from functools import partial
 
+import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import packprep
@@ -19,7 +20,7 @@ args = parser.parse_args()
 model = packprep.prepare(AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"))
 trainer = Trainer(
     model,
-    TrainingArguments(args.output, per_device_train_batch_size=1),
+    TrainingArguments(args.output, per_device_train_batch_size=1, bf16=torch.cuda.is_available()),
     train_dataset=packprep.PackedArrowDataset(args.dataset),
     data_collator=partial(packprep.collate_for_transformers, config=model.config),
 )

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import datasets
 import torch
-from trl import SFTConfig
 
 import packprep
-from packprep.trl import SFTTrainer
+from packprep.trl import SFTConfig, SFTTrainer
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("data")

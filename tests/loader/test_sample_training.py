@@ -142,6 +142,10 @@ def test_the_rl_example_runs(tmp_path, capsys):
     transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(TINY), eos_token="<|im_end|>", chat_template=CHATML
     ).save_pretrained(tmp_path)
-    run_script("examples/grpo.py", tmp_path, "--steps", 1, "--prompts", 2, "--new-tokens", 4)
+    sizes = ("--steps", 1, "--prompts", 2, "--new-tokens", 4)
+    run_script("examples/grpo.py", tmp_path, "--output", tmp_path / "tuned", *sizes)
     *_, sampled, _, _, _, packed = capsys.readouterr().out.split()
     assert int(packed) < int(sampled) / 2
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert not torch.equal(load(tmp_path / "tuned").lm_head.weight, load(tmp_path).lm_head.weight)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").chat_template == CHATML

@@ -179,7 +179,10 @@ def test_packed_dpo_loss_and_gradients_equal_trl_s(pairs, tokenizer, tmp_path):
     assert_close(gradients(policy, loss), gradients(trainer.model, expected), atol=1e-5, rtol=0)
 
 
-def test_the_dpo_example_learns(pairs, saved_model, capsys):
-    run_script("examples/dpo.py", pairs.path, saved_model, "--epochs", 5, "--rate", 0.01)
+def test_the_dpo_example_learns(pairs, saved_model, tmp_path, capsys):
+    options = ("--epochs", 5, "--rate", 0.01, "--output", tmp_path / "tuned")
+    run_script("examples/dpo.py", pairs.path, saved_model, *options)
     losses = printed_losses(capsys.readouterr().out)
     assert losses[0] == pytest.approx(0.6931, abs=1e-3) and losses[-1] < 0.4
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert not torch.equal(weights(saved), weights(tiny_model()))
