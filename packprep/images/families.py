@@ -6,6 +6,9 @@ follows from the image's width and height:
     <|image_pad|>  ->  <|image_pad|><|image_pad|><|image_pad|><|image_pad|>
 
 The arithmetic is transformers'. A family says only how its result is written as text.
+
+To test a new family against its real processor and model, give it a tiny one of each in
+tests/images/tiny.py and tests/images/models.py. model.py says what `prepare` needs of the model.
 """
 
 from collections.abc import Callable

@@ -31,7 +31,6 @@ from packprep.images.files import BadImage, decode_image
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _NOT_SETTINGS = ("processor_class", "image_processor_type", "feature_extractor_type", "auto_map")
-_KNOWN = "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5, SmolVLM, Idefics3, LLaVA, InternVL and Gemma 3"
 # transformers' lazy imports fail if two threads of a Dask worker start them at once.
 _LOADING = threading.Lock()
 
@@ -185,8 +184,8 @@ def _find_family(model: str, model_type: str | None, processor_class: str | None
         return fitting[0]
     stated = ", ".join(filter(None, [model_type, processor_class])) or "its files name none"
     raise UnknownProcessor(
-        f"{model} is not of a family whose images can be packed ({stated}). Those are {_KNOWN}, "
-        "in the form that transformers loads without remote code."
+        f"{model} is not of a family whose images can be packed ({stated}). Those are "
+        f"{', '.join(FAMILIES)}, in the form that transformers loads without remote code."
     )
 
 

@@ -6,7 +6,7 @@ The column `image_ids` marks an image's tokens, with its id at the first of them
     image_ids   0    4711    -1    -1    -1   0
 
 The ids are divided into equal ranges, one for each pack. A pack is its images' files end to end,
-and has an index that says where each lies.
+and has an index that says where each lies. From object storage, each image is thus one request.
 """
 
 import io

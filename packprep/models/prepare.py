@@ -55,6 +55,7 @@ def prepare(model: Model, backend: str = "auto", *, check_tokenizer: bool = True
     """Makes a model treat each segment of a packed batch as if it were alone, or says why not.
 
     It changes the model in place and returns it. The weights and the saved files stay the same.
+    Packed batches ignore its `attn_implementation`, and others run on "sdpa" or "eager".
 
     model: a transformers language model, vision-language model or sequence classifier, perhaps
         under PEFT.

@@ -16,6 +16,7 @@ def loss(model: Any, batch: BatchTensors | PartTensors, *, group: Any = None) ->
     """The value of `model(**batch.for_transformers(model.config)).loss`, in less time and memory.
 
     model: a prepared language model, with any wrappers such as DDP, FSDP or torch.compile.
+        Every rank must call this, even one whose batch has no target.
     batch: a batch or a context-parallel part, on the model's device.
     group: for a part, as in its `for_transformers`.
     """

@@ -102,7 +102,10 @@ def _average_over_step(trainer: Any) -> None:
 
 
 class _PackedPairs(PairsPlugin):
-    """Takes the place of the chunked head that TRL's DPO loss calls under `use_liger_kernel`."""
+    """Takes the place of the chunked head that TRL's DPO loss calls under `use_liger_kernel`.
+
+    That loss logs no `logits/chosen`, `logits/rejected` or `mean_token_accuracy`.
+    """
 
     def _set_up(self, takes_images: bool) -> None:
         super()._set_up(takes_images)

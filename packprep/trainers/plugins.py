@@ -38,7 +38,11 @@ from packprep.trainers.transformers import collate_for_transformers, prepare_for
 
 
 def pack_steps(trainer: Any) -> None:
-    """Makes a `trainer` of transformers pack the padded batches that it collates for a step."""
+    """Makes a `trainer` of transformers pack the padded batches that it collates for a step.
+
+    It prepares the model. The trainer keeps its dataset, and a collator that pads. Its evaluation
+    stays padded, and a `compute_loss_func` gets a pass's logits and labels as one row.
+    """
     SupervisedPlugin.attach(trainer, takes_images=True)
 
 

@@ -3,6 +3,9 @@
 Ignoring one would train something other than what the user asked for, so each is refused:
 
     A packed trainer cannot honour acc_strategy='seq'. Accuracy is counted by token.
+
+TRL's settings are looked up here only for a built dataset. With TRL's own data nothing is refused:
+`_why_never_packed` in trl/base.py names what makes the trainer run padded batches instead.
 """
 
 from collections.abc import Callable, Sequence

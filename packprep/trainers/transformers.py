@@ -28,7 +28,10 @@ MODEL_FEATURES = (IMAGES, SHARED_PREFIXES)
 
 
 def collate_for_transformers(rows: Sequence[PackedBatch], config: Any = None) -> dict[str, Any]:
-    """A `data_collator` that joins `rows` for a prepared model, whose `config` may be given."""
+    """A `data_collator` that joins `rows` for a prepared model, whose `config` may be given.
+
+    Pairs and KTO data are refused, and kept columns are not passed on.
+    """
     batch = collate(rows)
     refuse_contents("Trainer", batch_contents(batch), but=(*MODEL_FEATURES, WEIGHTS))
     return batch.for_transformers(config)

@@ -6,6 +6,8 @@ A pass takes them from the first of these that it has:
     precomputed scores          of a built dataset, under `precompute_ref_log_probs`
     a model                     `ref_model`, or under PEFT the policy without its adapter
 
+A `ref_model` or `sync_ref_model` that the user gives takes the column's place.
+
 For its own datasets, TRL keeps what is precomputed, and its loss then asks for nothing.
 """
 
