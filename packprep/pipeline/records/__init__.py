@@ -10,8 +10,9 @@ A file's first records decide its `Shape`, and all its records are then parsed b
     first records -> survey.py -> detect.py (token_ids.py, if they are tokenized) -> Shape
     record, Shape -> parse.py -> messages.py -> parts.py, tools.py -> Example (example.py)
 
-On the way, refusals.py turns away the files that would be misread, sides.py joins a prompt to its
-answers, and images.py places the images that a record names one by one.
+On the way, refusals.py turns away the files that would be misread, roles.py reads values such as
+the system prompt and the history, sides.py joins a prompt to its answers, and images.py places the
+images that a record names one by one.
 
 A value is taken out of its record as it is read, so whatever remains is known to be unread.
 unread.py counts those values, content.py judges which of them matter, and advice.py finds the flag

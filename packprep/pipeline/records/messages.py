@@ -15,7 +15,7 @@ from typing import Any
 from packprep.errors import RecordError
 from packprep.pipeline.options import fold
 from packprep.pipeline.records import forms
-from packprep.pipeline.records.example import Chat, Message, MixedWeights
+from packprep.pipeline.records.example import Chat, MixedWeights
 from packprep.pipeline.records.fields import (
     UnreadKeys,
     as_list,
@@ -40,16 +40,12 @@ from packprep.pipeline.records.tools import (
     read_tools,
     take_call,
     take_call_id,
-    usual_call,
-    without_nulls,
 )
 from packprep.weights.marks import read_switch, read_weight, split_by_weight
 
 _PYTHON_CALLS = fold_key(forms.PYTHON_CALLS_KEY)
+# This has a name so that a test can send every message the long way.
 _PLAIN_ROLES = forms.SPEAKER_ROLES
-_USUAL_CALL_KEYS = {"role", CONTENT, REASONING, "tool_calls"}
-_USUAL_RESULT_KEYS = {"role", CONTENT, "tool_call_id", "name"}
-_TEXT_OR_NULL = {str, type(None)}
 _THINK_TAGS = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 _CALL_TAGS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -74,36 +70,30 @@ class MessageParser(PartParser):
         latest_role = ""
         may_have_parallel_calls = False
         for number, raw in enumerate(value, 1):
-            # Most messages need no `Turn`, which makes them several times quicker to parse. The
-            # commonest of all are only a speaker and some text.
-            role: str | None = None
-            message: Message | None = None
+            # Most messages are only a speaker and some text, and parse several times as quickly
+            # without a `Turn`.
             if type(raw) is dict and len(raw) == 2:
                 speaker = raw.get("role") or raw.get("from")
                 text = raw.get(CONTENT) or raw.get("value")
-                if type(speaker) is str and type(text) is str and text and not text.isspace():
-                    role = _PLAIN_ROLES.get(speaker)
-                    message = {"role": role, CONTENT: text}
-            if not role and (message := self._usual_step(raw)):
-                role = message["role"]
-                may_have_parallel_calls |= len(message.get("tool_calls", ())) > 1
-            if role and message and not role == latest_role == "assistant":
-                if latest:
-                    self._append(chat, latest, path)
-                    latest = None
-                chat.messages.append(message)
-                chat.trainable.append(role == "assistant")
-                latest_role = role
-                continue
+                role = _PLAIN_ROLES.get(speaker) if type(speaker) is str else None
+                may_continue_turn = role == latest_role == "assistant"
+                if role and not may_continue_turn and type(text) is str and text.strip():
+                    if latest:
+                        self._append(chat, latest, path)
+                        latest = None
+                    chat.messages.append({"role": role, CONTENT: text})
+                    chat.trainable.append(role == "assistant")
+                    latest_role = role
+                    continue
             try:
-                turns = self.read_message(raw, path)
+                turns = self._read_message(raw, path)
             except RecordError as error:
                 raise RecordError(f"message {number}: {error}") from None
             for turn in turns:
                 if not latest and turn.role == latest_role == "assistant":
-                    # The usual message before this one may be the start of its turn.
+                    # The plain message before this one may be the start of its turn.
                     del chat.messages[-1], chat.trainable[-1]
-                    [latest] = self.read_message(value[number - 2], path)
+                    [latest] = self._read_message(value[number - 2], path)
                 if len(turn.calls) > 1 or (latest and latest.calls and turn.role == "assistant"):
                     may_have_parallel_calls = True
                 if latest and latest.is_continued_by(turn):
@@ -145,7 +135,7 @@ class MessageParser(PartParser):
         chat.messages.append(turn.as_message())
         chat.trainable.append(weights)
 
-    def read_message(self, raw: Any, path: str) -> list[Turn]:
+    def _read_message(self, raw: Any, path: str) -> list[Turn]:
         """The turns in one entry of a list of messages."""
         if not isinstance(raw, dict):
             raise RecordError(f"it is {describe_type(raw)}; write an object with role and content")
@@ -163,14 +153,6 @@ class MessageParser(PartParser):
                 f"items of type {keys['type']!r} are not known; remove them, or give a role"
             )
         raise RecordError("it has no role; use system, user, assistant or tool")
-
-    def _usual_step(self, raw: Any) -> Message | None:
-        """What a `Turn` would make of a call or a result in OpenAI's form, found quickly."""
-        if type(raw) is not dict or self._shape.message_keys:
-            return None
-        if raw.get("role") == "tool":
-            return _usual_result(raw)
-        return _usual_calls(raw, self._shape.columnar)
 
     def _read_spoken(self, keys: UnreadKeys, speaker: Any) -> list[Turn]:
         """Reads a message that names its speaker. Each step takes the keys that it knows."""
@@ -414,32 +396,3 @@ def _is_list_of_parts(content: Any) -> bool:
     return isinstance(content, list) and any(
         isinstance(part, dict) and part.get("type") in forms.RESULT_PART_TYPES for part in content
     )
-
-
-def _usual_result(raw: dict[Any, Any]) -> Message | None:
-    content, call_id = raw.get(CONTENT), raw.get("tool_call_id")
-    if type(content) is not str or type(call_id) is not str or not raw.keys() <= _USUAL_RESULT_KEYS:
-        return None
-    message = {"role": "tool", CONTENT: content, "tool_call_id": call_id}
-    if raw.get("name") is not None:
-        message["name"] = raw["name"]
-    return message
-
-
-def _usual_calls(raw: dict[Any, Any], columnar: bool) -> Message | None:
-    listed = raw.get("tool_calls")
-    if type(listed) is not list or raw.get("role") != "assistant":
-        return None
-    calls = list(map(usual_call, without_nulls(listed) if columnar else listed))
-    if not calls or None in calls or not raw.keys() <= _USUAL_CALL_KEYS:
-        return None
-    content, reasoning = raw.get(CONTENT), raw.get(REASONING)
-    if type(content) not in _TEXT_OR_NULL or type(reasoning) not in _TEXT_OR_NULL:
-        return None
-    message: Message = {"role": "assistant"}
-    if content is not None:
-        message[CONTENT] = content
-    if reasoning:
-        message["thinking"] = message[REASONING] = reasoning
-    message["tool_calls"] = calls
-    return message

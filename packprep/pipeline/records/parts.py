@@ -23,7 +23,7 @@ from packprep.pipeline.records.fields import (
     is_empty,
 )
 from packprep.pipeline.records.shapes import Shape
-from packprep.pipeline.records.tools import listed_objects, take_call, take_call_id, usual_call
+from packprep.pipeline.records.tools import listed_objects, take_call, take_call_id
 from packprep.weights.marks import TrainingMark, idle_marks, multiply_marks
 
 CONTENT = "content"
@@ -216,14 +216,11 @@ class PartParser:
     def _read_calls(self, value: Any, path: str) -> list[dict[str, Any]]:
         calls = []
         for raw in listed_objects(value, "tool calls", self._shape.columnar):
-            call = usual_call(raw)
-            if call is None:
-                keys = UnreadKeys(raw, path)
-                keys.pop("type", None)
-                call = take_call(keys)
-                if keys:
-                    self._example.unread_keys += keys.leftovers()
-            calls.append(call)
+            keys = UnreadKeys(raw, path)
+            keys.pop("type", None)
+            calls.append(take_call(keys))
+            if keys:
+                self._example.unread_keys += keys.leftovers()
         return calls
 
     def _flagged_keys(self, role: str) -> tuple[str, ...]:

@@ -14,16 +14,9 @@ from typing import Any
 from packprep.errors import RecordError
 from packprep.pipeline.records import forms
 from packprep.pipeline.records.example import Chat, Message
-from packprep.pipeline.records.fields import (
-    UnreadKeys,
-    decode_structure,
-    decoded_or_same,
-    describe_type,
-    fold_key,
-)
+from packprep.pipeline.records.fields import UnreadKeys, decode_structure, describe_type, fold_key
 
 _USUAL_KEYS = {"name", "description", "parameters"}
-_USUAL_CALL_KEYS = {"id", "type", "function"}
 
 
 def read_tools(value: Any, columnar: bool) -> list[dict[str, Any]] | None:
@@ -122,18 +115,6 @@ def take_call_id(keys: UnreadKeys) -> Any:
     """Takes the id of a call, or of the call that a result answers. SWE-agent puts it in a list."""
     call_id = keys.take(forms.CALL_ID_KEYS)
     return call_id[0] if type(call_id) is list and len(call_id) == 1 else call_id
-
-
-def usual_call(raw: Any) -> dict[str, Any] | None:
-    """What `take_call` would give, found quickly, if the call is in OpenAI's form and no more."""
-    function = raw.get("function") if type(raw) is dict else None
-    if type(function) is not dict or len(function) != 2 or not raw.keys() <= _USUAL_CALL_KEYS:
-        return None
-    name, arguments = function.get("name"), decoded_or_same(function.get("arguments"))
-    if type(name) is not str or type(arguments) is not dict or type(raw.get("id", "")) is not str:
-        return None
-    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return {"id": raw["id"], **call} if "id" in raw else call
 
 
 def order_results(chat: Chat) -> None:

@@ -3,7 +3,6 @@
 import copy
 import json
 import random
-from dataclasses import replace
 
 import pyarrow as pa
 import pytest
@@ -14,7 +13,6 @@ from packprep.errors import PackprepError, RecordError
 from packprep.pipeline.records import forms
 from packprep.pipeline.records.detect import detect
 from packprep.pipeline.records.example import Chat, Completion
-from packprep.pipeline.records.messages import MessageParser
 from packprep.pipeline.records.parse import parse
 
 S, U, A, U2, A2, B = (
@@ -284,10 +282,9 @@ def test_a_mutated_record_is_an_example_or_a_clear_error(seed):
     assert any(accepted) and not all(accepted)
 
 
-@pytest.mark.parametrize("columnar", [False, True])
-def test_the_quick_way_with_usual_messages_changes_nothing(monkeypatch, columnar):
+def test_the_quick_way_with_plain_messages_changes_nothing(monkeypatch):
     rng = random.Random(0)
-    shape = replace(detect([{"messages": [U]}], "auto", {}), columnar=columnar)
+    shape = detect([{"messages": [U]}], "auto", {})
     speakers = [*forms.SPEAKER_ROLES, *["assistant"] * 20, "Human", "narrator", "", None]
     others = [
         {"role": "tool_call", "content": '{"name": "f", "arguments": {}}'},
@@ -322,7 +319,5 @@ def test_the_quick_way_with_usual_messages_changes_nothing(monkeypatch, columnar
     records = [{"messages": [message() for _ in range(3)]} for _ in range(1500)]
     looked_up = list(map(outcome, records))
     monkeypatch.setattr("packprep.pipeline.records.messages._PLAIN_ROLES", {})
-    monkeypatch.setattr(MessageParser, "_usual_step", lambda *_: None)
-    monkeypatch.setattr("packprep.pipeline.records.parts.usual_call", lambda _: None)
     assert list(map(outcome, records)) == looked_up
     assert sum("'content': 'a', 'tool_calls'" in text for text in looked_up) > 10
