@@ -38,15 +38,19 @@ class PrefixTree:
     def __init__(self) -> None:
         self._sequences: list[np.ndarray] = []
         # For each sequence: the earlier one that it follows furthest, and for how many tokens.
-        self._origins: list[tuple[int, int]] = []
+        # The first sequence follows none.
+        self._origins = [(0, 0)]
         # For (a sequence, a position, a token): the sequence that leaves it there with that token.
         self._branches: dict[tuple[int, int, int], int] = {}
 
     def add(self, tokens: np.ndarray, most_shared: int) -> PrefixLink:
         """Links a sequence to the earlier one with which it has the longest start in common."""
         number = len(self._sequences)
-        nearest, common = self._start_of_search(tokens) if number else (0, 0)
-        while number and common < len(tokens):
+        if number == 0:
+            self._sequences.append(tokens)
+            return PrefixLink()
+        nearest, common = self._start_of_search(tokens)
+        while common < len(tokens):
             branch = self._branches.setdefault((nearest, common, int(tokens[common])), number)
             if branch == number:
                 break
