@@ -7,7 +7,12 @@ That gives a stencil, and the assumptions under which filling it in gives what t
     template   <{{ m.role }}>{{ m.content|trim }}<eos>
     stencil    <user>_<eos><assistant>_<eos>, if no content starts or ends with white space
 
-Any chat that no stencil fits goes through the template.
+A chat still goes through the template in these cases:
+
+    Renderer._render_chat    the file has images, or the chat's variables list prose that is new
+    _deserves_stencil        its layout is still rare, or a message has a weight other than 0 or 1
+    NeedsRealText            the template, or the search for turns, needs the real words
+    Stencil.fill             its words break an assumption, hold a control token or are very long
 """
 
 import marshal

@@ -1,6 +1,6 @@
 """Makes documents of completions, chats and pairs.
 
-    record --Parser--> Example --chat/render.py--> RenderedText --chat/mask.py--> tokens and mask
+    record --parse.py--> Example --chat/render.py--> RenderedText --chat/mask.py--> tokens and mask
 
 A record that fails at any step becomes unusable, and the rest of its batch goes on.
 """
@@ -159,7 +159,10 @@ def _add_variables(
     conversion: Conversion,
     unread: UnreadValues,
 ) -> None:
-    """Makes each column, and each key of a message, that the template reads a record's variable."""
+    """Makes each column, and each key of a message, that the template reads a record's variable.
+
+    A column overrides a message's key, and the record's `chat_template_kwargs` override both.
+    """
     names = {name for source in conversion.templates.values() for name in input_variables(source)}
     names -= conversion.named_tokens.keys()
     if not names:
