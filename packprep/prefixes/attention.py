@@ -18,17 +18,21 @@ from torch import Tensor
 from torch.nn import functional
 
 # These messages say what a model cannot do with shared prefixes.
+_STOP_SHARING = (
+    "without --share-prefixes in the build, and without shared_prefixes=True or "
+    "share_prefixes=True in your program."
+)
 NO_TWO_WAY_ATTENTION = (
     "Under two-way attention a prefix depends on what follows it, so it cannot be shared. "
-    "Repack the dataset without --share-prefixes."
+    "Train " + _STOP_SHARING
 )
 NO_CHUNKED_ATTENTION = (
     "This model attends in chunks of {tokens:,} tokens, which shared prefixes would cross. "
-    "Build with --seq-len {tokens}, or without --share-prefixes."
+    "Build with --seq-len {tokens}, or train " + _STOP_SHARING
 )
 NO_RESCALED_ROPE = (
     "Beyond {tokens:,} tokens this model's RoPE takes another scale, so sequences cannot share a "
-    "prefix. Build with --seq-len {tokens}, or without --share-prefixes."
+    "prefix. Build with --seq-len {tokens}, or train " + _STOP_SHARING
 )
 
 

@@ -1,6 +1,7 @@
 """A prepared model on shared prefixes, against each sequence alone through one that is not."""
 
 import copy
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from tests.handmade import batch_of, random_trees, whole_sequences
 from tests.models.architectures import build, config_of, usable
 from tests.models.comparing import assert_equal, assert_far, gradients_of
 from tests.models.test_recurrent import with_kernels
+from tests.models.test_rotary import model_with
 from tests.training import labels_of, tiny_model
 
 ROWS = random_trees(2, seed=3)
@@ -112,10 +114,24 @@ def test_a_reward_model_scores_whole_sequences():
     assert_equal(scores, torch.cat(expected))
 
 
-@pytest.mark.parametrize("model_type", ["bert", "llama4_text"])
-def test_layers_that_cannot_carry_on_from_a_prefix_refuse(model_type):
-    with pytest.raises(UsageError, match="without --share-prefixes"):
-        packprep.prepare(build(model_type))(**batch_of(ROWS).for_transformers())
+@pytest.mark.parametrize("name", ["bert", "llama4_text", "longrope"])
+def test_layers_that_cannot_carry_on_from_a_prefix_refuse_and_say_what_works(name):
+    reference = (model_with(name) if name == "longrope" else build(name, "eager")).eval()
+    model = packprep.prepare(copy.deepcopy(reference))
+
+    def assert_runs(length, share_prefixes):
+        ids = [[*range(1, length), last] for last in (1, 2)]
+        samples = [{"input_ids": row, "labels": [-100] * (length - 1) + row[-1:]} for row in ids]
+        (batch,) = packprep.pack_samples(samples, 64, share_prefixes=share_prefixes)
+        assert (batch.prefix_lengths is not None) == share_prefixes
+        logits = model(**batch.for_transformers()).logits[0, batch.cu_seqlens[1:3] - 1]
+        assert_equal(logits, reference(torch.tensor(ids)).logits[:, -1])
+
+    with pytest.raises(UsageError, match=r"without --share-prefixes.*share_prefixes=True") as error:
+        assert_runs(20, share_prefixes=True)
+    assert_runs(20, share_prefixes=False)
+    for limit in re.findall(r"--seq-len (\d+)", str(error.value)):
+        assert_runs(int(limit), share_prefixes=True)
 
 
 @pytest.mark.gpu

@@ -78,13 +78,15 @@ def render_all(
             results[index] = str(error)
         except (MemoryError, OutOfTime) as error:
             results.clear()
+            is_memory = isinstance(error, MemoryError)
+            cause = (
+                f"the chat template passed its limit of {'memory' if is_memory else 'time'}. "
+                "Correct it, or pass another with --chat-template FILE."
+            )
+            if is_memory and renderer.train_on == "each":
+                cause += " For long chats, leave out --train-on each, which repeats their history."
             # Another machine might manage this record, so skipping it would not give equal bytes.
-            raise FatalRecord(
-                index,
-                "the chat template passed its limit of "
-                f"{'time' if isinstance(error, OutOfTime) else 'memory'}. "
-                "Correct it, or pass another with --chat-template FILE.",
-            ) from None
+            raise FatalRecord(index, cause) from None
     return results
 
 
@@ -113,18 +115,18 @@ class Renderer:
         self._variables |= variables
         self._typed_tokens = TypedTokens(control_tokens)
         self._date = date
-        self._train_on = train_on
+        self.train_on = train_on
         self._empty_thinking = empty_thinking
         self._with_images = with_images
         self._template = cache(self._compile)
         # A template may behave differently under a record's variables, and for a chat with tools.
         self._turn_finder = lru_cache(maxsize=128)(self._make_turn_finder)
         self._stencils = lru_cache(maxsize=128)(self._make_stencils)
-        self._sightings = lru_cache(maxsize=128)(lambda variables: count())
+        self._use_counter = lru_cache(maxsize=128)(lambda variables: count())
 
     def render(self, example: Example) -> list[RenderedText]:
         """Returns a text for each side of the example, or several for a chat that is divided."""
-        train_on = self._train_on
+        train_on = self.train_on
         if train_on == "all" and (example.paired or example.desirable is not None):
             train_on = "assistant"
         texts = []
@@ -133,7 +135,7 @@ class Renderer:
                 texts += self._render_sequences(side, example, train_on)
             else:
                 texts.append(self._render_completion(side, train_on))
-        if train_on != self._train_on:
+        if train_on != self.train_on:
             texts[0].notes += (ALL_IGNORED,)
         return texts
 
@@ -177,7 +179,7 @@ class Renderer:
         has_tools = chat.tools is not None
         outline = _outline(variables)
         # Variables that list prose mostly occur once, and then a stencil could never serve.
-        is_new_prose = outline and next(self._sightings(variables)) == 0
+        is_new_prose = outline and next(self._use_counter(variables)) == 0
         if not (self._with_images or is_new_prose):
             cached = self._stencils(variables, has_tools).render(chat, train_on)
             if cached is not None:
@@ -311,7 +313,8 @@ def _valid_json(value: Any) -> bytes:
         raise RecordError(f"the chat is not valid text ({error}); correct the record") from None
 
 
-# Dividing a chat into sequences, each of which is the chat up to one of its turns.
+# Dividing a chat into sequences, each of which is the chat up to one of its turns. Messages after
+# the last trained turn teach nothing, and may be in no sequence.
 
 _RenderChat = Callable[[Chat], RenderedText]
 
@@ -335,6 +338,8 @@ def _divide_where_needed(
     in a sequence that ends before that question, and is only history in the later ones:
 
         q1 A1 q2 A2   ->   q1 A1,   q1 a1 q2 A2        (capitals are trained)
+
+    LFM2.5 keeps an earlier turn's reasoning only until an answer follows, so its history lacks it.
     """
     # Sequences are split off from the end. `head` is the rest, which shows `end` messages.
     head, end = whole, len(chat.messages)

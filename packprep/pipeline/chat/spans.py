@@ -119,7 +119,8 @@ def choose_spans(
         raise UnknownSpans(
             "the chat has reasoning, but the template's generation prompt switches thinking "
             "off, so the model would never write it. Switch it on (for most templates, "
-            "--template-var enable_thinking=true), or remove the reasoning"
+            "--template-var enable_thinking=true, unless the record sets that variable), or "
+            "remove the reasoning"
         )
 
     if findings.ending:

@@ -5,7 +5,8 @@
 
 There are three methods, which are tried in this order:
 
-1. By tags. The template has put {% generation %} around the assistant's text.
+1. By tags. The template has put {% generation %} around the assistant's text. The tags are followed
+   even if they take in what the generation prompt fills in, but not if they take in the header.
 2. By loop. Take what the template's loop wrote for the message, less the generation prompt.
 3. By prefixes. Render the chat up to the turn and then through it, and take the difference.
 
@@ -118,8 +119,9 @@ class TurnFinder:
         raise UnknownSpans(
             "cannot tell which text the chat template writes for the assistant: "
             f"{'; '.join(dict.fromkeys(failures))}. Put {{% generation %}} and "
-            "{% endgeneration %} around that text in a copy of the template and pass it with "
-            "--chat-template FILE, or use --train-on all"
+            "{% endgeneration %} around that text in a copy of the template, outside any macro or "
+            "set block, and pass it with --chat-template FILE. Chats that are neither pairs nor "
+            "labelled can also take --train-on all"
         )
 
     def _by_tags(self, chat: Chat, output: TemplateOutput, chat_bytes: int | None) -> Turns:

@@ -332,6 +332,11 @@ def test_paths_start_at_each_files_folder_or_the_root(build, data):
         ({"images": ["link.png"]}, "--allow-outside-images", {"allow_outside_images": True}),
         ({"images": ["../secret.png"]}, "--allow-outside-images", {"allow_outside_images": True}),
         ({"images": [], "pic": "a.png"}, "--field images=", {"field": {"images": "pic"}}),
+        (
+            {"messages": turns([{"type": "image"}, QUESTION], "A"), "images": [], "pic": "a.png"},
+            "lists none; name their column with --field images=",
+            {"field": {"images": "pic"}},
+        ),
     ],
 )
 def test_the_named_flag_finds_the_image(

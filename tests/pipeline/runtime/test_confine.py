@@ -13,7 +13,16 @@ from packprep.pipeline.chat.render import Renderer, render_all
 from packprep.pipeline.records.example import Chat, Example
 from packprep.pipeline.runtime import executors, workers
 from packprep.pipeline.runtime.tasks import clear_thread_cache, thread_cached
-from tests.building import CHATML, build, build_in_pieces, chatml, random_chats, turns, write_jsonl
+from tests.building import (
+    CHATML,
+    build,
+    build_in_pieces,
+    chatml,
+    random_chats,
+    read_segments,
+    turns,
+    write_jsonl,
+)
 from tests.pipeline.chat.reference import DATE
 
 RUNAWAYS = {
@@ -81,6 +90,18 @@ def test_the_memory_grows_with_the_chat():
     assert long in render(CHATML, long)[0][0][0].text
 
 
+def test_a_chat_that_is_too_long_for_a_sequence_at_each_turn_is_told_so():
+    example = Example((Chat(turns(*["x" * 40_000] * 120), [False, True] * 60),))
+
+    def render_with(train_on):
+        make = partial(Renderer, {"default": CHATML}, {}, [], {}, DATE, train_on)
+        return workers.run_confined(partial(render_all, {0: example}, train_on, make))
+
+    with pytest.raises(FatalRecord, match="leave out --train-on each"):
+        render_with("each")
+    assert render_with("assistant")[0][0][0].span_count == 60
+
+
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_a_runaway_names_its_line_and_cannot_be_skipped(tmp_path, num_workers):
     """In a thread, as on a Dask worker. With no workers, the task runs in this process."""
@@ -94,6 +115,10 @@ def test_a_runaway_names_its_line_and_cannot_be_skipped(tmp_path, num_workers):
         pytest.raises(PackprepError, match=r"data\.jsonl, line 40: .* limit of memory.*--chat-t"),
     ):
         thread.submit(build_in_pieces, source, tmp_path / "out", **options).result()
+    if not num_workers:  # The template is corrected, as the message asks.
+        template.write_text(CHATML)
+        build_in_pieces(source, tmp_path / "out", seq_len=256, **options)
+        assert len(read_segments(tmp_path / "out")) == 40
 
 
 def test_nothing_is_rendered_after_a_record_that_takes_the_template_to_its_limit(tmp_path):
