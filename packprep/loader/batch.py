@@ -84,7 +84,7 @@ class PackedBatch(BatchTensors):
         """`input_ids`, `labels`, `position_ids` and `segment_ids`, each int64 [rows, seq_len].
 
         Each stored row is one row. Its segments are numbered from 1, and padding is segment 0.
-        If no row needs padding, the tensors may be views of the batch's.
+        They may share memory with this batch, but with nothing else.
         """
         return padded_rows(self)
 

@@ -280,9 +280,11 @@ class StoredRows(RowSource):
             )
 
     def prefetch(self, row_ids: np.ndarray) -> None:
-        if not (self._cache and self._window and self._shuffler.passes and len(row_ids)):
+        # Where a plan spans two passes, these rows may be of either, and the wrong one's windows
+        # would push the right one's out of the cache.
+        if not (self._cache and self._window and len(self._shuffler.passes) == 1 and len(row_ids)):
             return
-        pass_key, windowed_pass = next(iter(self._shuffler.passes.items()))
+        ((pass_key, windowed_pass),) = self._shuffler.passes.items()
         window = windowed_pass.window_of(int(self._shards_of(row_ids[:1])[0]))
         if self._prefetched == (pass_key, window):
             return
@@ -317,20 +319,20 @@ class StoredRows(RowSource):
             samples[indexes] = self._samples[number][rows]
         return samples
 
-    def _count_samples(self, outline: SegmentTable) -> np.ndarray:
-        is_sample = outline.targets > 0
+    def _count_samples(self, table: SegmentTable) -> np.ndarray:
+        is_sample = table.targets > 0
         if self.exclusion:
-            is_sample &= ~self.exclusion.excludes(outline.doc_ids)
-        return outline.sum_rows(is_sample)
+            is_sample &= ~self.exclusion.excludes(table.doc_ids)
+        return table.sum_rows(is_sample)
 
     def row_documents(self, row_ids: np.ndarray) -> list[list[int]]:
         """Returns the doc ids in each row, without the excluded ones."""
         indexes_by_shard = dict(group_indexes(self._shards_of(row_ids)))
         documents: list[list[int]] = [[] for _ in row_ids]
 
-        def fill_in(outline: SegmentTable) -> None:
-            for index in indexes_by_shard[outline.number]:
-                doc_ids = outline.doc_ids_of(int(row_ids[index]))
+        def fill_in(table: SegmentTable) -> None:
+            for index in indexes_by_shard[table.number]:
+                doc_ids = table.doc_ids_of(int(row_ids[index]))
                 if self.exclusion:
                     doc_ids = doc_ids[~self.exclusion.excludes(doc_ids)]
                 documents[index] = doc_ids.tolist()

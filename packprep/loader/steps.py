@@ -31,7 +31,7 @@ from packprep.loader.rows import RowLayout, RowSource, StoredRows
 from packprep.ordering.order import RowOrder
 from packprep.ordering.saved import StepSplit
 from packprep.ordering.shuffle import group_indexes
-from packprep.parallel.parts import alignment_error, has_process_group, segment_multiple
+from packprep.parallel.parts import alignment_error, check_rank, has_process_group, segment_multiple
 
 _ROWS_PLANNED_AT_ONCE = 4096
 # Each dataset costs a plan about as much as a step does. So a mix's plan has a step for each of its
@@ -52,7 +52,7 @@ class StepPlanner:
         self.split = split
         self._rank = rank
         self._average = average
-        self._steps_planned = 0
+        self._has_planned = False
 
     def plan_batches(self, order: RowOrder, step: int, batches_done: int) -> Iterator[BatchPlan]:
         """Starts after so many batches of that step. A batch may have no rows."""
@@ -83,8 +83,9 @@ class StepPlanner:
         source, step_rows = self._source, order.rows_per_step
         epoch, start = order.locate_step(first_step)
         epoch_end = min(start + order.steps_left(start) * step_rows, len(source))
+        plan_sizes = self._plan_sizes(step_rows)
         while start < epoch_end:
-            stop = min(start + self._count_steps_to_plan(step_rows) * step_rows, epoch_end)
+            stop = min(start + next(plan_sizes) * step_rows, epoch_end)
             numbers, rows = order.find_rows(source.datasets, epoch, start, stop)
             row_ids = np.take(source.first_ids, numbers) + rows
             counts = source.row_counts(row_ids)
@@ -95,13 +96,17 @@ class StepPlanner:
                 yield row_ids[first : first + step_rows], costs[first : first + step_rows], totals
             start = stop
 
-    def _count_steps_to_plan(self, step_rows: int) -> int:
-        """Planning many steps at once is quick, but may read shards. So it starts with one step."""
+    def _plan_sizes(self, step_rows: int) -> Iterator[int]:
+        """Yields the steps of each plan. Plans grow, since a loop may stop after a few steps."""
         mix_rows = min(len(self._source.datasets) * step_rows, _MAX_PLANNED_ROWS)
-        most_steps = max(mix_rows, _ROWS_PLANNED_AT_ONCE) // step_rows
-        steps = max(min(16 * self._steps_planned, most_steps), 1)
-        self._steps_planned += steps
-        return steps
+        usual_steps = max(_ROWS_PLANNED_AT_ONCE // step_rows, 1)
+        most_steps = max(mix_rows // step_rows, usual_steps)
+        # Planning may read shards, and a run's first step should wait only for its own.
+        steps = usual_steps if self._has_planned else 1
+        self._has_planned = True
+        while True:
+            yield steps
+            steps = min(16 * steps, most_steps)
 
     def _add_up_steps(
         self, row_ids: np.ndarray, counts: np.ndarray, step_starts: np.ndarray
@@ -259,8 +264,7 @@ def _find_global_rank(rank: int | None, world_size: int | None) -> tuple[int, in
             "The rank is unknown, so every process would train on the same rows. Call "
             "torch.distributed.init_process_group first, or give both rank and world_size."
         )
-    if not 0 <= rank < world_size:
-        raise UsageError(f"rank is {rank}, but must be from 0 to world_size - 1, {world_size - 1}.")
+    check_rank(rank, world_size)
     return operator.index(rank), operator.index(world_size)
 
 

@@ -33,8 +33,7 @@ def cut_part(batch: BatchTensors, rank: int, world_size: int, layout: str) -> Pa
     """One rank's part of the batch. Labels are shifted before the cut, so that none is lost."""
     refuse_features(batch, "Context parallelism", but=(WEIGHTS,))
     multiple = segment_multiple(layout, world_size)
-    if not 0 <= operator.index(rank) < world_size:
-        raise UsageError(f"rank is {rank}, but must be from 0 to world_size - 1, {world_size - 1}.")
+    check_rank(rank, world_size)
 
     padded = pad_to_multiple(batch, world_size) if layout == "contiguous" else batch
     part_size = len(padded.input_ids) // world_size
@@ -70,6 +69,11 @@ def cut_part(batch: BatchTensors, rank: int, world_size: int, layout: str) -> Pa
         layout=layout,
         _order=order,
     )
+
+
+def check_rank(rank: int, world_size: int) -> None:
+    if not 0 <= operator.index(rank) < world_size:
+        raise UsageError(f"rank is {rank}, but must be from 0 to world_size - 1, {world_size - 1}.")
 
 
 def segment_multiple(layout: str, world_size: int) -> int:

@@ -1,6 +1,7 @@
 """Batches from literal segments: rows, weights, shared prefixes and filler."""
 
 import math
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -41,6 +42,22 @@ def test_each_stored_row_is_one_row(count, align, static_rows):
     assert lists(batch.as_rows()) == expected
     twice = packprep.collate([batch, batch]).as_rows()
     assert lists(twice) == {name: values * 2 for name, values in expected.items()}
+
+
+@pytest.mark.parametrize("options", [{"rows_per_batch": 1}, {"samples_per_step": 1}])
+def test_rows_that_are_changed_in_place_harm_no_other_batch(tmp_path, options):
+    dataset = stored(tmp_path, [[[row + 1] * 8] for row in range(9)], 8)
+
+    def read(overwrite):
+        loader, seen = PackedLoader(dataset, **options), []
+        for batch in chain(loader, loader, dataset, dataset):
+            rows = batch.as_rows()
+            seen.append(lists(rows))
+            for values in rows.values() if overwrite else ():
+                values.fill_(77)
+        return seen
+
+    assert read(overwrite=False) == read(overwrite=True)
 
 
 def test_full_rows_need_no_padding():

@@ -1,5 +1,7 @@
 """How a step's rows are divided among ranks and batches, and what its totals are."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,17 @@ def test_five_rows_on_two_ranks_take_equal_steps(tmp_path):
     assert [len(loader) for loader in loaders] == [2, 2]
     taken = [[batch.doc_ids.tolist() for batch in loader] for loader in loaders]
     assert taken == [[[0, 1], [4]], [[2, 3], [-1]]]
+
+
+def test_a_new_loop_does_not_begin_with_the_largest_plan(tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "_ROWS_PLANNED_AT_ONCE", 4)
+    mixed = mix([numbered(tmp_path, 20)] * 30, None)
+    loader, planned = PackedLoader(mixed, 2), []
+    list(islice(loader, 100))
+    count = mixed._source.row_counts
+    monkeypatch.setattr(mixed._source, "row_counts", lambda r: planned.append(len(r)) or count(r))
+    next(iter(loader))
+    assert planned == [4]
 
 
 def test_any_split_shows_each_row_once_with_exact_totals(tmp_path, monkeypatch):

@@ -95,6 +95,17 @@ def test_the_next_window_is_fetched_before_it_is_needed(tmp_path, remote):
     wait_for(lambda: sum(path.suffix == ".arrow" for path in cached(tmp_path)) == 6)
 
 
+def test_a_plan_that_spans_two_passes_fetches_no_wrong_window(remote, bucket, monkeypatch):
+    def fetch_at_once(cache, shards):
+        for shard in shards:
+            cache._prefetch_shard(shard)
+
+    monkeypatch.setattr("packprep.formats.cache.ShardCache.prefetch", fetch_at_once)
+    for _ in PackedLoader(mix([remote(9, shuffle_window=3)], [1], rows=2 * ROWS), 20):
+        pass
+    assert downloads(bucket).total() <= 2 * SHARDS
+
+
 def test_a_full_shuffle_through_a_small_cache_warns_and_is_still_right(local, remote):
     with pytest.warns(UserWarning, match="shuffle_window=1"):
         streamed = rows_of(islice(PackedLoader(remote(2), 4), 3))
