@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from packprep.errors import UsageError
 from packprep.formats.columns import IGNORE
-from packprep.formats.contents import refuse_preferences
+from packprep.formats.contents import refuse_contents
 from packprep.parallel.parts import group_of_part, padded_bounds, segment_multiple
 from packprep.tensors import (
     BatchTensors,
     PartTensors,
+    batch_contents,
     pad_to_multiple,
-    refuse_features,
     shifted_labels,
 )
 
@@ -39,8 +39,7 @@ def megatron_part(part: PartTensors) -> dict[str, Any]:
 def _megatron_inputs(
     ids: Tensor, labels: Tensor, positions: Tensor, batch: BatchTensors
 ) -> dict[str, Any]:
-    refuse_features(batch, "Megatron")
-    refuse_preferences("Megatron", batch.pairs, batch.desirable is not None)
+    refuse_contents("Megatron", batch_contents(batch))
     bounds = batch.cu_seqlens.unique_consecutive()
     padded_offsets = padded_bounds(bounds, batch.align).unique_consecutive()
     # Alignment padding is left out of the real offsets. The padding that fills up a static batch
@@ -77,8 +76,7 @@ def _packed_seq_params_class() -> Any:
 
 def ulysses_inputs(batch: BatchTensors, world_size: int) -> dict[str, Tensor]:
     """The ids, positions and labels, padded so that they divide among the ranks."""
-    refuse_features(batch, "Ulysses")
-    refuse_preferences("Ulysses", batch.pairs, batch.desirable is not None)
+    refuse_contents("Ulysses", batch_contents(batch))
     if ulysses_wraps_attention("sdpa"):
         raise UsageError(
             "Ulysses discards the mask by which sdpa keeps documents apart. Call "

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from packprep.errors import UsageError
 from packprep.formats.columns import IGNORE
-from packprep.formats.contents import refuse_preferences
-from packprep.tensors import PADDING_DOC, BatchTensors, refuse_features
+from packprep.formats.contents import refuse_contents
+from packprep.tensors import PADDING_DOC, BatchTensors, batch_contents
 
 _NAMES = ("input_ids", "labels", "position_ids", "segment_ids")
 # What each of those holds where there is no real token.
@@ -24,8 +24,7 @@ _PADDING = np.array([[0], [IGNORE], [0], [0]])
 
 def padded_rows(batch: BatchTensors) -> dict[str, Tensor]:
     """The ids, labels, positions and segment numbers, each as [rows, seq_len]."""
-    refuse_features(batch, "as_rows")
-    refuse_preferences("A trainer of rows", batch.pairs, batch.desirable is not None)
+    refuse_contents("as_rows", batch_contents(batch))
     if not batch._seq_len:
         raise UsageError("This batch does not know its rows. Take it from a dataset or a loader.")
     # This runs for every batch, and a call to NumPy costs a fraction of one to torch.

@@ -19,7 +19,7 @@ _WAYS_OUT = {
         "batch.for_transformers."
     ),
     SHARED_PREFIXES: (
-        "Write them out by repacking without --share-prefixes: "
+        "If the build shared them, repack without --share-prefixes: "
         "packprep build DATASET -o NEW --seq-len N"
     ),
     WEIGHTS: (
@@ -27,6 +27,8 @@ _WAYS_OUT = {
         'use a dataset without weights, and average="token".'
     ),
 }
+# A batch's prefixes may have been shared only when its step was packed.
+_STOP_SHARING = "Leave out the dataset's shared_prefixes=True, or pack_samples' share_prefixes."
 
 
 class Contents(Protocol):
@@ -50,19 +52,16 @@ class BatchContents(NamedTuple):
 
 def refuse_contents(taker: str, contents: Contents, but: Container[str] = ()) -> None:
     """Raises if the rows hold preferences or a feature, other than those named in `but`."""
-    if PREFERENCES not in but:
-        refuse_preferences(taker, contents.pairs, contents.labelled)
-    for feature in sorted(contents.features):
-        if feature not in but:
-            name = feature.replace("_", " ")
-            raise UsageError(f"{taker} has no place for {name}. {_WAYS_OUT[feature]}")
-
-
-def refuse_preferences(taker: str, pairs: bool, labelled: bool) -> None:
-    """Raises for pairs and KTO rows, whose bad answers a next-token loss would learn."""
-    if pairs or labelled:
-        trainer = "DPOTrainer" if pairs else "KTOTrainer"
+    if PREFERENCES not in but and (contents.pairs or contents.labelled):
+        trainer = "DPOTrainer" if contents.pairs else "KTOTrainer"
         raise UsageError(
             f"{taker} would train on this dataset's rejected or undesirable answers too. Use "
             f"{trainer} from packprep.trl, or segment_logprobs in a loss of your own."
         )
+    for feature in sorted(contents.features):
+        if feature not in but:
+            name = feature.replace("_", " ")
+            way_out = _WAYS_OUT[feature]
+            if feature == SHARED_PREFIXES and isinstance(contents, BatchContents):
+                way_out = f"{_STOP_SHARING} {way_out}"
+            raise UsageError(f"{taker} has no place for {name}. {way_out}")

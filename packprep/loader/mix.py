@@ -4,6 +4,7 @@ ordering/quotas.py turns the weights into a schedule, and ordering/order.py tell
 each row.
 """
 
+import math
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -144,11 +145,13 @@ class Mixture(PackedDataset):
                 f"These datasets' rows differ in length, so shares of {_percentages(of_rows)} in "
                 f'rows are {_percentages(of_tokens)} in tokens. To weigh tokens, pass by="tokens".'
             )
+        most_repeats = math.ceil(max(self.repeats))
         for name, repeats in zip(self.names, self.repeats, strict=True):
             if repeats > _MANY_REPEATS and weights.max_repeats is None:
                 yield (
                     f"An epoch of this mix repeats {name} {repeats:,.1f} times. "
-                    "Unless that is meant, lower its weight, or shorten the epoch with rows=."
+                    "Lower its weight, or shorten the epoch with rows=. If that many are meant, "
+                    f"set max_repeats={most_repeats}."
                 )
         last = schedule.phases[-1]
         if last.start >= len(self):

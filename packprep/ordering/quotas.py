@@ -149,7 +149,8 @@ def _plan_schedule(
         quotas = _divide(_check_epoch_rows(rows), shares)
         if _starves_a_part(quotas, shares):
             raise UsageError(
-                f"In {rows:,} rows, some dataset's share is under one row. Raise rows=."
+                f"In {rows:,} rows, some dataset's share is under one row. Raise rows=, or make "
+                "that weight 0."
             )
         phase = Phase(start=0, quotas=quotas, count=0, shares=tuple(map(float, shares)))
         return replace(schedule, rows=rows, phases=(phase,))
