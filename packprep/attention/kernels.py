@@ -5,7 +5,7 @@
 To add a kernel that is called as flash-attn or torch is:
 
 1. Put a `FusedKernel` into `KERNELS`. Its place there is its rank under backend="auto".
-2. Name it in the docstring of `varlen_attention`, and in the table in docs/training.md.
+2. Name it in the docstring of `varlen_attention`, and in the table in docs/models.md.
 3. Add it to `NEEDS` in tests/attention/test_varlen.py, which runs it on a GPU, and to `SIGNATURES`
    and `SOURCES` in test_kernels.py beside that. There, `stand_in` imitates a kernel whose name
    starts with "flash" as flash-attn, and any other as torch. A hyphen in a key starts its version.

@@ -4,11 +4,11 @@
     fetch.py      has them copied out of the shards, in this process or by workers
     assemble.py   adds labels, positions and padding, which gives the `PackedBatch` of batch.py
 
-frameworks.py makes accelerate and DeepSpeed take the loader's steps.
+frameworks.py makes accelerate and DeepSpeed take the loader's steps. lightning.py serves Lightning.
 
 Where a step is so many samples, they are chosen first and packed afterwards:
 
-    sample_steps.py   stands in for steps.py and fetch.py
+    sample_steps.py   divides each step among the ranks, in place of steps.py and fetch.py
     documents.py      finds a dataset's documents in its rows, and reads them
     samples.py        `pack_samples`, for samples in memory
     budget.py         decides which samples share a batch, for both

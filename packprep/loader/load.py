@@ -49,7 +49,7 @@ def load(
     if ids:
         # The other side is searched too, so that an id that lies there is not taken for a mistake.
         other_side = [
-            PackedArrowDataset(str(where), shared_prefixes=True)
+            PackedArrowDataset(str(where), **options | {"shared_prefixes": True})
             for where in filter(is_dataset, others.values())
         ]
         exclude_from(str(folder), [*datasets.values(), *other_side], ids)

@@ -4,7 +4,6 @@ The loader holds only the run's orders and its place in the run. From those, `Ro
 `SampleSteps` makes the batches.
 """
 
-import inspect
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import distributed
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader
 
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import SHARED_PREFIXES
@@ -21,6 +20,7 @@ from packprep.loader.dataset import PackedDataset, source_of
 from packprep.loader.documents import DocumentSource, SequenceReader, documents_of, step_layout
 from packprep.loader.fetch import RowSteps, Workers
 from packprep.loader.frameworks import leading_frameworks
+from packprep.loader.lightning import LightningSampler, check_steps, find_fit_loop, withheld_state
 from packprep.loader.rows import RowSource
 from packprep.loader.sample_steps import SampleSteps, StepPacker
 from packprep.loader.state import (
@@ -68,7 +68,8 @@ class PackedLoader(DataLoader[Any]):
         rows_per_batch, accumulation_steps: A step is this many rows times batches on each rank.
         samples_per_step, max_tokens: In place of those two: a step is this many documents over all
             ranks, packed into the fewest batches of at most `max_tokens`, by default `seq_len`.
-            Their number varies, so step the optimizer when `step_ended` is true.
+            Their number varies, so step the optimizer when `step_ended` is true. A pair or a group
+            stays in one batch, and a split document's pieces stay in one step.
             `max_tokens` alone stands for `rows_per_batch`: a batch has as many rows as fit into it
             in each phase of a mix, so a step keeps its tokens when the rows get longer.
         seed, shuffle: Each epoch has a new order, which follows from the seed.
@@ -82,6 +83,7 @@ class PackedLoader(DataLoader[Any]):
         balance: Divide each step's rows so that the ranks' attention costs about the same.
             Samples are always divided by their cost.
         static_shapes: Pad every batch to one shape in each phase of a mix, for torch.compile.
+            Shared prefixes then pad the keys to as much as 16 times the tokens.
         num_workers, prefetch_factor, pin_memory: As in torch's DataLoader.
         context_parallel: A size or a DeviceMesh. Each group of ranks then counts as one rank, and
             its members get a `PackedPart` each of the same batches.
@@ -335,7 +337,7 @@ class PackedLoader(DataLoader[Any]):
         return write_state(history, self._place, self._current_split(), self._packing, exclusions)
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
-        """Takes over the saved order and place. Ranks, batch size and workers may differ.
+        """Takes over the saved order and place. Between steps, ranks and batch sizes may differ.
 
         With `allow_changes`, so may a mix's datasets, weights and length, and the seed. Each
         dataset then goes on where it was: it shows the rest of its rows before it repeats one.
@@ -372,10 +374,11 @@ class PackedLoader(DataLoader[Any]):
         self._evaluation_start = None
 
     def documents_at(self, step: int) -> list[dict[str, Any]]:
-        """All ranks' documents in a step, past or to come. No tokens are read.
+        """All ranks' documents in a step, past or to come. Excluded ones are left out.
 
         Each is a dict of `source_id` and `doc_id`, as in a batch, and of the record's `id` in the
-        input, its `source` file and its `line`. A mix with names adds `source_name`.
+        input, its `source` file and its `line`. A mix with names adds `source_name`. No tokens are
+        read.
         """
         step = _at_least(0, "step", step)
         return list_documents(self._ordered, self._order_at(step), step)
@@ -386,7 +389,7 @@ class PackedLoader(DataLoader[Any]):
         first_step = max(order.step_at(self.epoch, 0), order.start_step)
         return self._steps.report_balance(order, first_step, _at_least(1, "steps", steps))
 
-    # The rest of this file serves accelerate and Lightning, which it does not import.
+    # The rest of this class serves accelerate and Lightning, which it does not import.
 
     # This keeps `prepare` from dividing the rows among the ranks once more.
     _is_accelerate_prepared = True
@@ -397,14 +400,14 @@ class PackedLoader(DataLoader[Any]):
         return BatchSampler(self.sampler, 1, drop_last=False)
 
     @property
-    def sampler(self) -> "_LightningSampler":  # type: ignore[override]
+    def sampler(self) -> LightningSampler:  # type: ignore[override]
         """Tells Lightning that the rows are divided among the ranks, and learns its epoch."""
-        return _LightningSampler(self)
+        return LightningSampler(self)
 
     def _copy_for_lightning(self, arguments: dict[str, Any]) -> None:
         """To predict, Lightning calls the class again, with a DataLoader's arguments."""
         sampler = getattr(arguments.get("batch_sampler"), "sampler", None)
-        if not isinstance(sampler, _LightningSampler):
+        if not isinstance(sampler, LightningSampler):
             raise TypeError(f"{type(self).__name__}() takes no argument {min(arguments)!r}")
         self.__dict__.update(sampler.loader.__dict__)
 
@@ -412,23 +415,13 @@ class PackedLoader(DataLoader[Any]):
         """Only a loader that does not know its place yet takes Lightning's word for it."""
         if self._is_evaluating():
             return
-        fit_loop = _find_fit_loop()
-        if self._packing and fit_loop is not None:
-            raise UsageError(
-                "Lightning's Trainer steps after a fixed number of batches, which would cut steps "
-                "of samples apart. Use rows_per_batch, or a loop that heeds loader.step_ended."
-            )
-        if fit_loop is not None and fit_loop.trainer.lightning_module.automatic_optimization:
-            count = fit_loop.trainer.accumulate_grad_batches
-            if count % self.accumulation_steps:
-                raise UsageError(
-                    f"Lightning steps after {count} batches, and the loader's steps have "
-                    f"{self.accumulation_steps}. Give accumulate_grad_batches that number too."
-                )
+        fit_loop = find_fit_loop()
+        if fit_loop is not None:
+            check_steps(fit_loop.trainer, None if self._packing else self.accumulation_steps)
         if self._place != (0, 0):
             return
         self._place = (first_step_of(self._orders, epoch), 0)
-        state = _find_withheld_state(fit_loop, self)
+        state = withheld_state(fit_loop, self)
         if state is None:
             return
         exclusions = read_state(state).exclusions
@@ -437,53 +430,6 @@ class PackedLoader(DataLoader[Any]):
         if getattr(fit_loop, "is_resuming", False):
             with suppress(PackprepError):  # Between epochs, a run is free to take other data.
                 self.load_state_dict(state)
-
-
-class _LightningSampler(DistributedSampler[int]):
-    """Lightning would divide the rows once more if it found no DistributedSampler."""
-
-    num_replicas = 1  # This says that no rows are repeated to make the ranks even.
-
-    def __init__(self, loader: PackedLoader) -> None:
-        self.loader = loader
-
-    def set_epoch(self, epoch: int) -> None:
-        self.loader._start_at_epoch(epoch)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self) -> Iterator[int]:
-        raise UsageError(
-            "A PackedLoader orders and batches its rows itself, so no other DataLoader can be "
-            "made from its sampler. Iterate over it as it is, and use loader.skip to skip steps."
-        )
-
-
-def _find_fit_loop() -> Any:
-    """Returns Lightning's training loop if it is among the callers, or else None."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "on_advance_start" else None
-        if hasattr(caller, "_combined_loader_states_to_load"):
-            return caller
-        frame = frame.f_back
-    return None
-
-
-def _find_withheld_state(fit_loop: Any, loader: PackedLoader) -> Any:
-    """Returns the loader's state in Lightning's training loop, or else None.
-
-    Lightning restores no loader from a checkpoint that it saved at the end of an epoch, which would
-    forget the excluded documents. A loader cannot ask for its state, so this looks into the caller.
-    """
-    states = getattr(fit_loop, "_combined_loader_states_to_load", None)
-    if not states:
-        return None
-    all_loaders = fit_loop._combined_loader.flattened
-    stateful = [other for other in all_loaders if hasattr(other, "state_dict")]
-    is_known = len(stateful) == len(states) and loader in stateful
-    return states[stateful.index(loader)] if is_known else None
 
 
 def _rows_that_fit(source: RowSource, max_tokens: int, rows_per_batch: int) -> list[int]:

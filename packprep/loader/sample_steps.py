@@ -23,13 +23,12 @@ from torch.utils.data import Dataset
 
 from packprep.formats.columns import SHARED_PREFIXES
 from packprep.formats.segments import Segments
-from packprep.loader.assemble import StepTotals
 from packprep.loader.batch import PackedBatch
 from packprep.loader.budget import Items, Placement, compute_costs, plan_batches
 from packprep.loader.documents import DocumentSource, SequenceReader, documents_of, step_layout
 from packprep.loader.fetch import FetchedRows, Workers, assembled
 from packprep.loader.rows import RowLayout, RowSource
-from packprep.loader.samples import Samples, pack_step, total_step
+from packprep.loader.samples import Samples, total_step
 from packprep.loader.steps import split_by_cost
 from packprep.ordering.order import RowOrder, initial_progress
 
@@ -203,12 +202,3 @@ class DocumentView(Dataset[Document]):
         stored = self._reader.join([document.sequences for document in documents])
         starts_item = np.array([flag for document in documents for flag in document.starts_item])
         return Samples.of_stored(stored, starts_item.astype(bool), self.layout)
-
-    def pack(
-        self, samples: Samples, min_batches: int = 1, step: StepTotals | None = None
-    ) -> list[PackedBatch]:
-        """`pack_step`, with this dataset's layout and images."""
-        make_pixels = self._source.make_pixels
-        return pack_step(
-            samples, self.layout, min_batches=min_batches, step=step, make_pixels=make_pixels
-        )

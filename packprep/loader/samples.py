@@ -53,12 +53,13 @@ def pack_samples(
 ) -> list[PackedBatch]:
     """Packs one step's samples into the fewest batches. `batch.doc_ids` index the samples.
 
-    Each batch's `loss_scale` and `step_targets` are those of all the batches together.
+    Each batch's `loss_scale` and `step_targets` are those of all the batches together. Ranks may
+    get different numbers of batches.
 
     Args:
         samples: Dicts of lists, arrays or tensors. Each has `input_ids`, and perhaps `labels`
-            (unshifted, with -100 where untrained) and `loss_weights`. Any other number, or list of
-            a number for each token, arrives in `batch.columns`.
+            (unshifted, with -100 where untrained), `loss_weights` and KTO's `desirable`. Any other
+            number, or list of a number for each token, arrives in `batch.columns`.
         max_tokens: The most tokens in a batch, after sharing.
         share_prefixes: Compute once the untrained start that samples have in common. That needs
             a prepared model, or `batch.attention`.
@@ -155,17 +156,15 @@ def pack_step(
     layout: RowLayout,
     *,
     min_batches: int = 1,
-    step: StepTotals | None = None,
     make_pixels: Callable[[Segments], dict[str, Tensor] | None] | None = None,
 ) -> list[PackedBatch]:
     """Packs the samples into batches of at most `layout.seq_len` tokens.
 
     Args:
         min_batches: The samples are spread over this many. A batch that gets none is filler.
-        step: The totals over all ranks. By default these samples are the whole step.
-        make_pixels: `RowSource.make_pixels`, for samples of a dataset that has images.
+        make_pixels: Gives a batch's pixels, where the samples have images.
     """
-    step = step or total_step(samples.count_targets())
+    step = total_step(samples.count_targets())
     batches = []
     for placement in plan_batches(samples.find_items(layout), min_batches=min_batches):
         segments = samples.take(placement, layout)

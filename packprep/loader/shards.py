@@ -9,7 +9,6 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -45,7 +44,7 @@ class OpenShards:
         self._columns = checksums.manifest.columns
         self._largest_bytes = max(info.bytes for info in self._infos)
         # The id of each shard's first row, and then the number of rows.
-        self.first_rows = [0, *accumulate(info.rows for info in self._infos)]
+        self.first_rows = checksums.manifest.row_offsets
         self._mapped: OrderedDict[int, Shard] = OrderedDict()
         self._unmapped: dict[int, UnmappedShard] = {}
         self._row_checksums: dict[int, ChecksumList] = {}

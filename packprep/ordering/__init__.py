@@ -1,6 +1,7 @@
 """Which row comes at which step of a run. It is all arithmetic: no token is read, and no torch.
 
 The loader follows this order. A build asks it what a run has seen, and what a recipe's mix gives.
+In steps of samples, a "row" here is a document. Ranks play no part: the loader divides each step.
 
     order.py        the whole story, with a worked example of a mix that resumes with other weights
     shuffle.py      the permutations that it uses

@@ -10,6 +10,9 @@ in a new loader's state. What differs is the text under "dataset":
     version 2   JSON: the run's history, which is a list of the `RowOrder`s that it has had
     version 3   JSON: the history, the excluded documents, and a checksum of the whole state
 
+The place is "epoch" and "rows", which count over all ranks. So a state fits any number of them. The
+last four entries say how the step was divided, which must recur only if "batches" is above 0.
+
 In steps of samples, "rows" counts documents, and the JSON also says how those steps are packed.
 
 The first two have no checksum, so their values can only be tested against each other.

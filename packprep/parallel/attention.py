@@ -2,6 +2,7 @@
 
 The ranks trade tokens for heads: each gets the whole batch for some of the heads, attends as one
 rank would, and sends the outputs home. So every layout, kernel and option works, with even loads.
+Ranks beyond the number of query heads get heads of zeros, and so do no useful work.
 """
 
 import math

@@ -9,6 +9,7 @@ import torch
 
 from packprep import PackedArrowDataset, PackedLoader, PackprepError, mix
 from packprep.loader.sample_steps import DocumentView
+from packprep.loader.samples import pack_step
 from packprep.tensors import sequence_places
 from tests.building import (
     build_in_pieces,
@@ -151,7 +152,12 @@ def test_the_datasets_of_earlier_releases_are_served_with_their_columns(path):
     assert [item.sequences.per_segment["doc_ids"][0] for item in view] == sorted(
         read_sequences(path)
     )
-    batches = view.pack(view.join(list(view)), min_batches=len(dataset) + 3)
+    batches = pack_step(
+        view.join(list(view)),
+        view.layout,
+        min_batches=len(dataset) + 3,
+        make_pixels=dataset._source.make_pixels,
+    )
     assert len(batches) == len(dataset) + 3 and columns_by_document(batches) == expected
 
 
