@@ -48,8 +48,9 @@ def load(
     ids = parse_ids(exclude)
     if ids:
         # The other side is searched too, so that an id that lies there is not taken for a mistake.
+        options["shared_prefixes"] = True
         other_side = [
-            PackedArrowDataset(str(where), **options | {"shared_prefixes": True})
+            PackedArrowDataset(str(where), **options)
             for where in filter(is_dataset, others.values())
         ]
         exclude_from(str(folder), [*datasets.values(), *other_side], ids)
