@@ -235,13 +235,15 @@ def _load_tokenizer(preflight: Preflight, untokenized: list[Source], settings: S
 def _check_tokens(spec: TokenizerSpec, options: Options) -> tuple[str, ...]:
     """Checks the tokens that --special-tokens names, and returns the sentinels for --fim."""
     known = [token["content"] for token in added_tokens(spec.json)]
+    sentinels = find_sentinels(known, spec.info.name) if options.fim else ()
     for name in options.parsed_tokens:
         if name not in known:
+            examples = ",".join([token for token in known if token not in sentinels][:3])
+            choices = "Leave it out, or name" if sentinels else "Give text, parse, or"
             raise UsageError(
                 f"--special-tokens names {name!r}, which is no control token of {spec.info.name}. "
-                f"Give text, parse, or some of its tokens, such as {','.join(known[:3])}."
+                f"{choices} some of its tokens, such as {examples}."
             )
-    sentinels = find_sentinels(known, spec.info.name) if options.fim else ()
     parses_all = options.special_tokens == "parse"
     for sentinel in sentinels:
         if parses_all or sentinel in options.parsed_tokens:

@@ -3,11 +3,24 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
 import packprep
 from packprep import PackprepError
 from packprep.pipeline.stages.stop import BuildStopped
-from tests.building import TINY, build, hub_file, read_documents, write_jsonl
+from tests.building import (
+    TINY,
+    build,
+    build_from,
+    chatml,
+    expected_documents,
+    hub_file,
+    read_documents,
+    read_rows,
+    tiny,
+    turns,
+    write_jsonl,
+)
 
 
 @pytest.fixture
@@ -41,6 +54,8 @@ def test_different_eos_tokens_are_doubted(warnings_of, tmp_path):
     for inputs in ([a, b], [b, write_jsonl(tmp_path / "new.jsonl", ["rain"])]):
         [warning] = warnings_of(inputs)
         assert "different EOS tokens" in warning and f"id 2 in {b}" in warning
+    assert not warnings_of(inputs, eos_token="<|im_end|>")
+    assert [ids[-1] for ids in read_documents(tmp_path / "out").values()] == [2, 2]
 
 
 def test_a_file_that_a_dataset_holds_is_doubted_under_any_name_and_after_a_repack(
@@ -54,8 +69,9 @@ def test_a_file_that_a_dataset_holds_is_doubted_under_any_name_and_after_a_repac
         [warning] = warnings_of([tmp_path / name, copy])
         assert warning.startswith(f"{tmp_path / name} already holds {copy}")
     assert "hold the same file" in warnings_of([tmp_path / "first", tmp_path / "second"])[0]
-    (warning,) = warnings_of([tmp_path / "first", copy], drop_duplicates=True)
-    assert "1 duplicate" in warning
+    for other in (copy, tmp_path / "second"):
+        (warning,) = warnings_of([tmp_path / "first", other], drop_duplicates=True)
+        assert "1 duplicate" in warning and len(read_documents(tmp_path / "out")) == 1
 
 
 def test_a_large_build_on_the_reference_says_why_and_at_what_cost(
@@ -94,6 +110,8 @@ def test_datasets_of_different_tokenizers_are_not_merged(tmp_path):
     b, _ = build(tmp_path / "b", ["x"], tokenizer=tmp_path / "other.json")
     with pytest.raises(PackprepError, match="mean other tokens"):
         packprep.build([a, b], tmp_path / "both", seq_len=64)
+    build_from([a, write_jsonl(tmp_path / "y.jsonl", ["y"])], tmp_path / "both")
+    assert read_documents(tmp_path / "both") == expected_documents(["x", "y"])
 
 
 @pytest.mark.parametrize(
@@ -121,3 +139,85 @@ def test_repacking_takes_a_tokenizer_that_needs_its_eos_named(tmp_path):
 def test_a_dataset_given_as_the_tokenizer_keeps_its_eos(tmp_path):
     built, _ = build(tmp_path / "a", ["x"], eos_token="<|im_end|>")
     assert read_documents(build(tmp_path / "b", ["x"], tokenizer=built)[0]) == read_documents(built)
+
+
+TEXT = "a<|im_end|>b"
+ANSWER = {"prompt": "a", "completion": "b"}
+CHAT = {"messages": turns("a", "b")}
+PAIR = {"prompt": turns("a"), "chosen": turns("a", "b")[1:], "rejected": turns("a", "c")[1:]}
+RENDERED = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n"
+TEMPLATE = {"chat_template": "chatml.jinja"}
+IDS = {"input_ids": tiny().encode("ab").ids}
+PARSE_END = {"special_tokens": "<|im_end|>"}
+# No document is chosen at this rate, so the text stays as it is.
+FIM = {"fim": 1e-9, "tokenizer": "code.json"}
+
+
+@pytest.mark.parametrize(
+    ("record", "mistake", "advice", "mended", "text"),
+    [
+        ("a", {"tokenizer": None}, "Give --tokenizer", {}, "a<|endoftext|>"),
+        ("a", {"tokenizer": "no.json"}, "or a tokenizer.json", {}, "a<|endoftext|>"),
+        ("a", {"eos_token": "end?"}, "<|im_end|>", {"eos_token": "<|im_end|>"}, "a<|im_end|>"),
+        (IDS, TEMPLATE, "--chat-template cannot change", {}, "ab"),
+        (IDS, PARSE_END, "Leave it out", {}, "ab"),
+        (CHAT, {}, "or --chat-template FILE", TEMPLATE, RENDERED),
+        (CHAT, {}, "instruction-tuned model's tokenizer", {"tokenizer": "tuned"}, RENDERED),
+        (CHAT, {"chat_template": "no"}, "path of a Jinja file", TEMPLATE, RENDERED),
+        (ANSWER, {"kind": "chat"}, "--kind completion", {"kind": "completion"}, "ab<|endoftext|>"),
+        (
+            ANSWER,
+            TEMPLATE | {"kind": "completion"},
+            "--kind chat",
+            TEMPLATE | {"kind": "chat"},
+            RENDERED,
+        ),
+        (
+            ANSWER,
+            {"tokenizer": "tuned"},
+            "Pass --kind chat",
+            {"tokenizer": "tuned", "kind": "chat"},
+            RENDERED,
+        ),
+        (
+            ANSWER,
+            {"tokenizer": "tuned"},
+            "or --kind completion",
+            {"tokenizer": "tuned", "kind": "completion"},
+            "ab<|endoftext|>",
+        ),
+        (TEXT, {"special_tokens": "<|x|>"}, "<|im_end|>", PARSE_END, f"{TEXT}<|endoftext|>"),
+        (
+            TEXT,
+            FIM | {"special_tokens": "<|x|>"},
+            "name some of its tokens, such as <|endoftext|>,<|im_end|>.",
+            FIM | {"special_tokens": "<|endoftext|>,<|im_end|>"},
+            f"{TEXT}<|endoftext|>",
+        ),
+        (
+            TEXT,
+            FIM | {"special_tokens": "parse"},
+            "Name only the other",
+            FIM | PARSE_END,
+            f"{TEXT}<|endoftext|>",
+        ),
+        (IDS, FIM, "from the original files", {}, "ab"),
+        (PAIR, TEMPLATE | {"train_on": "each"}, "Build them apart", TEMPLATE, RENDERED),
+    ],
+)
+def test_obeying_the_advice_gives_the_right_tokens(
+    tmp_path, monkeypatch, record, mistake, advice, mended, text
+):
+    monkeypatch.chdir(tmp_path)
+    chatml(tmp_path)
+    chatml(tmp_path / "tuned").rename("tuned/chat_template.jinja")
+    (tmp_path / "tuned/tokenizer.json").write_bytes(TINY.read_bytes())
+    code = Tokenizer.from_str(TINY.read_text().replace("<|im_start|>", "<fim_prefix>"))
+    code.add_special_tokens(["<fim_suffix>", "<fim_middle>"])
+    code.save("code.json")
+    with pytest.raises(PackprepError) as error:
+        build(tmp_path, [record], **mistake)
+    assert advice in str(error.value)
+    (row,) = read_rows(build(tmp_path, [record], **mended)[0])
+    first_sequence = row["input_ids"][: row["cu_seqlens"][1]]
+    assert first_sequence == Tokenizer.from_file(str(TINY)).encode(text).ids

@@ -73,6 +73,21 @@ def test_a_tokenizer_without_an_eos_asks_for_one(tmp_path):
     (tmp_path / "t.json").write_text(TINY.read_text().replace("endoftext", "stop"))
     with pytest.raises(PackprepError, match=r"--eos-token.*<\|stop\|>"):
         build(tmp_path, ["a"], tokenizer=tmp_path / "t.json")
+    assert only_document(tmp_path, "a", tmp_path / "t.json", eos_token="<|stop|>")[-1] == 0
+
+
+def test_the_advised_call_converts_a_vocabulary(tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old").mkdir()
+    tiny().model.save("old")
+    (tmp_path / "old/config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(PackprepError, match="must be converted") as error:
+        build(tmp_path, ["a"], tokenizer="old")
+    call, name = re.search(r"run (.*), and pass --tokenizer (\w+)", str(error.value)).groups()
+    eval(call, {"transformers": transformers})
+    assert only_document(tmp_path, "the river", name) == [*tiny().encode("the river").ids, 0]
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"model": 3}', '{"model": {"vocab": {"</s>": 0}}}'])
