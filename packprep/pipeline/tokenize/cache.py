@@ -4,7 +4,7 @@
 
 An entry is named by a hash of its inputs and of the code that made it, so it is never stale. It
 holds a checksum and then MessagePack, and nothing of any corpus. The cache only saves time: an
-entry that is damaged, or cannot be read or written, is worked out again.
+entry that is damaged, half written, or cannot be read or written, is worked out again.
 """
 
 import os
@@ -18,7 +18,7 @@ import msgspec
 import tokenizers
 import xxhash
 
-from packprep.storage.paths import default_cache_folder, write_whole
+from packprep.storage.paths import default_cache_folder
 from packprep.version import __version__
 
 _T = TypeVar("_T")
@@ -82,12 +82,13 @@ def _write(file: Path, data: bytes) -> None:
     """Adds an entry, and removes the least recently used ones that no longer fit."""
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
-        write_whole(file, xxhash.xxh3_128_digest(data) + data)
-    finally:
-        # The drafts that a full disk or a killed process has left are removed in the same way.
-        stats = {path: path.stat() for path in file.parent.glob(f"*{_SUFFIX}")}
-        total = 0
-        for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns, reverse=True):
-            total += stats[path].st_size
-            if total > _MAX_BYTES:
-                path.unlink(missing_ok=True)
+        file.write_bytes(xxhash.xxh3_128_digest(data) + data)
+    except OSError:
+        file.unlink()  # Or it would take the last of a disk's room from the build.
+        raise
+    stats = {path: path.stat() for path in file.parent.glob(f"*{_SUFFIX}")}
+    total = 0
+    for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns, reverse=True):
+        total += stats[path].st_size
+        if total > _MAX_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,5 +1,8 @@
+import errno
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +43,17 @@ def test_a_damaged_entry_is_replaced(folder, damage):
 def test_a_cache_that_cannot_be_written_only_costs_time(folder):
     folder.write_text("a file in the folder's place")
     assert [remember(value, "key") for value in "ab"] == ["a", "b"]
+
+
+def test_a_full_disk_is_left_its_room(folder, monkeypatch):
+    write = Path.write_bytes
+
+    def write_half(path, data):
+        write(path, data[: len(data) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    assert remember("first", "key") == "first" and not list(folder.iterdir())
 
 
 def test_a_file_that_changes_while_it_is_read_leaves_no_entry(tmp_path):
@@ -86,3 +100,9 @@ def test_a_tokenizer_is_merged_again_only_once_its_files_change(tmp_path, monkey
     for template in ("one", "two"):
         (tmp_path / "chat_template.jinja").write_text(template)
         assert spec.load_spec(str(tmp_path), None, True).templates == {"default": template}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for eos in ("<|im_end|>", "<|im_start|>"):
+            (tmp_path / file).write_text(json.dumps({"eos_token": eos}))
+            assert spec.load_spec(str(tmp_path), None, False).named_tokens["eos_token"] == eos
+        (tmp_path / file).unlink()
+        assert spec.load_spec(str(tmp_path), None, False) == first
