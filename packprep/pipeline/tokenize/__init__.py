@@ -13,5 +13,6 @@ every batch is still compared with the reference. Start with `encoder`.
     reference      the tokenizers library
     pruned         that library with only a small input's part of the vocabulary, to load sooner
     cache          keeps on disk what is slow to work out from a tokenizer's files
+    definition     reads the content of a tokenizer.json
     tokens         the plain types that hold the results
 """

@@ -19,6 +19,7 @@ import numpy as np
 
 from packprep.formats.manifest import TokenizerInfo
 from packprep.pipeline.tokenize.cache import cached
+from packprep.pipeline.tokenize.definition import join_merges
 from packprep.pipeline.tokenize.engines import Engine, EngineChecker, FastokensEngine
 from packprep.pipeline.tokenize.piece_cache import PieceCacheEngine
 from packprep.pipeline.tokenize.pruned import PrunedReference
@@ -77,7 +78,7 @@ class Encoder:
 
     @cached_property
     def _json(self) -> str:
-        return cached(str, partial(_join_merges, self._data), self._data)
+        return cached(str, partial(join_merges, self._data), self._data)
 
     def warm_up(self, parse: bool) -> None:
         """Loads all that a large input needs, without the threads that a long text would start."""
@@ -228,23 +229,6 @@ def mark_control_tokens(json: bytes, sentinels: Sequence[str], parsed: Sequence[
             token["special"] = True
     definition = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
     return msgspec.json.encode({**definition, "added_tokens": tokens})
-
-
-def _join_merges(json: bytes) -> str:
-    """Rewrites merges from ["a", "b"] to "a b", which both libraries read a quarter faster."""
-    definition = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
-    model = msgspec.json.decode(definition["model"], type=dict[str, msgspec.Raw])
-    try:
-        pairs = msgspec.json.decode(model["merges"], type=list[tuple[str, str]])
-    except (KeyError, msgspec.ValidationError):
-        return json.decode()
-    merges = list(map(" ".join, pairs))
-    del pairs
-    # The joined form has no way to write a space, and takes "#version" for a comment.
-    all_merges = "\n".join(merges)
-    if all_merges.count(" ") != len(merges) or "#version" in all_merges:
-        return json.decode()
-    return msgspec.json.encode(definition | {"model": model | {"merges": merges}}).decode()
 
 
 def _has_huge_word(text: str, is_bpe: bool) -> bool:

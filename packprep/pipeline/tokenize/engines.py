@@ -2,7 +2,7 @@
 
 No engine is simply trusted. It first has to encode some hard texts as the reference does, and then
 a sample of every batch. Any difference raises EngineMismatch, and the build starts again with the
-reference alone.
+reference alone. A sample can miss a rare difference, so both libraries are held to tested versions.
 """
 
 import secrets

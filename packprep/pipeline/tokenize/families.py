@@ -8,7 +8,11 @@
     wordpiece        BERT                                  the piece cache
 
 A tokenizer belongs to a family only if every step in its definition, the content of tokenizer.json,
-is one that the tests hold against the reference. Any other is left to the reference.
+is one that the tests hold against the reference. Any other is left to the reference. So are small
+inputs (see `Encoder`), and Unigram's chats (see `_choose_engine` in stages/preflight.py).
+
+A new family for the piece cache needs its steps in `find_family`, its cuts in `_FAMILY_CUTS`, and
+a model for its new pieces in `_PieceEncoder`.
 """
 
 import re
@@ -18,7 +22,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from packprep.errors import PackprepError
@@ -245,17 +248,6 @@ def define_without_digits(definition: dict[str, Any]) -> dict[str, Any]:
     """Returns the definition for the `digits` family's pieces that hold no digit or added token."""
     # Without the step for digits, fastokens is several times as quick.
     return definition | {"added_tokens": [], "pre_tokenizer": _BYTE_LEVEL | {"trim_offsets": False}}
-
-
-def decode_definition(json: str | bytes) -> dict[str, Any]:
-    """Decodes a tokenizer.json. The merges are most of the file, and stay undecoded."""
-    parts = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
-    model = msgspec.json.decode(parts.pop("model"), type=dict[str, msgspec.Raw])
-    definition = {key: msgspec.json.decode(raw) for key, raw in parts.items()}
-    definition["model"] = {
-        key: raw if key == "merges" else msgspec.json.decode(raw) for key, raw in model.items()
-    }
-    return definition
 
 
 # The piece cache puts this before every text. It is half of a surrogate pair, which no valid text

@@ -15,6 +15,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import Split
 
+from packprep.pipeline.tokenize.definition import decode_merges, spell_bytes
 from packprep.pipeline.tokenize.engines import FastokensEngine
 from packprep.pipeline.tokenize.families import (
     BYTE_TOKENS,
@@ -23,7 +24,7 @@ from packprep.pipeline.tokenize.families import (
     join_longer_tokens,
     splits_words,
 )
-from packprep.pipeline.tokenize.reference import encode_texts, spell_bytes
+from packprep.pipeline.tokenize.reference import encode_texts
 from packprep.pipeline.tokenize.tokens import Tokens
 
 _PIECES_PER_TEXT = 32
@@ -110,8 +111,7 @@ def _respell(
                 new_vocab[start] = first_fragment + len(fragments)
                 fragments[new_vocab[start]] = [byte_ids[byte] for byte in start]
     merges = list(character_merges.values())
-    for merge in msgspec.json.decode(definition["model"]["merges"]):
-        left, right = merge.split(" ") if isinstance(merge, str) else merge
+    for left, right in decode_merges(definition["model"]):
         if left in spellings and right in spellings:
             merges.append(f"{spellings[left]} {spellings[right]}")
 

@@ -16,13 +16,13 @@ import numpy as np
 from tokenizers.pre_tokenizers import Digits
 
 from packprep.jit import jit
+from packprep.pipeline.tokenize.definition import decode_definition
 from packprep.pipeline.tokenize.engines import FastokensEngine
 from packprep.pipeline.tokenize.families import (
     METASPACE,
     TEXT_START,
     CutRule,
     adds_prefix_space,
-    decode_definition,
     define_without_digits,
     make_cut_rule,
 )
@@ -103,6 +103,7 @@ class _PieceEncoder:
         elif family == "sentencepiece":
             self._encode_ordinary = BpeModel(reference.tokenizer(parse), definition).encode
         else:
+            assert family == "digits"
             bpe_json = msgspec.json.encode(define_without_digits(definition)).decode()
             self._fastokens = FastokensEngine(bpe_json, self._encode_with_reference)
             self._encode_ordinary = self._encode_with_fastokens

@@ -14,9 +14,9 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
-from tokenizers.pre_tokenizers import ByteLevel
 
 from packprep.errors import PackprepError
+from packprep.pipeline.tokenize.definition import decode_definition
 from packprep.pipeline.tokenize.tokens import ControlTokens, Tokens
 
 # These are ranges of characters in which a control token is only text, as when a user typed it.
@@ -31,15 +31,6 @@ def is_library_failure(error: BaseException) -> bool:
     """Tells a tokenizing library's failure, which may be a Rust panic, from Ctrl-C and the like."""
     # A panic is no `Exception`, and its class cannot be imported.
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
-
-
-def spell_bytes() -> np.ndarray:
-    """Returns the code point with which a byte-level vocabulary spells each byte."""
-    # A printable byte stands for itself, and the others are numbered from 256 on.
-    code_points = np.arange(256, dtype=np.uint32)
-    is_unprintable = ~np.isin(code_points, list(map(ord, ByteLevel.alphabet())))
-    code_points[is_unprintable] = 256 + np.arange(is_unprintable.sum())
-    return code_points
 
 
 class ReferenceTokenizer:
@@ -136,9 +127,7 @@ class ReferenceTokenizer:
     @cached_property
     def token_sizes(self) -> np.ndarray:
         """For each id of a byte-level tokenizer, the number of bytes of text that it stands for."""
-        parts = msgspec.json.decode(self._json, type=dict[str, msgspec.Raw])
-        model = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
-        vocab = msgspec.json.decode(model["vocab"], type=dict[str, int])
+        vocab = decode_definition(self._json)["model"]["vocab"]
         sizes = np.zeros(max([*vocab.values(), *self.added]) + 1, np.int64)
         # Such a vocabulary spells every byte as one character.
         sizes[list(vocab.values())] = list(map(len, vocab))

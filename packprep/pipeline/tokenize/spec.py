@@ -29,7 +29,8 @@ from packprep.formats.manifest import MANIFEST, TokenizerInfo, is_dataset, vocab
 from packprep.formats.tokenizer_config import TokenizerConfig
 from packprep.pipeline.progress import current_observer
 from packprep.pipeline.tokenize.cache import cached
-from packprep.pipeline.tokenize.families import NoFamily, decode_definition, find_family
+from packprep.pipeline.tokenize.definition import decode_definition
+from packprep.pipeline.tokenize.families import NoFamily, find_family
 from packprep.storage import hub
 from packprep.storage.checksum import checksum_of
 

@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from packprep.pipeline.tokenize import families, piece_bpe, piece_cache, subwords
+from packprep.pipeline.tokenize.definition import decode_definition
 from packprep.pipeline.tokenize.families import TEXT_START, CutRule, EngineMismatch
 from packprep.pipeline.tokenize.piece_cache import PieceCacheEngine, PieceTable
 from packprep.pipeline.tokenize.reference import ReferenceTokenizer
@@ -71,7 +72,7 @@ def test_a_respelled_bpe_gives_unknown_characters_their_byte_tokens(monkeypatch)
     reference = Tokenizer.from_str(text)
     monkeypatch.setattr(piece_bpe, "encode_texts", lambda *_: pytest.fail("fastokens was not used"))
     pieces = ["".join(characters) for characters in product(" a中丫😀😁b\0", repeat=3)]
-    found = piece_bpe.BpeModel(reference, families.decode_definition(text)).encode(pieces)
+    found = piece_bpe.BpeModel(reference, decode_definition(text)).encode(pieces)
     assert [found[i].tolist() for i in range(len(found))] == [
         reference.encode(p).ids for p in pieces
     ]
