@@ -64,9 +64,10 @@ class Encoder:
         """The reference, which may know only the tokens of the texts given to `prepare`."""
         return self._pruned_reference if self._is_pruning else self._whole_reference
 
-    @property
+    @cached_property
     def controls(self) -> ControlTokens:
-        return self.reference.controls
+        """Chats need these before it is known which reference to load, so they load none."""
+        return ControlTokens(t["content"] for t in added_tokens(self._data) if t["special"])
 
     @cached_property
     def _pruned_reference(self) -> PrunedReference:

@@ -7,7 +7,8 @@ A tokenizer is named in one of three ways:
     owner/model/subfolder@revision      a repository on the Hub; the last two parts are optional
 
 tokenizer.json alone does not say which token ends a document, and may lack tokens that the model
-uses. The configs and chat templates beside it supply the rest.
+uses. The configs and chat templates beside it supply the rest. The EOS comes from --eos-token, or
+else from the tokenizer's configs, the model's config, or a usual spelling such as </s>.
 """
 
 import json

@@ -141,6 +141,17 @@ def test_a_dataset_given_as_the_tokenizer_keeps_its_eos(tmp_path):
     assert read_documents(build(tmp_path / "b", ["x"], tokenizer=built)[0]) == read_documents(built)
 
 
+def test_fim_asks_for_the_original_text(tmp_path):
+    tokenizer = Tokenizer.from_file(str(TINY))
+    tokenizer.add_special_tokens(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    built, _ = build(tmp_path / "a", ["the row"], tokenizer=tmp_path)
+    with pytest.raises(PackprepError, match="from the original files"):
+        packprep.build(built, tmp_path / "refused", tokenizer=tmp_path, seq_len=64, fim=1)
+    out, _ = build(tmp_path / "b", ["the row"], tokenizer=tmp_path, fim=1)
+    assert read_documents(out)[0][0] == tokenizer.token_to_id("<fim_prefix>")
+
+
 TEXT = "a<|im_end|>b"
 ANSWER = {"prompt": "a", "completion": "b"}
 CHAT = {"messages": turns("a", "b")}
@@ -201,7 +212,6 @@ FIM = {"fim": 1e-9, "tokenizer": "code.json"}
             FIM | PARSE_END,
             f"{TEXT}<|endoftext|>",
         ),
-        (IDS, FIM, "from the original files", {}, "ab"),
         (PAIR, TEMPLATE | {"train_on": "each"}, "Build them apart", TEMPLATE, RENDERED),
     ],
 )

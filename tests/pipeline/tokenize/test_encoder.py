@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, processors
 import packprep
 from packprep.formats.manifest import TokenizerInfo
 from packprep.pipeline.tokenize import encoder, families
+from packprep.pipeline.tokenize.definition import join_merges
 from packprep.pipeline.tokenize.encoder import Encoder, encode_with_places
 from packprep.pipeline.tokenize.spec import load_spec
 from tests.building import (
@@ -102,7 +103,7 @@ def test_the_post_processor_frames_and_one_eos_ends(tmp_path, template, before, 
 def test_merges_keep_their_meaning_in_the_form_that_loads_quickly(pair):
     vocab = {token: index for index, token in enumerate([*pair, "".join(pair)])}
     definition = make_definition({"type": "BPE", "vocab": vocab, "merges": [pair]}, [], [])
-    loaded = Tokenizer.from_str(encoder._join_merges(json.dumps(definition).encode()))
+    loaded = Tokenizer.from_str(join_merges(json.dumps(definition).encode()))
     assert json.loads(loaded.to_str())["model"]["merges"] == [pair]
 
 

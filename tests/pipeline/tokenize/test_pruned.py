@@ -109,6 +109,12 @@ def test_a_small_build_has_the_rows_of_a_large_one(tmp_path, monkeypatch, record
     assert rows[0] == rows[1] != []
 
 
+def test_a_large_batch_of_chats_prunes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(encoder, "PrunedReference", lambda *_: pytest.fail("it was loaded"))
+    out, _ = build(tmp_path, random_chats(20), chat_template=chatml(tmp_path), seq_len=256)
+    assert read_rows(out)
+
+
 def test_ids_stay_the_same_as_a_growing_input_moves_to_the_fast_engine():
     whole = Tokenizer.from_file(str(TINY))
     growing = Encoder(TINY.read_bytes(), INFO, "bytes")
