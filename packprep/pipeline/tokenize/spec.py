@@ -7,7 +7,8 @@ A tokenizer is named in one of three ways:
     owner/model/subfolder@revision      a repository on the Hub; the last two parts are optional
 
 tokenizer.json alone does not say which token ends a document, and may lack tokens that the model
-uses. The configs and chat templates beside it supply the rest.
+uses. The configs and chat templates beside it supply the rest. The EOS comes from --eos-token, or
+else from the tokenizer's configs, the model's config, or a usual spelling such as </s>.
 """
 
 import json
@@ -29,7 +30,8 @@ from packprep.formats.manifest import MANIFEST, TokenizerInfo, is_dataset, vocab
 from packprep.formats.tokenizer_config import TokenizerConfig
 from packprep.pipeline.progress import current_observer
 from packprep.pipeline.tokenize.cache import cached
-from packprep.pipeline.tokenize.families import NoFamily, decode_definition, find_family
+from packprep.pipeline.tokenize.definition import decode_definition
+from packprep.pipeline.tokenize.families import NoFamily, find_family
 from packprep.storage import hub
 from packprep.storage.checksum import checksum_of
 
