@@ -39,7 +39,8 @@ from packprep.pipeline.readers.registry import (
 from packprep.pipeline.readers.text import why_lines_are_no_documents
 from packprep.pipeline.readers.text_stream import open_file
 from packprep.pipeline.records.advice import flags_for_unknown_shape
-from packprep.pipeline.records.detect import UnknownShape, shape_of
+from packprep.pipeline.records.choose import UnknownShape
+from packprep.pipeline.records.detect import shape_of
 from packprep.pipeline.records.fields import column_getter, possible_columns
 from packprep.pipeline.records.shapes import NO_COLUMN, Shape
 from packprep.pipeline.records.survey import Survey
@@ -115,14 +116,11 @@ def add_checksums(sources: list[Source], observer: Observer) -> list[Source]:
 
 def _with_checksum(source: Source, advance: Advance) -> Source:
     digest = xxhash.xxh3_128()
-    with open_file(source.location) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-            advance(len(block))
-    for companion in companions_of(source.location, source.format):
-        with open_file(companion) as file:
+    for path in [source.location, *companions_of(source.location, source.format)]:
+        with open_file(path) as file:
             while block := file.read(1 << 20):
                 digest.update(block)
+                advance(len(block) if path == source.location else 0)
     return replace(source, checksum=as_checksum(digest))
 
 

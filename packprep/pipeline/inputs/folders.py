@@ -155,7 +155,7 @@ class FileChooser:
         elif format == "auto":
             taken = suggestions - {None, "files"}
         else:
-            taken = {None, *_FORMATS_TAKEN[format]}
+            taken = {None, *_FORMATS_TAKEN.get(format, [format])}
         # Beside JSON Lines, stats.json is a description. Beside other .json files it may be data.
         may_be_descriptions: set[str | None] = set()
         if format != "files" and suggestions & _CORPUS_FORMATS:

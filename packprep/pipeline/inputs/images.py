@@ -21,6 +21,7 @@ from packprep.pipeline.readers.registry import READERS
 from packprep.pipeline.records.detect import without_ignored
 from packprep.pipeline.records.parse import RecordParser
 from packprep.pipeline.records.shapes import Shape
+from packprep.storage.checksum import as_checksum
 from packprep.storage.paths import as_location, is_url, split_query
 
 # An image's file takes about as long as this much text.
@@ -121,7 +122,7 @@ def _checksum(source: Source, options: Options, advance: Advance) -> str:
             path_count += len(paths)
             advance(bytes_read - bytes_done)
             bytes_done = bytes_read
-    return f"xxh3_128:{digest.hexdigest()}" if path_count else source.checksum
+    return as_checksum(digest) if path_count else source.checksum
 
 
 def _images_by_batch(source: Source, options: Options) -> Iterator[tuple[list[Image], int]]:

@@ -1,6 +1,8 @@
 """The table of readers, and how a file's name and first bytes tell which one it needs.
 
 To add a format, write a `Reader`, list it in `READERS`, and list its endings in `_ENDINGS`.
+`_table_format` must know a binary format, or its files are refused. To let --format name one, add
+it to that option's choices in options.py. If it holds records, list it in inputs/folders.py too.
 """
 
 import codecs

@@ -7,8 +7,8 @@ Two tables say what packprep understands, and most additions are an entry in one
 
 A file's first records decide its `Shape`, and all its records are then parsed by that:
 
-    first records -> survey.py -> detect.py (token_ids.py, if they are tokenized) -> Shape
-    record, Shape -> parse.py -> messages.py -> parts.py, tools.py -> Example (example.py)
+    first records -> survey.py -> detect.py, with choose.py or else token_ids.py -> Shape
+    record, Shape -> parse.py, roles.py -> messages.py -> parts.py, tools.py -> Example (example.py)
 
 On the way, refusals.py turns away the files that would be misread, sides.py joins a prompt to its
 answers, and images.py places the images that a record names one by one.

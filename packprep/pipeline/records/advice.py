@@ -17,6 +17,7 @@ from typing import Any
 from packprep.errors import PackprepError
 from packprep.pipeline.ledger import Problem
 from packprep.pipeline.options import Options, fold
+from packprep.pipeline.records.choose import field_flags
 from packprep.pipeline.records.content import (
     ANSWER_WORDS,
     QUESTION_WORDS,
@@ -25,7 +26,7 @@ from packprep.pipeline.records.content import (
     may_be_negative,
     words_of,
 )
-from packprep.pipeline.records.detect import field_flags, shape_of
+from packprep.pipeline.records.detect import shape_of
 from packprep.pipeline.records.example import Chat, Example
 from packprep.pipeline.records.fields import (
     WHOLE_RECORD,

@@ -4,12 +4,11 @@
     -> Shape(name="questions and answers (through the chat template)", kind="chat",
              columns={"prompt": "Question", "completion": "Answer", "id": "id", ...})
 
-`shape_of` is the way in. It tries token ids first, and then `detect` tries each of the known shapes
-in shapes.py. If none fits, or several do, the error gives the flags that settle it.
+`shape_of` is the way in. It tries token ids first. For other records, `detect` has choose.py pick
+one of the known shapes, and then settles how its columns are read.
 """
 
 import re
-import shlex
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,8 +18,8 @@ import msgspec
 from packprep.errors import PackprepError, RecordError, UsageError
 from packprep.images.placement import looks_like_images
 from packprep.pipeline.options import Options, fold
+from packprep.pipeline.records.choose import ShapeChooser, alternative_names
 from packprep.pipeline.records.fields import (
-    WHOLE_RECORD,
     UnreadKeys,
     as_list,
     column_getter,
@@ -28,24 +27,18 @@ from packprep.pipeline.records.fields import (
     possible_columns,
     without_paths,
 )
-from packprep.pipeline.records.forms import ANSWER_KEYS, is_ranked, role_of
+from packprep.pipeline.records.forms import ANSWER_KEYS, is_ranked
 from packprep.pipeline.records.parse import RecordParser
 from packprep.pipeline.records.refusals import (
     refuse_judged_group,
-    refuse_single_messages,
-    refuse_verdicts,
 )
 from packprep.pipeline.records.shapes import (
     BODY_ROLES,
     COLUMN_ROLES,
-    KNOWN_SHAPES,
     NO_COLUMN,
-    OTHER_TEXT_NAMES,
     SWITCH_NAMES,
     TEMPLATE_ROLES,
     WEIGHT_NAMES,
-    KnownShape,
-    NamesByRole,
     Shape,
     answer_column,
 )
@@ -62,20 +55,6 @@ _FINAL_TAG = re.compile(r"(<[|｜/][^<>]+>|(?<!\w)<\w+>|\[/?[A-Z_]{3,}\])$")
 # Among prompts that are set off from their answers, this share may be meant to run on.
 _GLUED_SHARE = 0.1
 _NUMBERED_IMAGE = re.compile(r"(?:image|img)[ _-]?(\d+)")
-_FLAGS_BY_KIND = {
-    "text": "--field text=COLUMN",
-    "chat": "--field messages=COLUMN",
-    "completion": "--field prompt=COLUMN --field completion=COLUMN",
-    "preference": "--field chosen=COLUMN --field rejected=COLUMN",
-}
-
-
-class UnknownShape(PackprepError):
-    """No shape fits the columns."""
-
-    def __init__(self, cause: str, flags: str) -> None:
-        super().__init__(f"{cause}. Name the columns: {flags}")
-        self.cause = cause
 
 
 def shape_of(records: list[Any], options: Options, columnar: bool) -> tuple[Shape, str | None]:
@@ -150,7 +129,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
     # Any shape can have an id and a weight, so these two have no say in the choice.
     id_column = named.pop("id", None) or survey.id_column()
     named.pop("weight", None)
-    known, columns = _ShapeChooser(survey, kind, switched_off).choose(named)
+    known, columns = ShapeChooser(survey, kind, switched_off).choose(named)
     if "images" in columns and not survey.filled(columns["images"]):
         columns["images"] = _numbered_images(survey) or columns["images"]
 
@@ -171,7 +150,7 @@ def detect(records: list[Any], kind: str, fields: dict[str, str], columnar: bool
         columns = {role: column for role, column in columns.items() if role not in TEMPLATE_ROLES}
     if labelled and "reasoning" not in named:  # Beside a label, it may be the judge's reasoning.
         columns.pop("reasoning", None)
-    alternatives = _alternative_names(survey, known, columns, named)
+    alternatives = alternative_names(survey, known, columns, named)
     if id_column is not None:
         columns["id"] = id_column
     if known.paired:
@@ -203,11 +182,6 @@ def _numbered_images(survey: Survey) -> str:
     if not any(looks_like_images(survey.filled(name)) for name in names):
         return ""
     return "+".join(map(survey.spelling, names))
-
-
-def field_flags(fields: dict[str, str]) -> str:
-    """The --field flags that give these columns these roles, quoted for a shell."""
-    return " ".join(f"--field {shlex.quote(f'{role}={name}')}" for role, name in fields.items())
 
 
 class _FieldFlags(NamedTuple):
@@ -246,191 +220,6 @@ def _is_in_messages(survey: Survey, path: str) -> bool:
         return path.startswith("messages")
     parent = path.rpartition(".")[0]
     return bool(path) and (survey.fits("messages", path) or survey.fits("messages", parent))
-
-
-class _ShapeMatch(NamedTuple):
-    """A known shape that fits the records, and the column that has each of its roles."""
-
-    known: KnownShape
-    columns: dict[str, str]
-
-    @property
-    def needed(self) -> dict[str, str]:
-        return {role: self.columns[role] for role in self.known.needs}
-
-
-class _ShapeChooser:
-    """Chooses among the known shapes. In its methods, `named` gives some roles their columns."""
-
-    def __init__(self, survey: Survey, kind: str, switched_off: set[str]) -> None:
-        self._survey = survey
-        self._kind = kind
-        self._switched_off = switched_off
-
-    def choose(self, named: dict[str, str]) -> _ShapeMatch:
-        if self._survey.bare and not named:
-            found = self._survey.usual_type(WHOLE_RECORD)
-            if found == "messages" and self._kind in ("auto", "chat"):
-                known = KnownShape("lists of messages", "chat", {})
-                return _ShapeMatch(known, {"messages": WHOLE_RECORD})
-            if found == "string" and self._kind in ("auto", "text"):
-                return _ShapeMatch(KnownShape("text", "text", {}), {"text": WHOLE_RECORD})
-
-        matches = self._matches(named)
-        pair = next((match for match in matches if match.known.paired), None)
-        unpaired = [match for match in matches if not match.known.paired]
-        # A record's one answer, or its text, goes before a list of other answers.
-        if "completions" not in named and any(map(self._is_complete_without_group, unpaired)):
-            unpaired = [match for match in unpaired if not match.known.grouped]
-        candidates = _distinct(unpaired)
-        if pair:
-            # --kind chat chooses a record's one answer over its pair, but never a bare prompt.
-            no_answer = {column for role, column in pair.columns.items() if role != "chosen"}
-            candidates = [c for c in candidates if not no_answer.issuperset(c.needed.values())]
-            if self._kind in ("auto", "preference") or not candidates:
-                return pair
-        is_text_at_most = all(match.known.kind == "text" for match in candidates)
-        if is_text_at_most and not named and self._kind != "text":
-            refuse_single_messages(self._survey)
-            refuse_verdicts(self._survey)
-        if not candidates and not named:
-            candidates = self._guess_by_content()
-        if not candidates:
-            raise self._unknown_shape_error(named)
-        if len(candidates) > 1:
-            raise self._ambiguity_error(candidates)
-        return candidates[0]
-
-    def _matches(self, named: dict[str, str]) -> list[_ShapeMatch]:
-        """Every known shape that fits, the likeliest first."""
-        matches = []
-        for known in KNOWN_SHAPES:
-            columns = self._find_columns(known, named)
-            if columns and self._kind_allows(known, columns):
-                matches.append(_ShapeMatch(known, columns))
-        if "prompt" in named and matches:
-            # Every shape with a prompt now fits, so the one that the file has by its names leads.
-            native = next(filter(self._has_native_prompt, matches), matches[0])
-            filled = set(filter(self._survey.filled, native.columns.values()))
-            reads_more = not filled.issubset(matches[0].columns.values())
-            # But naming a prompt and its answers is also the way to ask for plain text.
-            if reads_more or not named.keys() >= native.known.needs.keys():
-                matches.sort(key=lambda match: match is not native)
-        return matches
-
-    def _find_columns(self, known: KnownShape, named: dict[str, str]) -> dict[str, str] | None:
-        """The shape's columns, if the file has all that it needs and it has all the named roles."""
-        roles = {*known.needs, *known.may_have}
-        if "prompt" in known.needs:
-            roles.add("input")
-        if known.may_have:
-            roles.add("history")
-        if not roles.issuperset(named):
-            return None
-        columns = dict(named)
-        for role, names in (known.needs | known.may_have).items():
-            if role in named or (role in self._switched_off and role not in known.needs):
-                continue
-            free = _names_not_in(columns, names)
-            found = next((name for name in free if self._survey.fits(role, name)), None)
-            if found is None and role in known.needs:
-                return None
-            if found is None:
-                # Only some records have a system prompt or tools, and perhaps none of the first.
-                found = next((name for name in free if not self._survey.values(name)), None)
-            if found is not None:
-                columns[role] = self._survey.spelling(found)
-        return columns
-
-    def _kind_allows(self, known: KnownShape, columns: dict[str, str]) -> bool:
-        if self._kind == "auto":
-            return True
-        if "text" in (self._kind, known.kind):
-            return self._kind == known.kind
-        if self._kind == "preference":
-            has_labels = "label" in columns and bool(self._survey.values(columns["label"]))
-            return known.paired or has_labels
-        return ("segments" if self._kind == "chat" else "messages") not in columns
-
-    def _has_native_prompt(self, match: _ShapeMatch) -> bool:
-        names = match.known.needs.get("prompt", ())
-        return any(self._survey.fits("prompt", name) for name in names)
-
-    def _is_complete_without_group(self, match: _ShapeMatch) -> bool:
-        """Whether the match has something to train on, and is no group."""
-        if match.known.grouped:
-            return False
-        if "messages" not in match.known.needs:
-            return True
-        chats = map(as_list, self._survey.filled(match.columns["messages"]))
-        return any(chat and role_of(chat[-1]) == "assistant" for chat in chats)
-
-    def _guess_by_content(self) -> list[_ShapeMatch]:
-        """Finds messages under any name, or else text under a less common one."""
-        survey = self._survey
-        names = list(survey.names.values())
-        guesses = [{"messages": name} for name in names if survey.fits("messages", name)]
-        if self._kind == "text" or not guesses:
-            strings = [name for name in names if survey.usual_type(name) in ("string", "encoded")]
-            texts = [name for name in strings if fold(name) in OTHER_TEXT_NAMES]
-            if not texts and (self._kind == "text" or len(names) == 1):
-                texts = strings
-            guesses = [{"text": name} for name in texts]
-        return [matches[0] for matches in map(self._matches, guesses) if matches]
-
-    def _unknown_shape_error(self, named: dict[str, str]) -> UnknownShape:
-        cause = "the records have no shape that is known"
-        if named:
-            typed = " ".join(f"--field {role}={column}" for role, column in named.items())
-            cause = f"{typed} does not make a complete shape"
-        kinds = list(_FLAGS_BY_KIND)
-        if self._kind != "auto":
-            cause += f" under --kind {self._kind}"
-            kinds = [kind for kind in kinds if kind == self._kind]
-        flags = "; ".join(f"{_FLAGS_BY_KIND[kind]} for {kind}" for kind in kinds)
-        return UnknownShape(f"{cause} ({self._survey.listing()})", flags)
-
-    def _ambiguity_error(self, candidates: list[_ShapeMatch]) -> PackprepError:
-        choices = []
-        for match in candidates:
-            flags = field_flags(match.needed)
-            is_chat = match.known.kind == "chat" and self._kind == "auto"
-            if is_chat and self._matches(match.needed)[0].known.kind == "completion":
-                flags += " --kind chat"  # The other flags alone would ask for plain text.
-            choices.append(f"{flags} for {match.known.name}")
-        return PackprepError(
-            f"the records fit more than one shape ({self._survey.listing()}). "
-            f"Choose with {'; '.join(choices)}"
-        )
-
-
-def _distinct(matches: list[_ShapeMatch]) -> list[_ShapeMatch]:
-    """Leaves out each match that needs only columns which an earlier one reads too."""
-    distinct: list[_ShapeMatch] = []
-    for match in matches:
-        needed = set(match.needed.values())
-        if not any(needed.issubset(earlier.columns.values()) for earlier in distinct):
-            distinct.append(match)
-    return distinct
-
-
-def _names_not_in(columns: dict[str, str], names: tuple[str, ...]) -> list[str]:
-    """Those of the names that have no role yet."""
-    taken = {fold(name) for column in columns.values() for name in possible_columns(column)}
-    return [name for name in names if name not in taken]
-
-
-def _alternative_names(
-    survey: Survey, known: KnownShape, columns: dict[str, str], named: dict[str, str]
-) -> NamesByRole:
-    """For each optional role, the other names under which a later record may give it."""
-    alternatives = {}
-    for role, names in known.may_have.items():
-        if role in columns and role not in named:
-            free = _names_not_in(columns, names)
-            usable = (name for name in free if survey.fits(role, name) or not survey.filled(name))
-            alternatives[role] = tuple(usable)
-    return alternatives
 
 
 def _are_glued(records: list[Any], columns: dict[str, str]) -> bool:

@@ -1,7 +1,7 @@
 """The shapes of record that packprep knows without flags, and the `Shape` that a file turns out
 to have.
 
-A shape gives each column a role. To add one, add a row to the table in docs/finetuning.md, and an
+A shape gives each column a role. To add one, add a row to the table in docs/chats.md, and an
 entry to `KNOWN_SHAPES`, after those with the same roles:
 
     KnownShape(
@@ -90,9 +90,7 @@ _ALPACA: NamesByRole = _HISTORY | {"input": ("input", "context")}
 # OpenAI's Responses call the system prompt `instructions`.
 _INSTRUCTIONS: NamesByRole = {"system": (*_SYSTEM, "instructions")}
 
-# Of the shapes of pairs, the first that fits is taken. If two of the others fit and need different
-# columns, the user is asked to choose. Where --field names the columns, the first that fits is
-# taken too, so put a new shape after those that have the same roles.
+# The order matters when several fit. The rules are at the top of choose.py.
 KNOWN_SHAPES = (
     KnownShape(
         "OpenAI preference pairs",

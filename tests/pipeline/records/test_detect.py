@@ -141,7 +141,7 @@ def test_a_new_shape_is_one_entry_in_the_table(monkeypatch):
     with pytest.raises(PackprepError, match="no shape that is known"):
         detect([record], "auto", {})
     riddles = KnownShape("riddles", "chat", {"prompt": ("riddle",), "completion": ("key",)})
-    monkeypatch.setattr("packprep.pipeline.records.detect.KNOWN_SHAPES", (*KNOWN_SHAPES, riddles))
+    monkeypatch.setattr("packprep.pipeline.records.choose.KNOWN_SHAPES", (*KNOWN_SHAPES, riddles))
     assert parse(detect([record], "auto", {}), record).sides == (Chat(CHAT, [False, True]),)
 
 
