@@ -5,7 +5,8 @@
        Use it with --field input=hint, or leave it out with --ignore-column hint
 
 The value's name suggests some roles for it. Each is tried on the record, by detecting the shape and
-parsing again, so flags are offered only if they work.
+parsing again, so flags are offered only if they work. A user may obey every line of a message at
+once, so they must also agree with the flags that were offered for other values.
 """
 
 import re
@@ -43,6 +44,12 @@ from packprep.weights.marks import as_switch
 
 Fields = dict[str, str]
 """The column for each of some roles, as --field flags give them."""
+Offered = dict[str, str | None]
+"""The column that advice has given each role so far, or None if no other could be joined to it."""
+
+# --field may be repeated for these roles. For two more, a single flag can join several columns.
+_REPEATABLE_ROLES = ("text", "input", "system", "images")
+_JOINABLE_ROLES = (*_REPEATABLE_ROLES, "completion", "reasoning")
 
 _REASONING_KEY = re.compile(r"\b(reasoning_content|thinking)\b")
 # This is the end of a path that leads to one entry of a list, or to one lettered option.
@@ -80,16 +87,16 @@ class _FlagTrial:
     """What becomes of a record under some more --field flags."""
 
     def __init__(self, record: Any, options: Options, fields: Fields) -> None:
-        self._fields = fields
+        self.fields = fields
         # A record is a text or has a body such as a prompt, so flags for one replace the other's.
-        rivals = set(fields)
+        self.rivals = set(fields)
         if "text" in fields:
-            rivals.update(BODY_ROLES)
-        elif not rivals.isdisjoint(BODY_ROLES):
-            rivals.add("text")
-        self._replaced = [role for role in options.fields if fold(role) in rivals]
+            self.rivals.update(BODY_ROLES)
+        elif not self.rivals.isdisjoint(BODY_ROLES):
+            self.rivals.add("text")
+        self.replaced = [role for role in options.fields if fold(role) in self.rivals]
         remaining = {
-            role: name for role, name in options.fields.items() if fold(role) not in rivals
+            role: name for role, name in options.fields.items() if role not in self.replaced
         }
 
         self.result: Any = None
@@ -119,15 +126,6 @@ class _FlagTrial:
         left = self.result.unread + self.result.unread_keys + self.result.passed_on
         return not any(f"{name}.".startswith(f"{path}.") for path, _ in left)
 
-    def flags(self) -> str:
-        """The flags as the user should type them."""
-        flags = field_flags(self._fields)
-        if self.is_glued:
-            flags += " --kind chat"
-        if self._replaced:
-            flags += f" (in place of what you gave for {' and '.join(self._replaced)})"
-        return flags
-
 
 def _read_record(shape: Shape, record: Any) -> Any:
     if shape.kind in ("text", "tokens"):
@@ -142,7 +140,11 @@ def _read_record(shape: Shape, record: Any) -> Any:
 class Adviser:
     """Makes the problem for an unread value of one record. `name` is that value's path."""
 
-    def __init__(self, shape: Shape, record: Any, options: Options, template_source: str) -> None:
+    def __init__(
+        self, shape: Shape, record: Any, options: Options, template_source: str, offered: Offered
+    ) -> None:
+        """The advice that it gives is added to `offered`, which a batch's advisers share."""
+        self._offered = offered
         self._shape = shape
         self._record = record
         self._options = options
@@ -155,11 +157,10 @@ class Adviser:
     def lost_content(self, name: str, path: str, text: str) -> Problem:
         """For content: `text`, which lies at `path` within the value."""
         proposals = list(self._propose_roles(name, path, text))
-        return Problem(
-            _not_read(name, "holds text that"),
-            self._advise_on_content(name, text, proposals),
-            self._advise_on_content(name, text, list(map(self._for_sparse_column, proposals))),
-        )
+        if_sparse = list(map(self._for_sparse_column, proposals))
+        fix_if_sparse = self._advise_on_content(name, text, if_sparse, self._offered.copy())
+        fix = self._advise_on_content(name, text, proposals, self._offered)
+        return Problem(_not_read(name, "holds text that"), fix, fix_if_sparse)
 
     def lost_mark(self, name: str, value: Any) -> Problem:
         """For a value that looks like a training mark."""
@@ -171,8 +172,9 @@ class Adviser:
             is_honoured = is_for_tokens or (self._shape.is_whole_chat and trial.result is not None)
         else:
             is_honoured = True
-        if is_honoured and not may_be_negative(name):
-            fix = f'If 0 or false means "do not train", use it with {trial.flags()}, or else'
+        flags = is_honoured and not may_be_negative(name) and self._offer(trial, self._offered)
+        if flags:
+            fix = f'If 0 or false means "do not train", use it with {flags}, or else'
         else:
             usual = "loss_mask for each token" if self._shape.kind == "tokens" else "weight"
             fix = f"Make it a {usual} (0 is untrained), or"
@@ -190,19 +192,19 @@ class Adviser:
         switch = as_switch(value)
         if switch is False and not may_be_negative(name):
             trial = self._try({"weight": name})
-            if trial.reads_key(name):
-                fix = f'If 0 or false means "do not train", use it with {trial.flags()}'
+            if trial.reads_key(name) and (flags := self._offer(trial, self._offered)):
+                fix = f'If 0 or false means "do not train", use it with {flags}'
         elif switch is None and isinstance(value, str):
             trial = self._try({"input": name})
-            if trial.reads_key(name):
-                fix = f"Add it to the message's text with {trial.flags()}"
+            if trial.reads_key(name) and (flags := self._offer(trial, self._offered)):
+                fix = f"Add it to the message's text with {flags}"
         return Problem(_not_read(name, "is not known, and"), _or_ignore(fix, name))
 
     def lost_images(self, name: str) -> Problem:
         """For a value that looks like images."""
         trial = self._try(self._joined("images", name))
         if isinstance(trial.result, Example) and trial.result.listed_images:
-            fix = f"Use it with {trial.flags()}"
+            fix = f"Use it with {self._offer(trial, {})}"  # Images never compete for their role.
         else:
             fix = "Images need a prompt and its answer, so write the record as a chat"
         return Problem(_not_read(name, "holds images, and"), _or_ignore(fix, name))
@@ -212,18 +214,41 @@ class Adviser:
         fix = "Give all ids in one list with a loss_mask"
         return Problem(_not_read(name, "says more about the tokens, and"), _or_ignore(fix, name))
 
-    def _advise_on_content(self, name: str, text: str, proposals: list[Fields]) -> str:
+    def _advise_on_content(
+        self, name: str, text: str, proposals: list[Fields], offered: Offered
+    ) -> str:
         for trial in map(self._try, proposals):
-            if trial.reads(text):
-                return _or_ignore(f"Use it with {trial.flags()}", name)
+            if trial.reads(text) and (flags := self._offer(trial, offered)):
+                return _or_ignore(f"Use it with {flags}", name)
         return _or_ignore("No flag reads it, so move it into the text", name)
+
+    def _offer(self, trial: _FlagTrial, offered: Offered) -> str | None:
+        """The trial's flags as the user should type them, or None if they clash with `offered`."""
+        fields = trial.fields.copy()
+        replaced = [f"what you gave for {role}" for role in trial.replaced]
+        for role in sorted(trial.rivals & offered.keys()):
+            earlier = offered[role]
+            if earlier is None or role not in fields or not self._can_join(role, fields[role]):
+                return None
+            if earlier != fields[role] and role not in _REPEATABLE_ROLES:
+                fields[role] = _join_keeping_last(earlier, fields[role])
+                replaced = [f"any other --field for {role}"]
+        for role, column in fields.items():
+            offered[role] = column if self._can_join(role, trial.fields[role]) else None
+
+        flags = field_flags(fields) + (" --kind chat" if trial.is_glued else "")
+        return f"{flags} (in place of {' and '.join(replaced)})" if replaced else flags
+
+    def _can_join(self, role: str, column: str) -> bool:
+        """Only columns of text can be joined. A key of the messages has no value in the record."""
+        value = self._value(column)
+        return role in _JOINABLE_ROLES and value is not None and value_type(value) not in CHAT_TYPES
 
     def _for_sparse_column(self, fields: Fields) -> Fields:
         """An answer that only some records have must join the usual one, and not replace it."""
         if "completion" not in fields or "completion" not in self._columns:
             return fields
-        names = f"{fields['completion']}+{self._columns['completion']}".split("+")
-        return {"completion": "+".join(dict.fromkeys(names))}
+        return {"completion": _join_keeping_last(fields["completion"], self._columns["completion"])}
 
     def _propose_roles(self, name: str, path: str, text: str) -> Iterator[Fields]:
         """Flags to try, the likeliest first. An answer is never offered as part of the prompt."""
@@ -300,6 +325,12 @@ class Adviser:
 
     def _try(self, fields: Fields) -> _FlagTrial:
         return _FlagTrial(self._record, self._options, fields)
+
+
+def _join_keeping_last(first: str, second: str) -> str:
+    """Each column stands once, where it stood last: "a+answer", "b+answer" -> "a+b+answer"."""
+    added = second.split("+")
+    return "+".join([name for name in first.split("+") if name not in added] + added)
 
 
 def _not_read(name: str, finding: str) -> str:

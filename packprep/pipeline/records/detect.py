@@ -208,6 +208,10 @@ def _read_field_flags(survey: Survey, fields: dict[str, str]) -> _FieldFlags:
             and _is_in_messages(survey, parent)
             and not survey.has(column)
         ):
+            if "+" in parent:
+                raise UsageError(
+                    f"--field {typed_role}={column}: keys of messages cannot be joined. Name one."
+                )
             flags.message_keys[role] = key
         else:
             flags.columns[role] = survey.require(typed_role, column)

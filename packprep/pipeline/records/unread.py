@@ -22,7 +22,7 @@ from packprep.images.placement import looks_like_images
 from packprep.pipeline.ledger import MOST_NAMES, OTHER_NAMES, Problem, Problems
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.readers.base import Unreadable
-from packprep.pipeline.records.advice import Adviser
+from packprep.pipeline.records.advice import Adviser, Offered
 from packprep.pipeline.records.content import (
     IMAGE_WORDS,
     choice_keys,
@@ -103,6 +103,8 @@ class UnreadValues:
         # These are the columns from which each record's answer picks a choice.
         self._choices: dict[int, list[str]] = {}
         self._findings: dict[tuple[str, Callable[..., Problem]], _Finding] = {}
+        # A role that a key of the messages has can take nothing more.
+        self._offered: Offered = dict.fromkeys(shape.message_keys)
 
     def present(self, columns: Iterable[str]) -> list[str]:
         """Those of the columns that some record of the batch may have."""
@@ -290,7 +292,11 @@ class UnreadValues:
         if key not in self._findings:
             templates = "".join(self._conversion.templates.values())
             adviser = Adviser(
-                self._shape, self._records[index], self._conversion.options, templates
+                self._shape,
+                self._records[index],
+                self._conversion.options,
+                templates,
+                self._offered,
             )
             self._findings[key] = _Finding(advise(adviser, name, *details), set())
         return self._findings[key]
