@@ -4,6 +4,8 @@ Only the start of each file is read, so a wrong field in the last file is found 
 done. This is also where a build stops if a file would be read as its user probably does not mean.
 """
 
+import json
+import shlex
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -385,8 +387,9 @@ def _add_advice(error: PackprepError, span: Span, records: list[Any], options: O
     if isinstance(error, UnknownShape) and isinstance(records[0], dict):
         for key, value in records[0].items():
             if isinstance(value, list) and value and isinstance(value[0], dict):
-                fix = f"save its entries alone (jq -c '.{key}[]')"
+                path = f".[{json.dumps(key)}]"
+                fix = f"save its entries alone (jq -c {shlex.quote(path + '[]')})"
                 if len(records) == 1:
-                    fix = f"save that array alone (jq '.{key}')"
+                    fix = f"save that array alone (jq {shlex.quote(path)})"
                 return f"{error}. If {key!r} holds the records, {fix}"
     return str(error)

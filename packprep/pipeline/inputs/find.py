@@ -33,6 +33,7 @@ from packprep.pipeline.readers.registry import (
     TABLE_MAGICS,
     TOKEN_READERS,
     companions_of,
+    how_to_convert,
     token_format,
 )
 from packprep.pipeline.readers.text_stream import MAGIC_BYTES, compression_of
@@ -176,7 +177,7 @@ class _Finder:
             found = [item for item in found if not is_dataset(Path(item.path).parent)]
         else:
             found = chooser.choose(files, any_ending=False)
-        return _require_any(str(folder), found)
+        return _require_any(str(folder), found, files)
 
     def _find_finished_dataset(self, folder: Location) -> list[FoundInput] | None:
         """None, unless packprep or save_to_disk wrote the folder."""
@@ -201,7 +202,7 @@ class _Finder:
         chooser = FileChooser(str(pattern), self._options, self._observer, self.passed_over)
         spells_out_ending = "." in pattern.name and not pattern.name.endswith("*")
         found = chooser.choose(files, any_ending=spells_out_ending)
-        return _require_any(argument, list(map(self._as_token_file, found)))
+        return _require_any(argument, list(map(self._as_token_file, found)), files)
 
     def _as_token_file(self, item: FoundInput) -> FoundInput:
         """A glob may match a token file without its index, or only Megatron's index."""
@@ -228,14 +229,20 @@ def _no_such_file(path: str) -> PackprepError:
     return PackprepError(f"{shown}: no such file or folder. {advice}")
 
 
-def _require_any(argument: str, found: list[FoundInput]) -> list[FoundInput]:
-    if not found:
-        raise PackprepError(
-            f"{argument}: no data files there. packprep looks for endings such as .jsonl, .json, "
-            ".parquet, .arrow, .csv, .txt, .md and .py, and for token files beside their "
-            "indexes. For others, pass --format."
-        )
-    return found
+def _require_any(
+    argument: str, found: list[FoundInput], files: Sequence[str] = ()
+) -> list[FoundInput]:
+    """`files` are all that lie there, from which `found` was chosen."""
+    if found:
+        return found
+    advice = (
+        "packprep looks for endings such as .jsonl, .json, .parquet, .arrow, .csv, .txt, .md and "
+        ".py, and for token files beside their indexes. For others, pass --format."
+    )
+    unreadable = next(filter(how_to_convert, files), None)
+    if unreadable:
+        advice = f"packprep does not read {unreadable}. {how_to_convert(unreadable)}"
+    raise PackprepError(f"{argument}: no data files there. {advice}")
 
 
 def _repeats_megatron_pair(path: str, items: list[FoundInput], earlier: list[FoundInput]) -> bool:

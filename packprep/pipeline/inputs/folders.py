@@ -25,12 +25,15 @@ from packprep.pipeline.options import Options
 from packprep.pipeline.progress import Observer
 from packprep.pipeline.readers.base import HEAD_BYTES
 from packprep.pipeline.readers.registry import (
+    ARCHIVE_ENDINGS,
     PLAIN_TEXT_FORMATS,
     TABLE_MAGICS,
     TOKEN_READERS,
+    TYPESET_ENDINGS,
     companions_of,
     ending_of,
     format_by_name,
+    how_to_convert,
     is_code,
     is_prose,
     token_format,
@@ -54,8 +57,6 @@ _DATASET_FILE = re.compile(
     r"|checksums\.bin|(shard|data|cache)-.+\.arrow|images-\d+\.(bin|npy)"
 )
 
-_ARCHIVE_ENDINGS = ("zip", "tar", "tgz", "7z", "rar", "lz4", "xls", "xlsx", "ods", "avro", "orc")
-_TYPESET_ENDINGS = ("pdf", "doc", "docx", "odt", "rtf", "epub")
 _BACKUP_OR_LOG = re.compile(r"(\.(bak|backup|old|orig|tmp|swp|log)\d*|~)$", re.IGNORECASE)
 # What is left out counts as data from this share of what is read, and from this many documents.
 _NOTABLE_SHARE = 0.1
@@ -156,6 +157,8 @@ class FileChooser:
             taken = suggestions - {None, "files"}
         else:
             taken = {None, *_FORMATS_TAKEN.get(format, [format])}
+            if taken.isdisjoint(suggestions):  # Records are often saved as .txt.
+                taken = {"lines"}
         # Beside JSON Lines, stats.json is a description. Beside other .json files it may be data.
         may_be_descriptions: set[str | None] = set()
         if format != "files" and suggestions & _CORPUS_FORMATS:
@@ -177,7 +180,8 @@ class FileChooser:
             else:
                 passed_over.append(item.path)
         if chosen:
-            fix = "Name them, or pass --format,"
+            conversion = how_to_convert(passed_over[0]) if passed_over else None
+            fix = conversion or "Name them, or pass --format, to read them."
             self._warn_of_unread(passed_over, "do not look like data", fix)
             self.passed_over.extend(passed_over)
         return chosen
@@ -208,12 +212,13 @@ class FileChooser:
                 )
                 return
 
-    def _warn_of_unread(self, files: Iterable[str], why: str, fix: str = "Name them") -> None:
+    def _warn_of_unread(
+        self, files: Iterable[str], why: str, fix: str = "Name them to read them."
+    ) -> None:
         unread = list(files)
         if unread:
             self.observer.left_out(
-                f"{len(unread):,} file(s) {why} and were not read, such as {unread[0]}. "
-                f"{fix} to read them."
+                f"{len(unread):,} file(s) {why} and were not read, such as {unread[0]}. {fix}"
             )
 
 
@@ -318,10 +323,10 @@ def _holds_records(path: str, known_names: Collection[str]) -> bool:
 
 def _lost_archives(unread: list[str], read: list[str]) -> str | None:
     """An archive is lost unless a file or folder near it has its name, or that of a member."""
-    archives = [path for path in unread if ending_of(path) in _ARCHIVE_ENDINGS]
+    archives = [path for path in unread if ending_of(path) in ARCHIVE_ENDINGS]
     if not archives:
         return None
-    others = [path for path in [*read, *unread] if ending_of(path) not in _ARCHIVE_ENDINGS]
+    others = [path for path in [*read, *unread] if ending_of(path) not in ARCHIVE_ENDINGS]
     usual_size = median(map(size_of, read[:_MAX_OPENED]))
     for archive in archives[:_MAX_OPENED]:
         folder = archive.removesuffix(name_of(archive))
@@ -331,8 +336,8 @@ def _lost_archives(unread: list[str], read: list[str]) -> str | None:
             continue
         if size_of(archive) > _NOTABLE_SHARE * usual_size:
             return (
-                f"{archive} may hold data, in a form that packprep does not read. Unpack or "
-                "convert it, or move it away, or name the files to read."
+                f"{archive} may hold data, in a form that packprep does not read. "
+                f"{how_to_convert(archive)} Or move it away, or name only the files to read."
             )
     return None
 
@@ -364,7 +369,7 @@ def _lost_documents(unread: list[str], read: list[str]) -> str | None:
 
 
 def _is_typeset(path: str) -> bool:
-    return ending_of(path) in _TYPESET_ENDINGS
+    return ending_of(path) in TYPESET_ENDINGS
 
 
 def _normal_path(path: str) -> str:

@@ -95,7 +95,7 @@ class Source:
 
     @property
     def wanted(self) -> list[str] | None:
-        """The columns to read."""
+        """The columns to read. A table is spared those that --ignore-column names."""
         return [*self.shape.used, *self.shape.others] if self.shape else None
 
     @property

@@ -82,6 +82,12 @@ _ENDINGS = {
 _FORMAT_OF_ENDING = {ending: format for format in _ENDINGS for ending in _ENDINGS[format].split()}
 _COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
+# No flag reads files with these endings.
+_WORKBOOK_ENDINGS = ("xls", "xlsx", "xlsm", "xlsb", "ods")
+ARCHIVE_ENDINGS = ("zip", "tar", "tgz", "7z", "rar", "lz4", "avro", "orc", *_WORKBOOK_ENDINGS)
+TYPESET_ENDINGS = ("pdf", "doc", "docx", "odt", "rtf", "epub")
+_UNPACK = "Unpack or convert it, and give the result in its place."
+
 # These are the starts of zip, 7z, rar, lz4 and tar files. A workbook is a zip file.
 _ARCHIVE = re.compile(rb"(?s)PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar(  )?\0")
 _LFS_POINTER = b"version https://git-lfs."
@@ -152,19 +158,18 @@ def _table_format(head: bytes, named: str | None) -> str | None:
 def _text_encoding(file: Span, head: bytes, default: str) -> str:
     """The encoding that a byte order mark names, or else `default` if the file is text in that."""
     if _ARCHIVE.match(head):
-        raise BinaryFileError(
-            f"{file.name}: an archive or a workbook. Unpack it, or save it as CSV."
-        )
+        fix = how_to_convert(file.name) or _UNPACK
+        raise BinaryFileError(f"{file.name}: an archive, a workbook or the like. {fix}")
     marked = encoding_of_mark(head)
     if marked or not is_binary(head, default):
         return marked or default
     # In a file that starts as JSON, zeros only spoil the records that they lie in.
     if format_by_name(file.name) in ("jsonl", "json") and re.match(rb"\s*[\[{][^\0]", head):
         return default
-    raise BinaryFileError(
-        f"{file.name}: binary data in no format that packprep reads. If it is text, save it as "
-        f"UTF-8. {ENCODING_HINT}, such as utf-16-le or utf-16-be."
+    fix = how_to_convert(file.name) or (
+        f"If it is text, save it as UTF-8. {ENCODING_HINT}, such as utf-16-le or utf-16-be."
     )
+    raise BinaryFileError(f"{file.name}: binary data in no format that packprep reads. {fix}")
 
 
 def _detect_newline(head: bytes, is_csv: bool) -> str:
@@ -189,6 +194,9 @@ def _text_format(file: Span, head: bytes, named: str | None) -> str:
         )
     if named:
         return named
+    conversion = how_to_convert(file.name)
+    if conversion:
+        raise file.error(f"packprep does not read this format. {conversion}")
     if not head or head.startswith((b"{", b"[")):
         return "jsonl"
     raise file.error(
@@ -218,6 +226,16 @@ def companions_of(path: str, format: str) -> list[str]:
 def format_by_name(name: str) -> str | None:
     """The format that a path's or a URL's ending suggests: "a.NDJSON.gz" -> "jsonl"."""
     return _FORMAT_OF_ENDING.get(ending_of(name))
+
+
+def how_to_convert(name: str) -> str | None:
+    """What to do with a file whose ending says that it cannot be read as it is."""
+    ending = ending_of(name)
+    if ending in _WORKBOOK_ENDINGS:
+        return "Save each sheet as CSV UTF-8, and give those files in its place."
+    if ending in TYPESET_ENDINGS:
+        return "Convert it to text, and give that in its place."
+    return _UNPACK if ending in ARCHIVE_ENDINGS else None
 
 
 def ending_of(name: str) -> str:

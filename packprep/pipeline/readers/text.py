@@ -6,6 +6,7 @@ A `.txt` file is read by lines unless the user says otherwise. That would cut a 
 
 import re
 import string
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Generator, Sequence
 from itertools import chain, compress, count, pairwise
@@ -53,7 +54,9 @@ class TextLinesReader(LineReader):
 
     def parse_at_once(self, span: Span, block: bytes, first_line: int) -> ParsedLines | None:
         text = decode(block)
-        if not isinstance(text, str) or 0 in block or "\ufeff" in text:
+        if not isinstance(text, str) or 0 in block:
+            return None
+        if block.startswith(BOM_UTF8) or "\ufeff" in text:
             return None
         lines = text.removesuffix("\n").removesuffix("\r").replace("\r\n", "\n").split("\n")
         filled = [line.lstrip(string.whitespace) for line in lines]

@@ -180,7 +180,7 @@ class ShapeChooser:
             strings = [name for name in names if survey.usual_type(name) in ("string", "encoded")]
             texts = [name for name in strings if fold(name) in OTHER_TEXT_NAMES]
             if not texts and (self._kind == "text" or len(names) == 1):
-                texts = strings
+                texts = [name for name in strings if name != survey.id_column()]
             guesses = [{"text": name} for name in texts]
         return [matches[0] for matches in map(self._matches, guesses) if matches]
 

@@ -3,12 +3,16 @@
 import json
 import re
 import textwrap
+from itertools import product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from packprep import PackprepError
+from packprep.pipeline.readers.base import Span
+from packprep.pipeline.readers.registry import READERS
+from packprep.pipeline.readers.text_stream import TextStream
 from tests.pipeline.readers.fuzzing import SIZES, quick
 from tests.pipeline.readers.reading import read, save, texts
 from tests.support import shared
@@ -102,3 +106,22 @@ def test_real_text_needs_a_format_only_once_it_is_wrapped(tmp_path):
     assert texts(save(tmp_path / "a.txt", "\n".join(questions)), strict=True) == questions
     with pytest.raises(PackprepError, match="wrapped"):
         texts(save(tmp_path / "a.txt", textwrap.fill(articles[0])), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "pieces"),
+    [
+        ("lines", ["a", "\n", "\r\n", "\r", " ", "\ufeff", "\x0b", "\x1c", "\u2028"]),
+        ("jsonl", ['{"a":1}\n', '{"a":1}\r\n', "{}", '{"a":\n', "}", "\n", " ", "\ufeff"]),
+    ],
+)
+def test_a_block_is_parsed_as_its_lines_would_be(monkeypatch, format, pieces):
+    def parse(block):
+        stream = TextStream(Span(path="a", format=format, bytes=len(block)))
+        values, lines = READERS[format].parse(stream, block)
+        return values, list(lines), stream.lines_read
+
+    blocks = ["".join(some).encode() for some in product(pieces, repeat=4)]
+    at_once = list(map(parse, blocks))
+    monkeypatch.setattr(type(READERS[format]), "parse_at_once", lambda *_: None)
+    assert at_once == list(map(parse, blocks))
