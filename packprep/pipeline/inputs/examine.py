@@ -4,6 +4,8 @@ Only the start of each file is read, so a wrong field in the last file is found 
 done. This is also where a build stops if a file would be read as its user probably does not mean.
 """
 
+import json
+import shlex
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -39,7 +41,8 @@ from packprep.pipeline.readers.registry import (
 from packprep.pipeline.readers.text import why_lines_are_no_documents
 from packprep.pipeline.readers.text_stream import open_file
 from packprep.pipeline.records.advice import flags_for_unknown_shape
-from packprep.pipeline.records.detect import UnknownShape, shape_of
+from packprep.pipeline.records.choose import UnknownShape
+from packprep.pipeline.records.detect import shape_of
 from packprep.pipeline.records.fields import column_getter, possible_columns
 from packprep.pipeline.records.shapes import NO_COLUMN, Shape
 from packprep.pipeline.records.survey import Survey
@@ -115,14 +118,11 @@ def add_checksums(sources: list[Source], observer: Observer) -> list[Source]:
 
 def _with_checksum(source: Source, advance: Advance) -> Source:
     digest = xxhash.xxh3_128()
-    with open_file(source.location) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-            advance(len(block))
-    for companion in companions_of(source.location, source.format):
-        with open_file(companion) as file:
+    for path in [source.location, *companions_of(source.location, source.format)]:
+        with open_file(path) as file:
             while block := file.read(1 << 20):
                 digest.update(block)
+                advance(len(block) if path == source.location else 0)
     return replace(source, checksum=as_checksum(digest))
 
 
@@ -387,8 +387,9 @@ def _add_advice(error: PackprepError, span: Span, records: list[Any], options: O
     if isinstance(error, UnknownShape) and isinstance(records[0], dict):
         for key, value in records[0].items():
             if isinstance(value, list) and value and isinstance(value[0], dict):
-                fix = f"save its entries alone (jq -c '.{key}[]')"
+                path = f".[{json.dumps(key)}]"
+                fix = f"save its entries alone (jq -c {shlex.quote(path + '[]')})"
                 if len(records) == 1:
-                    fix = f"save that array alone (jq '.{key}')"
+                    fix = f"save that array alone (jq {shlex.quote(path)})"
                 return f"{error}. If {key!r} holds the records, {fix}"
     return str(error)
