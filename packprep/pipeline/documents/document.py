@@ -46,6 +46,7 @@ class Documents:
     records: np.ndarray
     sequence_counts: np.ndarray
     # Each column has a value for each token, or for each sequence if it is stored per segment.
+    # images.py and infilling.py add tokens, and must lengthen each per-token column to match.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     # Whether a document's sequences may lie in different rows, as those of a divided chat may.
     apart: bool = False

@@ -9,6 +9,7 @@ made: a missing score is not a low one.
 """
 
 import datetime
+import math
 import operator
 import re
 import shlex
@@ -86,19 +87,20 @@ class Condition:
             return self._holds_for_date(found)
         elif isinstance(found, float) and found == self._as_float32:
             found = self.value
-        # Only NaN differs from itself. It is a table's empty cell.
-        if isinstance(found, str if wants_string else (int, float)) and found == found:
+        if isinstance(found, float) and math.isnan(found):  # It is a table's empty cell.
+            found = None
+        if isinstance(found, str if wants_string else (int, float)):
             return bool(_OPERATORS[self.symbol](found, self.value))
 
         fix = "Mend the record."
         if isinstance(found, str) and not cells_are_text:
             quoted = shlex.quote(f'{self.column}{self.symbol}"{self.spelling}"')
             fix = f"To compare them as strings, write {quoted}."
-        elif isinstance(found, int | float) and wants_string:
-            fix = "Give --where a number, without quotes around it."
-        kind = describe_type(None if found != found else found)
+        elif isinstance(found, int | float):
+            wanted = "true or false" if isinstance(found, bool) else "a number"
+            fix = f"Give --where {wanted}, without quotes around it."
         raise RecordError(
-            f"field {self.column!r} is {kind}, and --where compares it with "
+            f"field {self.column!r} is {describe_type(found)}, and --where compares it with "
             f"{describe_type(self.value)}. {fix}"
         )
 

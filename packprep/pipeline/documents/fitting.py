@@ -7,10 +7,10 @@
     keep-start   [a b c d]
     keep-end         [c d e f]
     keep-turns   [a b c]               if a turn ends at c
-    drop, error                        the encode stage later stops the build at `error`
+    drop, error                        under `error`, stages/stop.py then stops the build
 
-The sequences of a pair or a group must share a row, so they are cut together. A document that --fim
-has transformed is split only between its examples.
+The sequences of a pair or a group must share a row, so they are cut together, or dropped together.
+A document that --fim has transformed is split only between its examples.
 """
 
 from collections.abc import Callable, Sequence
@@ -121,9 +121,10 @@ def _require_whole_examples(longest: int, options: Options) -> None:
     """Only repacking can fail here, since a build from text makes its examples to fit."""
     if options.cuts_anywhere or longest > options.segment_limit:
         culprit = options.cuts_anywhere or f"a limit of {options.segment_limit:,} tokens"
+        fix = "Leave that out" if options.cuts_anywhere else "Keep the input's own length"
         raise UsageError(
             f"The input was built with --fim, and {culprit} would cut its examples. "
-            "Keep them whole, or build from the original text."
+            f"{fix}, or build from the original text."
         )
 
 

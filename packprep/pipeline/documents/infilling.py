@@ -6,7 +6,8 @@ characters, and becomes one example, in either of two orders:
     PSM     <prefix> def f( <suffix> ): pass <middle> x, y EOS
     SPM     <prefix> <suffix> ): pass <middle> def f( x, y EOS
 
-Every choice follows from the seed and the document's text, so copies are transformed alike.
+Every choice follows from the seed and the document's text, so copies are transformed alike. Each
+example gets the tokenizer's BOS, and text that spells a sentinel stays text.
 """
 
 import struct
@@ -158,9 +159,10 @@ class Infiller:
         if middle == piece.stop:  # A token fills its second half, so it is cut before that.
             middle = piece.start + self._parsed_tokens.find(self._text_of(piece))[-1][0]
         if middle == piece.start:
+            flag = "--max-doc-len" if self._options.max_doc_len else "--seq-len"
             raise PackprepError(
                 f"--fim: a row has no room for {self._text_of(piece)[:40]!r} and the sentinels. "
-                "Give a larger --seq-len."
+                f"Give a larger {flag}."
             )
         return [piece._replace(stop=middle), piece._replace(start=middle)]
 
@@ -184,6 +186,7 @@ class Infiller:
             edges = [start, *self._outside_tokens(piece, cuts), stop]
             parts += [_Piece(doc, *bounds) for bounds in pairwise(edges)]
             suffix_first.append(order % 2)
+        # Only a document's start gets the space that SentencePiece puts before a text.
         continues = [part.start > 0 for part in parts]
         tokens = self._encoder.encode_parts(list(map(self._text_of, parts)), continues)
 

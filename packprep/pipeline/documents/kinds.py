@@ -24,14 +24,12 @@ from packprep.pipeline.options import Options
 from packprep.pipeline.readers.base import Unreadable
 from packprep.pipeline.records.content import MIN_FORMATTED_SHARE, formatted_records
 from packprep.pipeline.records.detect import without_ignored
-from packprep.pipeline.records.fields import column_values
+from packprep.pipeline.records.fields import column_values, describe_type
 from packprep.pipeline.records.kept import narrowest_array, read_per_record
 from packprep.pipeline.records.shapes import Shape
 from packprep.pipeline.records.unread import UnreadValues
 from packprep.pipeline.tokenize.encoder import HUGE_WORD, LONGEST_WORD, Encoder
 from packprep.pipeline.tokenize.tokens import ControlTokens, Tokens
-
-_TYPE_NAMES = {list: "a list", dict: "an object", bool: "true or false", bytes: "binary data"}
 
 
 def make_documents(
@@ -162,9 +160,7 @@ def _why_not_text(record: Any, value: Any, column: str) -> str:
     if type(value) is str:
         return HUGE_WORD
     if value is not None:
-        otherwise = "a number" if isinstance(value, int | float) else "data"
-        found = _TYPE_NAMES.get(type(value), otherwise)
-        return f"field {column!r} holds {found}, not text. Make it a string."
+        return f"field {column!r} is {describe_type(value)}, not text. Make it a string."
     if not isinstance(record, dict):
         return f"the record is not an object with a field {column!r}. Mend the record."
     names = ", ".join(repr(name[:40]) for name in list(record)[:12]) or "none"

@@ -88,7 +88,7 @@ class _FlatRecords:
     """A batch's records end to end, in one array for each role, to be checked all at once."""
 
     def __init__(self, records: list[Any], keys: set[str], shape: Shape) -> None:
-        """`keys` are all that any of the records has."""
+        """Leaves out the records whose fields do not line up. `keys` are those of all records."""
         self._names = {role: name for role, name in shape.columns.items() if role != "id"}
         # These are the usual names of the roles for which the file's first records had no field.
         self._late_names = {
@@ -123,11 +123,10 @@ class _FlatRecords:
         is_usable[list(self.unusable)] = False
         self.records = np.flatnonzero(is_usable)
         self.bounds = np.append(0, lengths[is_usable].cumsum())
-        self.fields: dict[str, np.ndarray] = {}
-        for role, column in columns.items():
-            self.fields[role] = column.ids
-            if self.unusable:
-                self.fields[role] = column.ids[np.repeat(is_usable, column.lengths)]
+        self.fields: dict[str, np.ndarray] = {
+            role: column.ids[np.repeat(is_usable, column.lengths)] if self.unusable else column.ids
+            for role, column in columns.items()
+        }
         # For each token, whether it is no padding.
         self.is_real = np.ones(self.bounds[-1], bool)
         if "attention_mask" in self.fields:

@@ -68,7 +68,7 @@ class EncodedBatch:
 def find_prefixes(
     documents: Documents, conversion: Conversion, all_options: Sequence[Options]
 ) -> PrefixFinder | None:
-    """Returns a batch's `sharing`."""
+    """Returns what finds the documents' common starts, if any of the options shares them."""
     # Without a mask every token is a target, and so none can be shared.
     if documents.mask is None or not any(options.share_prefixes for options in all_options):
         return None

@@ -14,13 +14,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from packprep.errors import FatalRecord, PackprepError
-from packprep.formats.columns import (
-    INPUT_IDS,
-    SHARED_PREFIXES,
-    Column,
-    wider_dtype,
-)
+from packprep.formats.columns import INPUT_IDS, SHARED_PREFIXES, Column, wider_dtype
 from packprep.formats.statistics import PARTLY_SEEN
 from packprep.jit import FEW_ITEMS
 from packprep.pipeline.documents.document import Conversion, Documents
@@ -63,7 +60,7 @@ _NEEDS_KERNELS = 16 << 20
 _WORTH_AN_EARLY_WARNING = 1 << 30
 # A fast engine must agree with the tokenizers library on this many characters at the input's start.
 _FIRST_CHECK_CHARACTERS = 1 << 15
-# These options answer a stop at long records. Without --fim, they change no document.
+# These options answer a stop at long records. Without --fim, they change no token.
 _FITTING_OPTIONS = ("seq_len", "automatic_seq_len", "max_doc_len", "overflow")
 
 
@@ -134,9 +131,12 @@ def _encode_chunks(
     sampled: bool,
 ) -> list[EncodedInput]:
     is_plan = bool(variants)
-    task_conversion = replace(conversion, options=_without_stops(conversion.options, chunks))
+    sources = [part.source for parts in chunks for part in parts]
+    kinds = {source.shape.stored_kind for source in sources if source.shape}
+    task_conversion = replace(conversion, options=_without_stops(conversion.options, kinds))
     hash_contents = conversion.drops_copies or (is_plan and can_count_copies(chunks, sampled))
-    outlined = not is_plan and _needs_outlines(conversion, chunks)
+    is_repacking = any(source.built for source in sources)
+    outlined = not (is_plan or is_repacking) and _needs_outlines(conversion, kinds)
     tasks = [
         EncodeChunk(parts, task_conversion, variants, hash_contents, number == 0, outlined)
         for number, parts in enumerate(chunks)
@@ -179,33 +179,29 @@ def _working_columns(conversion: Conversion, options: Options) -> list[Column]:
     return [column for column in conversion.columns if column.feature != SHARED_PREFIXES]
 
 
-def _without_stops(options: Options, chunks: Chunks) -> Options:
+def _without_stops(options: Options, kinds: set[str]) -> Options:
     """Returns the options for the tasks, which only count what the driver may stop at.
 
     Two builds that differ only in what they stop at thus have the same tasks. A build that has
     stopped can be run again with a flag that allows the cause, and need not encode again.
     """
-    shapes = [part.source.shape for parts in chunks for part in parts]
-    may_split = any(shape and shape.stored_kind in ("text", "mixed") for shape in shapes)
     overflow = options.overflow
-    if overflow == "error" or (overflow is None and not may_split):
+    if overflow == "error" or (overflow is None and not kinds & {"text", "mixed"}):
         overflow = "drop"
     return replace(options, strict=options.skips_losses, overflow=overflow)
 
 
-def _needs_outlines(conversion: Conversion, chunks: Chunks) -> bool:
+def _needs_outlines(conversion: Conversion, kinds: set[str]) -> bool:
     """Whether the build may stop at long records, and the next could use its batches."""
     options = conversion.options
-    sources = [part.source for parts in chunks for part in parts]
-    kinds = {source.shape.stored_kind for source in sources if source.shape}
-    if not any(options.overflow_for(kind) == "error" for kind in kinds):
-        return False
+    has_limit = bool(options.max_doc_len) or not options.automatic_seq_len
+    may_stop = has_limit and "error" in map(options.overflow_for, kinds)
     # The examples of --fim depend on the length, and a long record's images are not copied.
-    return not (options.fim or conversion.processor or any(source.built for source in sources))
+    return may_stop and not (options.fim or conversion.processor)
 
 
 def _reuse_finished_tasks(runtime: Runtime, tasks: list["EncodeChunk"]) -> list["EncodeChunk"]:
-    """Lets a build use the chunks of one that stopped to ask for its flags."""
+    """Lets a build use the chunks of one that was interrupted, or that stopped to ask for flags."""
     finished = defaultdict(list)  # By the tasks' `tokens_key`
     for name in sorted(names_in(runtime.work / ENCODE)):
         if (runtime.work / ENCODE / name / RECEIPT).is_file():
@@ -222,19 +218,23 @@ def _reuse_finished_tasks(runtime: Runtime, tasks: list["EncodeChunk"]) -> list[
 def _reusing_task(
     task: "EncodeChunk", finished: dict[str, list[str]], work: Location
 ) -> "EncodeChunk | None":
-    """Returns a task that gives the same result without tokenizing, if there is one."""
+    """Returns a task that gives the same result without tokenizing, if there is one.
+
+    The earlier task may have had another --overflow, shorter rows, or no --on-bad-record skip. Any
+    other difference, such as a byte of the file or of the template, gives another `tokens_key`.
+    """
+    if task.name in finished[task.tokens_key]:
+        return task
     options = task.conversion.options
     stopping = replace(options, on_bad_record="error", strict=False)
     without_skipping = replace(task, conversion=replace(task.conversion, options=stopping))
     for earlier in (task, without_skipping):
-        folders = finished[earlier.tokens_key]
-        for folder in [earlier.name] if earlier.name in folders else folders:
+        for folder in finished[earlier.tokens_key]:
             receipt = read_receipt(task, work, folder)
-            written = receipt.written[0]
             # The earlier task kept the records that would lose content, which this one might drop.
-            if earlier is not task and options.skips_losses and written.ledger.problems:
-                continue
-            if folder == earlier.name:
+            if earlier is not task and options.skips_losses and receipt.written[0].ledger.problems:
+                break
+            if earlier.name in finished[earlier.tokens_key]:
                 return earlier
             if receipt.can_be_refitted(options):
                 return replace(task, outlined=False, refitted_folder=folder)
@@ -405,7 +405,7 @@ class EncodeChunk(Task[EncodeReceipt]):
         )
 
     def _refit(self, work: Location, out: Path) -> EncodeReceipt:
-        """Writes the batches that an earlier task has encoded."""
+        """Fits the batches that an earlier task has encoded to this one's rows."""
         earlier = read_receipt(self, work, self.refitted_folder)
         chunk = replace(earlier.written[0].chunk, folder=self.refitted_folder)
         options = self.conversion.options
@@ -441,9 +441,7 @@ class EncodeChunk(Task[EncodeReceipt]):
         whole = documents
         if documents.notes[PARTLY_SEEN]:
             whole = make_documents(with_seen_pieces(batch.values), batch.source, None, conversion)
-        contents = prompts = None
-        if self.hash_contents:
-            contents = content_hashes(whole, conversion.columns)
+        prompts = None
         if conversion.options.validation:
             prompts = prompt_hashes(whole, conversion.prompts_by_mask)
         return EncodedBatch(
@@ -451,7 +449,7 @@ class EncodeChunk(Task[EncodeReceipt]):
             parts=parts,
             lines=lines,
             ids=batch.ids(),
-            content_hashes=contents,
+            content_hashes=self._content_hashes(whole),
             prompt_hashes=prompts,
             sharing=find_prefixes(documents, conversion, self._all_options),
         )
@@ -465,10 +463,10 @@ class EncodeChunk(Task[EncodeReceipt]):
         documents = Infiller(batch.documents, encoder, self.conversion, options).transform()
         # A repacking must find the same contents, and it has only the tokens that were stored. The
         # prompts' hashes stay, so that --fim moves no document into or out of the validation set.
-        contents = (
-            content_hashes(documents, self.conversion.columns) if self.hash_contents else None
-        )
-        return replace(batch, documents=documents, content_hashes=contents)
+        return replace(batch, documents=documents, content_hashes=self._content_hashes(documents))
+
+    def _content_hashes(self, documents: Documents) -> np.ndarray | None:
+        return content_hashes(documents, self.conversion.columns) if self.hash_contents else None
 
 
 def _stop_at_bad_text(documents: Documents, options: Options) -> None:

@@ -134,7 +134,8 @@ class StopCauses:
         self._record_count += len(records) - list(texts.reasons.values()).count(FILTERED)
         self._tokens += int(records["length"].sum())
         self._too_long_tokens += int(records["length"][too_long].sum())
-        self._needed_seq_len = max(self._needed_seq_len, int(records["needed"].max(initial=0)))
+        if self._options.overflow_for(texts.kind) == "error":  # Text that is split needs no room.
+            self._needed_seq_len = max(self._needed_seq_len, int(records["needed"].max(initial=0)))
         self._any_usable |= bool(is_usable.any())
         self._any_fitting |= bool(records["kept"].any())
         self._any_lossless |= bool(is_lossless.any())
@@ -180,11 +181,13 @@ class StopCauses:
             return []
         has_text = "text" in self._kinds
         limit = f"rows of {options.seq_len:,} tokens"
-        advice = f"Pass --seq-len {self._needed_seq_len} to keep every record whole"
+        advice = f"Pass --seq-len {self._needed_seq_len} to keep them whole"
         if not has_text:
             advice += ", or leave --seq-len out"
-        if options.max_doc_len:
-            limit = "--max-doc-len" if options.automatic_seq_len else f"--max-doc-len or {limit}"
+        if self._needed_seq_len <= options.row_capacity:
+            limit, advice = "--max-doc-len", "Leave --max-doc-len out to keep them whole"
+        elif options.max_doc_len:
+            limit = f"--max-doc-len or {limit}"
             advice += "; --max-doc-len must go too"
         share = self._too_long_tokens / self._tokens
         percent = f"{share:.0%}" if share >= 0.01 else "under 1%"
@@ -204,7 +207,9 @@ class StopCauses:
             yield "drop"
         if self._kinds == {"chat"}:
             yield "keep-turns"
-        if not self._options.fim:
+        if any(column.scored_by for column in self._run.conversion.kept):
+            yield "keep-start"  # A score holds only after the tokens that came before it.
+        elif not self._options.fim:
             yield "keep-start or keep-end"
 
     def general_advice(self) -> Iterator[str]:

@@ -484,3 +484,13 @@ def test_boxes_that_are_written_out_and_tags_that_are_switched_off_stay_text(bui
     with pytest.raises(packprep.PackprepError, match=r"line 4: .*--field images=none"):
         build(late)
     assert len(build(late, field={"images": "none"}).ids) == 4
+
+
+def test_datasets_merge_once_they_have_the_same_processor(build, tmp_path):
+    small = {"processor_option": {"min_pixels": 16, "max_pixels": 64}}
+    first, second = build([ASKED], **small), build([ASKED | {"id": 1}])
+    with pytest.raises(packprep.PackprepError, match="same --tokenizer and --processor-option"):
+        packprep.build([first.folder, second.folder], tmp_path / "both")
+    second = build([ASKED | {"id": 1}], **small)
+    packprep.build([first.folder, second.folder], tmp_path / "both")
+    assert ids_of(tmp_path / "both") == first.ids * 2

@@ -22,7 +22,7 @@ BAD_LINES = [
     (b'{"text": "x\\ud800"}', "half of a surrogate pair"),
     (b'{"text": "\xff"}', "not valid UTF-8"),
     (b'{"body": "x"}', "'text' is missing or null .*'body'"),
-    (b'{"text": 5}', "holds a number"),
+    (b'{"text": 5}', "is a number"),
     (b"[" * 100_000, "nested too deeply"),
 ]
 

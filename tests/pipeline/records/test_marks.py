@@ -56,6 +56,7 @@ def test_a_mark_switches_off_a_record_however_late(built, record, mark):
     result = built([padding, padding, padding, record | mark])
     assert len(result.texts) == 3 and "1 no targets" in result.summary
     assert f"unless you pass --ignore-column {next(iter(mark))}" in result.told[1]
+    assert len(built([record | mark], f"--ignore-column {next(iter(mark))}").clean) == 1
 
 
 def test_ranges_end_inclusive_and_leave_the_rest_untrained():

@@ -8,12 +8,14 @@ from packprep.formats.manifest import WORK
 from packprep.pipeline.stages import encode
 from packprep.pipeline.stages.stop import BuildStopped
 from tests.building import (
+    AtStep,
     build_in_pieces,
     chatml,
     random_chats,
     random_pairs,
     random_texts,
     stored_bytes,
+    tiny,
     write_jsonl,
 )
 
@@ -30,10 +32,17 @@ def weighted_ids(count):
 
 
 CHATS = [chat | {"id": n, "url": "a"} for n, chat in enumerate(random_chats(30) * 2)]
+GROUPS = [
+    {"prompt": chat["messages"][:-1], "completions": [text, "", "a"], "weight": [1, 0, 2], "r": n}
+    for n, (chat, text) in enumerate(zip(CHATS, random_texts(20, mean=5), strict=False))
+]
 INPUTS = {
     "chats": ([CHATS], {}),
     "sifted": ([CHATS], {"drop_duplicates": True, "validation": 3, "where": "id!=4"}),
     "pairs": ([random_pairs(30)], {"share_prefixes": True, "align": 4}),
+    "turns": ([CHATS], {"train_on": "each", "share_prefixes": True}),
+    "groups": ([GROUPS], {"keep_column": "r", "share_prefixes": True}),
+    "lossy": ([[*CHATS, CHATS[0] | {"persona": "The mill opened in the spring."}]], {}),
     "ids": ([weighted_ids(30)], {"keep_column": ["teacher", "r"]}),
     "mixed": ([CHATS, random_texts(30, mean=40)], {}),
     "text": ([random_texts(60, mean=40)], {"overflow": "error"}),
@@ -61,6 +70,8 @@ def stopped_build(tmp_path, name):
     for number, records in enumerate(files):
         write_jsonl(tmp_path / "in" / f"{number}.jsonl", records)
     options = options | {"engine": "hf", "strategy": "bfd", "sizes": {"min_chunk_bytes": 6000}}
+    options["tokenizer"] = tmp_path / "tokenizer.json"
+    options["tokenizer"].write_text(tiny().to_str(pretty=True))
     if name not in ("ids", "text"):
         options["chat_template"] = chatml(tmp_path)
     with pytest.raises(BuildStopped, match="too long"):
@@ -83,6 +94,9 @@ def assert_is_as_if_built_directly(tmp_path, options):
         ("sifted", {"seq_len": 80, "overflow": "keep-start"}),
         ("pairs", {"overflow": "keep-end"}),
         ("pairs", {"seq_len": 512}),
+        ("turns", {"overflow": "keep-turns"}),
+        ("groups", {"seq_len": 96, "overflow": "keep-end"}),
+        ("lossy", {"strict": False, "overflow": "keep-start"}),
         ("ids", {"overflow": "keep-end"}),
         ("mixed", {"seq_len": 512}),
         ("text", {"overflow": "split"}),
@@ -109,12 +123,66 @@ def test_an_answer_that_falls_short_can_be_followed_by_another(tmp_path, tokeniz
     assert_is_as_if_built_directly(tmp_path, options)
 
 
-@pytest.mark.parametrize("change", [{"seq_len": 40}, {"train_on": "last"}, {}])
-def test_shorter_rows_other_options_or_other_input_are_tokenized(tmp_path, tokenized, change):
-    options = stopped_build(tmp_path, "chats") | {"overflow": "keep-turns"} | change
-    if not change:
-        write_jsonl(tmp_path / "in" / "0.jsonl", CHATS[::-1])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seq_len": 40},
+        {"max_doc_len": 40},
+        {"train_on": "last"},
+        ("in/0.jsonl", "river", "revir"),
+        ("chatml.jinja", "}}\n{{", "}}:{{"),
+        ("tokenizer.json", '"normalizer": null', '"normalizer": {"type": "Lowercase"}'),
+    ],
+    ids=str,
+)
+def test_shorter_rows_other_options_or_changed_files_are_tokenized(tmp_path, tokenized, change):
+    options = stopped_build(tmp_path, "chats") | {"overflow": "keep-turns"}
+    if isinstance(change, dict):
+        options |= change
+    else:
+        name, old, new = change
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
     tokenized.clear()
     build_in_pieces(tmp_path / "in", tmp_path / "out", **options)
     assert sum(tokenized) == len(CHATS)
     assert_is_as_if_built_directly(tmp_path, options)
+
+
+@pytest.mark.parametrize("file", ["outlines", "column0-0", "receipt.json"])
+def test_only_a_damaged_chunk_is_tokenized_again(tmp_path, tokenized, file):
+    options = stopped_build(tmp_path, "chats") | {"overflow": "keep-end"}
+    damaged = min((tmp_path / "out" / WORK).glob(f"encode/*/{file}"))
+    damaged.write_bytes(bytes(damaged.stat().st_size))
+    tokenized.clear()
+    build_in_pieces(tmp_path / "in", tmp_path / "out", **options)
+    assert 0 < sum(tokenized) < len(CHATS)
+    assert_is_as_if_built_directly(tmp_path, options)
+
+
+@pytest.mark.parametrize("stage", ["Tokenizing", "Writing"])
+@pytest.mark.parametrize(
+    ("first", "second"), [("keep-end", "keep-end"), ("drop", "keep-end"), ("keep-end", "drop")]
+)
+def test_an_interrupted_answer_can_be_repeated_or_changed(tmp_path, stage, first, second):
+    """Under `drop`, writing deletes the very tokens that the stopped build has left."""
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    options = stopped_build(tmp_path, "chats") | {"overflow": first}
+    options["sizes"] |= {"block_chunks": 1, "group_segments": 10}
+    with pytest.raises(KeyboardInterrupt):
+        observer = AtStep(stage, 2, interrupt)
+        build_in_pieces(tmp_path / "in", tmp_path / "out", observer=observer, **options)
+    options["overflow"] = second
+    build_in_pieces(tmp_path / "in", tmp_path / "out", **options)
+    assert_is_as_if_built_directly(tmp_path, options)
+
+
+@pytest.mark.parametrize("options", [{"seq_len": None}, {"overflow": "drop"}])
+def test_a_build_that_cannot_stop_saves_no_outlines(tmp_path, monkeypatch, options):
+    saved = []
+    monkeypatch.setattr(encode, "save_outline", lambda *arguments: saved.append(arguments))
+    source = write_jsonl(tmp_path / "a.jsonl", CHATS)
+    build_in_pieces(source, tmp_path / "out", chat_template=chatml(tmp_path), **options)
+    assert saved == []
