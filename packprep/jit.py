@@ -6,7 +6,7 @@
     with interpreted(len(keys) <= FEW_ITEMS):
         _count(keys, counts)
 
-Loading Numba takes half a second, and compiling takes several. A function that is `interpreted`
+Loading Numba takes 0.3 seconds, and compiling takes several. A function that is `interpreted`
 needs neither, and gives the same result.
 
 There are two rules for a `jit` function. It calls other such functions only in its file, because
@@ -101,13 +101,17 @@ class JitFunction:
 def _define_optional_cache() -> type:
     """Defines the class on first use, because its base class needs Numba to be imported."""
     from numba.core.caching import FunctionCache
+    from numba.core.runtime import rtsys
 
     class OptionalCache(FunctionCache):
         """A cache only saves time, so a full disk or another user's file must not stop a build."""
 
-        def load_overload(self, *arguments: Any) -> Any:
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            # The base class would first import all that compiling needs, which doubles the time
+            # that Numba takes to load. Code that is already compiled needs only the runtime.
+            rtsys.initialize(context)
             try:
-                overload = super().load_overload(*arguments)
+                overload = self._load_overload(signature, context)
             except OSError:
                 overload = None
             if overload is None:
