@@ -29,7 +29,7 @@ from packprep.pipeline.inputs.source import FoundInput
 from packprep.pipeline.inputs.streamed import as_inputs
 from packprep.pipeline.ledger import TOO_LONG, TYPED_CONTROLS
 from packprep.pipeline.option_checks import check_path
-from packprep.pipeline.options import OPTIONS, read_keywords
+from packprep.pipeline.options import OPTIONS, describe_changes, read_keywords
 from packprep.pipeline.output import MAIN, FinishedDataset, Output, claim_output
 from packprep.pipeline.progress import current_observer
 from packprep.pipeline.records.content import MIN_FORMATTED_SHARE
@@ -310,6 +310,8 @@ def _changed_entries(old: Manifest, run: PipelineRun) -> list[str]:
         # They are compared as JSON, because 0 == False in Python but not always in a template.
         if fingerprint(value) != fingerprint(getattr(stored, name)):
             changed.append(name.replace("_", " "))
+            if name == "options":
+                changed[-1] += f" ({describe_changes(stored.options, value)})"
     return changed
 
 

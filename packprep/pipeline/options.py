@@ -30,6 +30,7 @@ from packprep.pipeline.option_checks import (
     check_special_tokens,
     check_validation,
     check_variables,
+    flag,
 )
 from packprep.pipeline.option_checks import fold as fold
 
@@ -331,6 +332,31 @@ OPTIONS = {
 }
 # These say how the work is run, and so hold for all the sources of a recipe.
 RUNNING_KEYWORDS = {key for key, option in OPTIONS.items() if option.group == _RUNNING.title}
+
+
+def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Compares two manifests' entries, in words such as "--seq-len was 1024 and is now 2048"."""
+    changes = []
+    for name, option in _declarations(Options).items():
+        before, now = (_spell_value(name, option, recorded) for recorded in (old, new))
+        if before != now:
+            changes.append(f"{flag(option.keyword)} was {before} and is now {now}")
+    # A later version's dataset may record an option that this version lacks.
+    unknown = sorted(old.keys() - {entry.name for entry in fields(Options)})
+    changes += [f"{flag(name)} was {old[name]} and is unknown now" for name in unknown]
+    return "; ".join(changes)
+
+
+def _spell_value(name: str, option: Option, recorded: dict[str, Any]) -> str:
+    value = recorded.get(name, option.default)
+    if option.metavar is None:
+        return "on" if value else "off"
+    if value in (None, (), [], {}) or (name == "seq_len" and recorded.get("automatic_seq_len")):
+        return "not given"
+    if isinstance(value, dict):
+        # JSON tells the variable 0 from "0" and from false.
+        value = [f"{key}={json.dumps(item, ensure_ascii=False)}" for key, item in value.items()]
+    return ", ".join(value) if isinstance(value, list) else str(value)
 
 
 def read_keywords(**keywords: Any) -> tuple[Options, Settings]:

@@ -107,6 +107,32 @@ def test_a_changed_request_is_never_answered_with_the_old_dataset(tmp_path, what
     assert stored_bytes(out) != before
 
 
+@pytest.mark.parametrize(
+    "old, new, changes",
+    [
+        (
+            {"seq_len": 512},
+            {"seq_len": 1024, "seed": 3},
+            "--seq-len was 512 and is now 1024; --seed was 0 and is now 3",
+        ),
+        ({"seq_len": 512}, {"seq_len": None}, "--seq-len was 512 and is now not given"),
+        ({"drop_duplicates": True}, {}, "--drop-duplicates was on and is now off"),
+        ({}, {"ignore_column": ["a", "b"]}, "--ignore-column was not given and is now a, b"),
+        (
+            {"template_var": {"think": 0}},
+            {"template_var": {"think": "0"}},
+            '--template-var was think=0 and is now think="0"',
+        ),
+    ],
+)
+def test_the_options_that_differ_are_named_with_both_values(tmp_path, old, new, changes):
+    options = {"chat_template": chatml(tmp_path), "seq_len": None}
+    build(tmp_path, random_chats(2), **options | old)
+    with pytest.raises(PackprepError) as error:
+        build(tmp_path, random_chats(2), **options | new)
+    assert f"differs in its options ({changes}). Pass --overwrite" in str(error.value)
+
+
 def test_a_template_variable_of_zero_is_not_taken_for_false(tmp_path):
     options = {"chat_template": chatml(tmp_path), "seq_len": 512}
     build(tmp_path, random_chats(2), template_var={"think": 0}, **options)
