@@ -11,6 +11,7 @@ import os
 import sys
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -32,7 +33,8 @@ def main() -> None:
     _guard_streams()
     try:
         try:
-            status = run(sys.argv[1:])
+            with _head_start(sys.argv[1:]):
+                status = run(sys.argv[1:])
         finally:
             sys.stdout.flush()
     except _OutputFailed as failure:
@@ -41,6 +43,19 @@ def main() -> None:
             print(f"error: {failure}", file=sys.stderr)
     gc.freeze()
     sys.exit(status)
+
+
+def _head_start(arguments: Sequence[str]) -> AbstractContextManager[None]:
+    """Starts a build's first worker, so that it imports the pipeline while this process does."""
+    if not arguments or arguments[0] not in ("build", "plan"):
+        return nullcontext()
+    from packprep.pipeline.runtime.executors import default_workers
+    from packprep.pipeline.runtime.workers import spare_worker
+
+    # A recipe's workers must start in its folder.
+    if default_workers() == 1 or any(word.startswith("--recipe") for word in arguments):
+        return nullcontext()
+    return spare_worker(preload="packprep.pipeline.stages.encode")
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -120,8 +120,8 @@ def test_only_what_changed_is_built_again_from_any_folder(folder, build):
 
 def test_all_sources_share_one_pool(folder, build, monkeypatch):
     started, counts = [], iter([1, 2])
-    worker = executors.Worker
-    monkeypatch.setattr(executors, "Worker", lambda preload: started.append(1) or worker(preload))
+    worker = executors.new_worker
+    monkeypatch.setattr(executors, "new_worker", lambda: started.append(1) or worker())
     monkeypatch.setattr("packprep.pipeline.stages.run._count_workers", lambda *_: next(counts, 0))
     assert build().status == 0 and len(started) == 1
     in_pool = stored_bytes(folder / "out")

@@ -25,7 +25,7 @@ from typing import Any
 from packprep.errors import PackprepError, UsageError
 from packprep.pipeline.progress import Advance, Observer
 from packprep.pipeline.runtime.tasks import Receipt, Task, WorkerDied, is_done, run_task
-from packprep.pipeline.runtime.workers import ONE_THREAD, Fork, Worker, report_progress
+from packprep.pipeline.runtime.workers import ONE_THREAD, Fork, Worker, new_worker, report_progress
 from packprep.storage.paths import Location, Url
 from packprep.version import __version__
 
@@ -60,7 +60,9 @@ class Pool:
         self._count = workers
         self.parallel = True
         if not self._parent:
-            self._parent = Worker(self._preload)
+            self._parent = new_worker()
+            for module in self._preload:
+                self._parent.preload(module)
         # Each of these threads hands a task to a fork, and waits for the receipt.
         self._threads = ThreadPoolExecutor(self._count)
 

@@ -22,8 +22,8 @@ import traceback
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -62,10 +62,19 @@ _WORKER_PROGRAM = (
 _driver: Connection | None = None
 # These are the limits of the confined call in progress, if there is one.
 _limits: "_ResourceLimits | None" = None
+# This holds the worker that `spare_worker` has started, until `new_worker` takes it.
+_spare_workers: list["Worker"] = []
 
 
 class _ForkRequest:
     """Asks a worker to fork. The fork's end of a new connection is sent right after it."""
+
+
+@dataclass(frozen=True)
+class _ImportRequest:
+    """Asks a worker to import a module. It gets no reply."""
+
+    module: str
 
 
 @dataclass(frozen=True)
@@ -111,14 +120,14 @@ class _WorkerHandle(ABC):
 
 
 class Worker(_WorkerHandle):
-    """A fresh interpreter, which imports `preload`. It ends once nothing refers to it."""
+    """A fresh interpreter. It ends once nothing refers to it."""
 
-    def __init__(self, preload: Sequence[str] = ()) -> None:
+    def __init__(self) -> None:
         self._connection, worker_end = Pipe()
         python_path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         with worker_end:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _WORKER_PROGRAM, str(worker_end.fileno()), *preload],
+                [sys.executable, "-P", "-c", _WORKER_PROGRAM, str(worker_end.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[worker_end.fileno()],
                 env=ALLOCATOR | os.environ | ONE_THREAD | python_path,
@@ -128,6 +137,11 @@ class Worker(_WorkerHandle):
 
     def wait(self) -> int:
         return self.process.wait()
+
+    def preload(self, module: str) -> None:
+        """Has the worker import a module that later calls will need, and does not wait for that."""
+        with suppress(ConnectionError):  # The next call will explain why it has ended.
+            self._connection.send(_ImportRequest(module))
 
     def fork(self) -> "Fork":
         """Makes a copy of the worker, which shares the memory of all that it has loaded."""
@@ -161,6 +175,22 @@ class Worker(_WorkerHandle):
         with self._waiting_for_fork:
             _, status = self.call(partial(os.waitpid, pid, 0))
         return os.waitstatus_to_exitcode(status)
+
+
+@contextmanager
+def spare_worker(preload: str) -> Iterator[None]:
+    """Starts a worker before it is known to be needed. Unless taken, it ends with the block."""
+    _spare_workers.append(Worker())
+    _spare_workers[-1].preload(preload)
+    try:
+        yield
+    finally:
+        _spare_workers.clear()
+
+
+def new_worker() -> Worker:
+    """Returns the spare worker if there is one, and otherwise starts one."""
+    return _spare_workers.pop() if _spare_workers else Worker()
 
 
 def _end_process(process: subprocess.Popen, connection: Connection) -> None:
@@ -212,15 +242,15 @@ def serve() -> None:
     # transformers can count an image's tokens without torch, and would take seconds to import it.
     sys.modules["torch"] = None  # type: ignore[assignment]
 
-    descriptor, *preload = sys.argv[1:]
-    _driver = Connection(int(descriptor))
-    for module in preload:
-        import_module(module)
+    _driver = Connection(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError):
         while True:
             request = _driver.recv()
             if isinstance(request, _ForkRequest):
                 _driver = _fork(_driver)
+                continue
+            if isinstance(request, _ImportRequest):
+                import_module(request.module)
                 continue
             try:
                 _driver.send(request())
@@ -294,9 +324,14 @@ def run_confined(function: Callable[[], _T]) -> _T:
         limits.lift()
 
 
+def prepare_confined_calls(module: str) -> None:
+    """Starts the worker for this thread's confined calls early, with a module that they need."""
+    _confining_worker().preload(module)
+
+
 def _confining_worker() -> Worker:
-    """Returns the worker for this thread's confined calls, which the first of them starts."""
-    return thread_cached("worker", None, Worker)
+    """Returns the worker for this thread's confined calls, and starts it if need be."""
+    return thread_cached("worker", None, new_worker)
 
 
 def set_limits(memory: int, seconds: float = 0) -> None:

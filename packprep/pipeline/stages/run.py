@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,8 +19,9 @@ from packprep.pipeline.inputs.source import FoundInput, Source
 from packprep.pipeline.options import Options, Settings
 from packprep.pipeline.progress import Observer
 from packprep.pipeline.runtime.executors import Cluster, Pool, default_workers
-from packprep.pipeline.runtime.tasks import Runtime, Sizes
+from packprep.pipeline.runtime.tasks import Runtime, Sizes, clear_thread_cache
 from packprep.pipeline.runtime.work import SHARED, make_folder
+from packprep.pipeline.runtime.workers import prepare_confined_calls
 from packprep.pipeline.stages.encode import EncodeChunk, EncodedInput, encode_all, preload_encoder
 from packprep.pipeline.stages.excluded import read_excluded_ids
 from packprep.pipeline.stages.preflight import (
@@ -37,6 +38,7 @@ from packprep.storage.paths import Location, write_whole
 # This is the effort of about 2,000 images. Fewer take less time than a worker needs to load
 # transformers.
 _IMAGES_WORTH_WORKERS = 64 << 20
+_RENDERING_MODULE = "packprep.pipeline.chat.render"
 _COMPILING = "Compiling kernels with Numba. That takes some seconds, once for each installation."
 
 
@@ -151,11 +153,15 @@ def start_run(
     with (
         nullcontext(request.executor) if request.executor else make_executor(request) as executor,
         before_compiling(lambda: observer.note(_COMPILING)),
+        ExitStack() as cleanup,
     ):
+        cleanup.callback(clear_thread_cache)
         if not isinstance(executor, Cluster):
             executor.grow(_count_workers(request, sum(file.bytes for file in found)))
         sources = examine_inputs(found, options, work, observer)
         kind = dataset_kind(sources)
+        if not executor.parallel and any(map(_needs_template, sources)):
+            prepare_confined_calls(_RENDERING_MODULE)
         seen = {}
         if settings.skip_seen:
             seen = find_seen_parts(settings.skip_seen, sources, observer)
@@ -204,6 +210,10 @@ def _start_workers(
         pool.grow(_count_workers(request, effort))
     if preflight.tokenizer_json and any(source.needs_tokenizer for source in sources):
         pool.start(partial(preload_encoder, preflight.conversion, preflight.tokenizer_json, kind))
+
+
+def _needs_template(source: Source) -> bool:
+    return bool(source.needs_tokenizer and source.shape and source.shape.templated)
 
 
 def _count_workers(request: BuildRequest, input_bytes: int) -> int:

@@ -42,10 +42,12 @@ def on_boom(source):
 
 @pytest.fixture(autouse=True)
 def tight_limits(monkeypatch):
-    def start_worker(preload=()):
-        return workers.Worker(["tests.pipeline.runtime.tight"])
+    def start_worker():
+        worker = workers.Worker()
+        worker.preload("tests.pipeline.runtime.tight")
+        return worker
 
-    monkeypatch.setattr(executors, "Worker", start_worker)
+    monkeypatch.setattr(executors, "new_worker", start_worker)
     monkeypatch.setattr(
         workers, "_confining_worker", partial(thread_cached, "worker", None, start_worker)
     )

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from packprep.pipeline.runtime.executors import Pool
 from packprep.pipeline.runtime.tasks import WorkerDied
+from packprep.pipeline.runtime.workers import spare_worker
 from tests.building import EOS, TINY, build_in_pieces, read_documents, write_jsonl
 from tests.pipeline.runtime.sample_tasks import (
     WhoLoaded,
@@ -110,3 +111,14 @@ def test_forks_encode_the_long_texts_for_which_fastokens_starts_threads(tmp_path
     assert read_documents(tmp_path / "out") == {
         n: [*encode(text).ids, EOS] for n, text in enumerate(texts)
     }
+
+
+def test_a_pool_takes_the_spare_worker_and_one_that_is_not_taken_ends():
+    before = set(psutil.Process().children())
+    with spare_worker("json"):
+        (spare,) = set(psutil.Process().children()) - before
+        with Pool(1):
+            assert set(psutil.Process().children()) - before == {spare}
+    with spare_worker("json"):
+        (spare,) = set(psutil.Process().children()) - before
+    assert not spare.is_running()
