@@ -27,7 +27,7 @@ from packprep.formats.columns import (
     LOSS_WEIGHTS,
     Column,
 )
-from packprep.formats.documents import FATES, iter_documents
+from packprep.formats.documents import iter_documents
 from packprep.formats.manifest import (
     DOCUMENTS,
     MANIFEST,
@@ -39,6 +39,7 @@ from packprep.formats.manifest import (
 from packprep.formats.row_counts import ROW_DTYPE, count_rows, header_bytes
 from packprep.formats.segments import Segments, aligned, starts_of
 from packprep.formats.shard import Shard, map_shard
+from packprep.formats.statistics import FATES
 from packprep.images.store import ImageStore
 from packprep.prefixes.stored import check_prefixes
 from packprep.storage.checksum import FileInfo, describe_file

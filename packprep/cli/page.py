@@ -25,10 +25,11 @@ from packprep.cli.common import (
 from packprep.cli.shares import Table
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.checksums import Checksums
-from packprep.formats.documents import FATES, iter_documents
+from packprep.formats.documents import iter_documents
 from packprep.formats.manifest import Manifest
 from packprep.formats.row_counts import RowCounts
 from packprep.formats.segments import aligned, starts_of
+from packprep.formats.statistics import FATES
 from packprep.storage.paths import Location
 
 # Every page has this near its start.

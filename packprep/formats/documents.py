@@ -12,6 +12,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +24,10 @@ import pyarrow.parquet as pq
 from packprep.formats.checksums import CheckedFile, Checksums
 from packprep.formats.manifest import DOCUMENTS, MANIFEST, Manifest, read_manifest
 from packprep.formats.shard import to_arrow
-from packprep.formats.statistics import DUPLICATE
+from packprep.formats.statistics import DUPLICATE, FATES
 from packprep.storage.checksum import HOW_TO_RESTORE, DamagedFile, reading
 from packprep.storage.paths import Location, RangeReader
 
-FATES = ("packed", "split", "truncated", "dropped")
 _CATEGORY = pa.dictionary(pa.int32(), pa.string())
 _SCHEMA = pa.schema(
     {
@@ -100,7 +100,8 @@ def _to_record_batch(batch: DocumentRows) -> pa.RecordBatch:
     no_texts = pa.nulls(count, pa.large_string())
 
     def sparse_strings(texts: dict[int, str]) -> pa.Array:
-        return _strings(list(map(texts.get, range(count)))) if texts else no_texts
+        rows = sorted(texts)
+        return _strings_at(rows, [texts[row] for row in rows], count) if texts else no_texts
 
     columns = {
         "doc_id": _integers(np.arange(count) + batch.first_doc),
@@ -128,12 +129,28 @@ def _categories(codes: np.ndarray, names: Sequence[str]) -> pa.Array:
 
 
 def _strings(texts: Sequence[str | None], large: bool = True) -> pa.Array:
-    """Builds the array from its buffers, because `pa.array` would import pandas."""
-    encoded = [(text or "").encode(errors="backslashreplace") for text in texts]
-    is_valid = np.packbits(np.array([text is not None for text in texts], bool), bitorder="little")
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64 if large else np.int32)
-    buffers = [pa.py_buffer(data) for data in (is_valid, offsets, b"".join(encoded))]
-    return pa.Array.from_buffers(pa.large_string() if large else pa.string(), len(texts), buffers)
+    rows: slice | list[int] = slice(None)
+    if None in texts:
+        rows = [row for row, text in enumerate(texts) if text is not None]
+    return _strings_at(rows, [text for text in texts if text is not None], len(texts), large)
+
+
+def _strings_at(
+    rows: slice | list[int], texts: list[str], count: int, large: bool = True
+) -> pa.Array:
+    """Returns `count` values, which are null except for the texts at these rising rows.
+
+    It builds the array from its buffers, because `pa.array` would import pandas.
+    """
+    joined = "".join(texts)
+    encode = partial(str.encode, errors="backslashreplace")
+    sizes = np.zeros(count + 1, np.int64 if large else np.int32)
+    sizes[1:][rows] = list(map(len, texts if joined.isascii() else map(encode, texts)))
+    is_valid = np.zeros(count, bool)
+    is_valid[rows] = True
+    parts = np.packbits(is_valid, bitorder="little"), sizes.cumsum(out=sizes), encode(joined)
+    buffers = [pa.py_buffer(data) for data in parts]
+    return pa.Array.from_buffers(pa.large_string() if large else pa.string(), count, buffers)
 
 
 class Footer(NamedTuple):

@@ -49,6 +49,12 @@ def join_segments(parts: Sequence[Segments]) -> Segments:
     )
 
 
+def join_entries(pieces: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Copies structured arrays end to end as plain bytes. NumPy would copy them field by field."""
+    as_bytes = [piece.view(np.uint8) for piece in pieces]
+    return np.concatenate([np.empty(0, np.uint8), *as_bytes]).view(dtype)
+
+
 def aligned(lengths: np.ndarray, align: int) -> np.ndarray:
     """The lengths rounded up to multiples of `align`: the slots that they take in a batch."""
     return (lengths + align - 1) // align * align

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+# What became of a record, from the mildest to the worst
+FATES = ("packed", "split", "truncated", "dropped")
 # These are the reasons for which a record is dropped on purpose.
 DUPLICATE = "duplicate"
 EXCLUDED = "excluded"

@@ -172,7 +172,9 @@ class Planner:
         encoded = selection.training
         if options.automatic_seq_len:
             options = replace(options, seq_len=selection.measured_seq_len)
-        groups = pack_all(run.runtime, encoded.chunks, options, encoded.columns, lambda _: None)
+        groups = pack_all(
+            run.runtime, encoded.chunks, options, encoded.columns, lambda _: None, mix=False
+        )
         documents = count_fates(run.runtime, encoded, groups).document_counts()
         remove_entries(run.runtime.work, PACK)
 

@@ -23,7 +23,7 @@ from packprep.binpack.mixing import mix_rows
 from packprep.binpack.pack import pack
 from packprep.binpack.patterns import permutation
 from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, PREFIX_LENGTHS, Column
-from packprep.formats.segments import ranges
+from packprep.formats.segments import join_entries, ranges
 from packprep.pipeline.documents.fitting import aligned
 from packprep.pipeline.ledger import Ledger, RowLedger
 from packprep.pipeline.options import Options
@@ -47,7 +47,7 @@ from packprep.storage.paths import Location, Url
 PLACED = "placed"
 ROW_OFFSETS = "row_offsets"
 ROW_OFFSET = np.dtype("i8")
-# This has the row of each segment, sorted by doc id, for documents.parquet.
+# This has the row of each segment, sorted by chunk, for documents.parquet.
 DOC_ROWS = "doc_rows"
 DOC_ROW = np.dtype([("doc", "i8"), ("row", "i8")])
 # In object storage, this has each chunk's segments in the order of their rows. See `ScatterChunk`.
@@ -94,8 +94,11 @@ def pack_all(
     options: Options,
     columns: list[Column],
     advance: Advance,
+    mix: bool = True,
 ) -> list[PackedGroup]:
-    """Packs the segments of all the chunks into rows."""
+    """Packs the segments of all the chunks into rows. To `mix` them changes no count of a plan."""
+    # Trades change the number of a row's documents, so they could break a limit on that.
+    mix = mix and options.strategy == "optimal" and options.max_docs_per_row is None
     blocks: list[list[PackGroup]] = []
     seed = options.seed
     for block in _make_blocks(chunks, options, runtime.sizes.block_chunks):
@@ -105,7 +108,7 @@ def pack_all(
         group_count = math.ceil(memory / runtime.sizes.group_segments)
         blocks.append([])
         for group in range(group_count):
-            blocks[-1].append(PackGroup(block, group, group_count, seed, options, columns))
+            blocks[-1].append(PackGroup(block, group, group_count, seed, options, columns, mix))
             seed = (seed + _SEED_STEP) % 2**63
 
     receipts: dict[str, PackReceipt] = {}
@@ -201,6 +204,7 @@ class PackGroup(Task[PackReceipt]):
     seed: int
     options: Options
     columns: list[Column]
+    mix: bool
     # If these are given, it packs them in place of a group: each is a task's name and its count.
     leftovers: tuple[tuple[str, int], ...] = ()
 
@@ -214,15 +218,15 @@ class PackGroup(Task[PackReceipt]):
 
     def run(self, work: Location, out: Path, advance: Advance) -> PackReceipt:
         rows, leftovers = self._set_aside_emptiest(self._place(work))
-        # Trades change the number of a row's documents, so they could break a limit on that.
-        if self.options.strategy == "optimal" and self.options.max_docs_per_row is None:
+        if self.mix:
             rows = _mix(rows, self.options, self.seed)
         segments = rows.segments
-        per_chunk = np.bincount(segments["chunk"], minlength=len(self.block))
-        chunk_offsets = _offsets_of(per_chunk)
-        files = {_LEFTOVERS: leftovers, DOC_ROWS: _doc_rows(rows)}
+        chunk_numbers = np.ascontiguousarray(segments["chunk"])
+        by_chunk = np.argsort(chunk_numbers, kind="stable")
+        chunk_offsets = _offsets_of(np.bincount(chunk_numbers, minlength=len(self.block)))
+        files = {_LEFTOVERS: leftovers, DOC_ROWS: _doc_rows(rows, by_chunk)}
         if isinstance(work, Url):
-            files[TOKEN_RANGES] = _redirect_to_scattered_files(segments, chunk_offsets)
+            files[TOKEN_RANGES] = _redirect_to_scattered_files(segments, by_chunk, chunk_offsets)
         files |= {PLACED: segments, ROW_OFFSETS: rows.offsets}
         for name, array in files.items():
             (out / name).write_bytes(array.view(np.uint8).data)
@@ -246,7 +250,7 @@ class PackGroup(Task[PackReceipt]):
                 read_array(work / name / _LEFTOVERS, dtype, 0, count)
                 for name, count in self.leftovers
             ]
-            return _place_items(_concatenate(pieces, dtype), self.options, self.seed)
+            return _place_items(join_entries(pieces, dtype), self.options, self.seed)
 
         chunk_ranges = [part for part in self._chunk_ranges() if part.start < part.stop]
         with ThreadPoolExecutor(16 if isinstance(work, Url) else 1) as threads:
@@ -254,7 +258,7 @@ class PackGroup(Task[PackReceipt]):
             hashes = []
             if self.options.share_prefixes:
                 hashes = list(threads.map(partial(self._read_prefix_hashes, work), pieces))
-        segments = _concatenate(pieces, dtype)
+        segments = join_entries(pieces, dtype)
         del pieces  # They would double the memory that packing needs.
         if self.options.share_prefixes and len(segments):
             return _place_with_sharing(segments, np.concatenate(hashes), self.options, self.seed)
@@ -353,7 +357,9 @@ class _Items:
         self.first_segments = np.flatnonzero(segments["index_in_item"] == 0)
         self.segment_counts = np.diff(self.first_segments, append=len(segments))
         lengths = aligned(segments["length"], options.align)
-        self.sizes = np.add.reduceat(lengths, self.first_segments) // options.align
+        if len(self.first_segments) < len(segments):
+            lengths = np.add.reduceat(lengths, self.first_segments)
+        self.sizes = lengths // options.align
         self.capacity = options.seq_len // options.align
 
     def arrange(self, order: np.ndarray, row_offsets: np.ndarray, bound: int) -> _PlacedRows:
@@ -431,19 +437,17 @@ def _place_with_sharing(
     return rows
 
 
-def _doc_rows(rows: _PlacedRows) -> np.ndarray:
-    doc_ids = np.ascontiguousarray(rows.segments["columns"][DOC_IDS.name])
-    row_of_segment = np.repeat(np.arange(rows.count), np.diff(rows.offsets))
-    order = np.argsort(doc_ids)
-    doc_rows = np.empty(len(order), DOC_ROW)
-    doc_rows["doc"] = doc_ids[order]
-    doc_rows["row"] = row_of_segment[order]
-    return doc_rows
+def _doc_rows(rows: _PlacedRows, by_chunk: np.ndarray) -> np.ndarray:
+    doc_rows = np.empty(len(by_chunk), DOC_ROW)
+    doc_rows["doc"] = rows.segments["columns"][DOC_IDS.name]
+    doc_rows["row"] = np.repeat(np.arange(rows.count), np.diff(rows.offsets))
+    return take_entries(doc_rows, by_chunk)
 
 
-def _redirect_to_scattered_files(segments: np.ndarray, chunk_offsets: np.ndarray) -> np.ndarray:
+def _redirect_to_scattered_files(
+    segments: np.ndarray, by_chunk: np.ndarray, chunk_offsets: np.ndarray
+) -> np.ndarray:
     """Returns the ranges that `ScatterChunk` is to copy, and points the segments at the copies."""
-    by_chunk = np.argsort(segments["chunk"], kind="stable")
     token_ranges = np.empty(len(segments), TOKEN_RANGE)
     token_ranges["start"] = segments["start"][by_chunk]
     token_ranges["length"] = segments["length"][by_chunk]
@@ -451,11 +455,6 @@ def _redirect_to_scattered_files(segments: np.ndarray, chunk_offsets: np.ndarray
     in_earlier_chunks = np.repeat(tokens_before[chunk_offsets[:-1]], np.diff(chunk_offsets))
     segments["start"][by_chunk] = tokens_before[:-1] - in_earlier_chunks
     return token_ranges
-
-
-def _concatenate(pieces: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """Joins arrays as plain bytes, because NumPy would copy them field by field."""
-    return np.frombuffer(bytearray().join(piece.view(np.uint8).data for piece in pieces), dtype)
 
 
 def _offsets_of(counts: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ import numpy as np
 
 from packprep.errors import PackprepError
 from packprep.formats.columns import DOC_IDS, Column
+from packprep.formats.segments import join_entries
 from packprep.formats.statistics import CAPPED, DUPLICATE, EXCLUDED, SEEN
 from packprep.images.packs import IMAGE_USE, count_distinct_bytes
 from packprep.pipeline.inputs.source import Source, stop_or_warn
@@ -37,6 +38,7 @@ from packprep.pipeline.stages.chunk_files import (
     CONTENTS,
     HASH_RANGES,
     IMAGE_USES,
+    RECORD,
     RECORDS,
     SEGMENTS,
     TEXTS,
@@ -241,13 +243,19 @@ class FindCopies(Task[list[int]]):
 
     def run(self, work: Location, out: Path, advance: Advance) -> list[int]:
         chunks = read_shared(work, self.chunks, list[EncodedChunk])
-        pieces = [np.empty(0, CONTENT)]
+        pieces = []
         for chunk in chunks:
             if chunk.segments:
                 file = work / chunk.file(CONTENTS)
-                pieces.append(read_by_hash(file, CONTENT, self.share, self.shares).copy())
+                piece = read_by_hash(file, CONTENT, self.share, self.shares)
+                pieces.append(join_entries([piece], CONTENT))  # This copy can be written to.
                 pieces[-1]["record"] += chunk.first_doc
-        contents = np.concatenate(pieces)
+        contents = join_entries(pieces, CONTENT)
+        # Sorting by three keys is slow, so only those documents whose first hash recurs are sorted.
+        by_hash = np.argsort(contents["hash"], kind="stable")
+        equals_next = np.diff(contents["hash"][by_hash]) == 0
+        recurs = np.append(equals_next, False) | np.append(False, equals_next)
+        contents = take_entries(contents, by_hash[recurs[: len(by_hash)]])
         order = np.lexsort((contents["record"], contents["full_hash"], contents["hash"]))
         contents = take_entries(contents, order)
         is_copy = (np.diff(contents["hash"]) == 0) & (np.diff(contents["full_hash"]) == 0)
@@ -372,7 +380,7 @@ class SelectRecords(Task[SelectReceipt]):
         remaining = np.flatnonzero(keeps_segments[record_of])
         segments = take_entries(segments, remaining)
         segments["columns"][DOC_IDS.name] = new_numbers[record_of[remaining]]
-        new_file(SEGMENTS).write_bytes(segments.tobytes())
+        new_file(SEGMENTS).write_bytes(segments.view(np.uint8).data)
         count_segments(ledger, segments, self.options)
         chunk = replace(self.chunk, records=int(stays.sum()), segments=len(segments))
 
@@ -416,7 +424,7 @@ class SelectRecords(Task[SelectReceipt]):
         batch = slice(0, 0)
         for records, texts in chunk.read_batches(work):
             batch = slice(batch.stop, batch.stop + len(records))
-            records = records.copy()
+            records = join_entries([records], RECORD)
             matches = _find_ids(texts, unwanted_ids)
             matches += _find_contents(records, texts, hashes[batch], unwanted_contents)
             _drop(records, texts, hashes[batch], matches, EXCLUDED)
@@ -463,6 +471,6 @@ def _drop(
         elif index not in texts.reasons:
             texts.reasons[index] = reason
             if hashes is not None:
-                texts.details[index] = describe_content(hashes[index])
+                texts.details[index] = describe_content(hashes.item(index))
     records["kept"][indexes] = 0
     records["needed"][indexes] = 0

@@ -17,6 +17,7 @@ import numpy as np
 
 from packprep.formats.checksums import compute_block_checksums
 from packprep.formats.manifest import CHECKSUMS, DOCUMENTS
+from packprep.formats.statistics import FATES
 from packprep.pipeline.ledger import InputLedger
 from packprep.pipeline.progress import Advance
 from packprep.pipeline.runtime.tasks import Runtime, Task
@@ -48,7 +49,7 @@ class TableWriter:
     def __init__(self, runtime: Runtime, encoded: EncodedInput, groups: list[PackedGroup]) -> None:
         self._work = runtime.work
         self._joined_parts: list[str] = []
-        parts = _make_part_tasks(encoded, groups, runtime.sizes.table_records)
+        parts = _make_part_tasks(_find_row_lists(encoded, groups), runtime.sizes.table_records)
         self._receipts = runtime.map(parts, lambda amount: None)
         # The table and its checksums will lie in this folder among the working files.
         self.folder = parts[0].name
@@ -72,9 +73,11 @@ class TableWriter:
 def count_fates(runtime: Runtime, encoded: EncodedInput, groups: list[PackedGroup]) -> InputLedger:
     """Returns what the table would say of all the records, without writing it."""
     inputs: dict[str, InputLedger] = defaultdict(InputLedger)
-    for task in _make_part_tasks(encoded, groups, runtime.sizes.table_records):
-        for _ in task.describe_records(runtime.work, inputs):
-            pass
+    for packed in _find_row_lists(encoded, groups):
+        records = packed.origin.chunk.read_records(runtime.work)
+        record_of_segment, _ = _read_row_lists(runtime.work, packed)
+        fates = _decide_fates(records, np.bincount(record_of_segment, minlength=len(records)))
+        _count_by_input(inputs, packed.origin, records, fates)
     return InputLedger.sum(inputs.values())
 
 
@@ -96,9 +99,7 @@ class _PackedChunk:
     row_lists: list[_DocRowList]
 
 
-def _make_part_tasks(
-    encoded: EncodedInput, groups: list[PackedGroup], part_records: int
-) -> list["WriteTablePart"]:
+def _find_row_lists(encoded: EncodedInput, groups: list[PackedGroup]) -> list[_PackedChunk]:
     row_lists = defaultdict(list)  # By the chunk's first doc id
     first_row = 0
     for task, receipt in groups:
@@ -107,11 +108,14 @@ def _make_part_tasks(
                 row_lists[chunk.first_doc].append(_DocRowList(task.name, start, stop, first_row))
         first_row += receipt.ledger.rows
 
-    chunks = [
+    return [
         _PackedChunk(origin, row_lists[origin.chunk.first_doc])
         for origin in encoded.origins
         if origin.chunk.records
     ]
+
+
+def _make_part_tasks(chunks: list[_PackedChunk], part_records: int) -> list["WriteTablePart"]:
     parts = groupby(chunks, lambda chunk: chunk.origin.chunk.first_doc // part_records)
     return [WriteTablePart(list(part)) for _, part in parts]
 
@@ -133,10 +137,10 @@ class WriteTablePart(Task[TableReceipt]):
         from packprep.formats.documents import write_documents
 
         inputs: dict[str, InputLedger] = defaultdict(InputLedger)
-        write_documents(out / DOCUMENTS, self.describe_records(work, inputs))
+        write_documents(out / DOCUMENTS, self._describe_records(work, inputs))
         return TableReceipt(_write_checksums(out), inputs)
 
-    def describe_records(
+    def _describe_records(
         self, work: Location, inputs: dict[str, InputLedger]
     ) -> Iterator["DocumentRows"]:
         """Yields the table's lines a batch at a time, and counts them into the defaultdict."""
@@ -172,14 +176,20 @@ class _RecordRows:
         )
 
 
-def _locate_records(work: Location, packed: _PackedChunk) -> _RecordRows:
+def _read_row_lists(work: Location, packed: _PackedChunk) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the record and the row of each of a chunk's segments, in no particular order."""
     chunk = packed.origin.chunk
     record_pieces, row_pieces = [np.arange(0)], [np.arange(0)]
     for folder, start, stop, first_row in packed.row_lists:
         entries = read_array(work / folder / DOC_ROWS, DOC_ROW, start, stop)
         record_pieces.append(entries["doc"] - chunk.first_doc)
         row_pieces.append(entries["row"] + first_row)
-    records, rows = np.concatenate(record_pieces), np.concatenate(row_pieces)
+    return np.concatenate(record_pieces), np.concatenate(row_pieces)
+
+
+def _locate_records(work: Location, packed: _PackedChunk) -> _RecordRows:
+    chunk = packed.origin.chunk
+    records, rows = _read_row_lists(work, packed)
     segment_counts = np.bincount(records, minlength=chunk.records)
 
     # A record and a row make one number here, which sorts several times faster than the pair.
@@ -193,8 +203,6 @@ def _locate_records(work: Location, packed: _PackedChunk) -> _RecordRows:
 
 def _decide_fates(records: np.ndarray, segment_counts: np.ndarray) -> np.ndarray:
     """Returns each record's index in FATES. A worse fate replaces a milder one."""
-    from packprep.formats.documents import FATES
-
     fates = np.full(len(records), FATES.index("packed"))
     fates[segment_counts > records["sequences"]] = FATES.index("split")
     fates[records["kept"] < records["length"]] = FATES.index("truncated")
@@ -205,8 +213,6 @@ def _decide_fates(records: np.ndarray, segment_counts: np.ndarray) -> np.ndarray
 def _count_by_input(
     inputs: dict[str, InputLedger], origin: ChunkOrigin, records: np.ndarray, fates: np.ndarray
 ) -> None:
-    from packprep.formats.documents import FATES
-
     # A part's records are adjacent, and so are the parts of one input.
     parts, counts = np.unique(records["part"], return_counts=True)
     part_counts = zip(parts.tolist(), counts.tolist(), strict=True)

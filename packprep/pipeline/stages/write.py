@@ -14,6 +14,7 @@ import math
 import mmap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
@@ -23,7 +24,7 @@ import numpy as np
 
 from packprep.formats.checksums import compute_block_checksums
 from packprep.formats.columns import IMAGE_IDS, Column
-from packprep.formats.manifest import CHECKSUMS, ROW_COUNTS, ShardInfo, shard_name
+from packprep.formats.manifest import CHECKSUMS, ROW_COUNTS, WORK, ShardInfo, shard_name
 from packprep.formats.row_counts import ROW_DTYPE, compute_count_checksums, write_row_counts
 from packprep.formats.segments import Segments, starts_of
 from packprep.formats.statistics import ImageCounts
@@ -49,6 +50,7 @@ from packprep.pipeline.stages.chunk_files import (
     read_array,
     read_by_hash,
     segment_dtype,
+    take_entries,
 )
 from packprep.pipeline.stages.encode import EncodedInput
 from packprep.pipeline.stages.pack import (
@@ -62,10 +64,12 @@ from packprep.pipeline.stages.pack import (
 )
 from packprep.pipeline.stages.table import TableWriter
 from packprep.storage.checksum import FileInfo, describe_file
-from packprep.storage.paths import Location, Url, move
+from packprep.storage.paths import Location, Url, move, sync
 
 # Beside its shard, a task leaves this file with its rows' entries of rows.npy.
 _SHARD_ROW_COUNTS = "counts"
+# From this size on, a range is copied sooner by a step of a Python loop than by NumPy.
+_LONG_RANGE_BYTES = 512
 
 
 @dataclass
@@ -111,16 +115,26 @@ def write_all(
     written = WrittenFiles()
     image_tokens = 0
     rows = sum(task.weight for task in shard_tasks)
-    with runtime.observer.stage("Writing", rows, "rows") as advance:
+    syncs = []
+    with (
+        runtime.observer.stage("Writing", rows, "rows") as advance,
+        ThreadPoolExecutor(1) as syncing,
+    ):
         # The table starts first, since its last step is one task and may take the longest.
         table = TableWriter(runtime, encoded, groups)
         image_packs = _write_images(runtime, encoded.chunks, delete_tokens)
         for task, receipt in zip(shard_tasks, runtime.map(shard_tasks, advance), strict=True):
             remove_files(work, spent_after[task.index])
             written.shards.append(receipt.shard)
-            written.working_paths[receipt.shard.name] = f"{task.name}/{receipt.shard.name}"
+            path = written.working_paths[receipt.shard.name] = f"{task.name}/{receipt.shard.name}"
+            # Publishing waits until the shards are on the disk, so each is sent there at once,
+            # unless it lies in --work-dir and will only be copied.
+            if work.name == WORK:
+                syncs.append(syncing.submit(sync, work / path))
             image_tokens += receipt.image_tokens
         table_file, written.inputs = table.finish()
+    for finished in syncs:
+        finished.result()  # The system reports a failed write only once.
 
     written.add_file(table_file, f"{table.folder}/{table_file.name}")
     join_row_counts_and_checksums(work, shard_tasks, table.folder, written)
@@ -270,24 +284,25 @@ def _gather_column(
     if column.default is not None:
         values.fill(column.default)
     targets = starts_of(placed["length"])
-    # A chunk and a start make one number here, which sorts several times faster than the pair.
-    start_limit = placed["start"].max() + 1
-    order = np.argsort(placed["chunk"].astype(np.int64) * start_limit + placed["start"])
-    numbers, firsts = np.unique(placed["chunk"][order], return_index=True)
-    for number, in_chunk in zip(numbers.tolist(), np.split(order, firsts[1:]), strict=True):
+    chunk_numbers = np.ascontiguousarray(placed["chunk"])
+    counts = np.bincount(chunk_numbers)
+    by_chunk = np.split(np.argsort(chunk_numbers, kind="stable"), np.cumsum(counts))
+    for number in np.flatnonzero(counts).tolist():
         chunk = block[number]
         dtype = chunk.token_columns.get(column.name)
         if dtype is None:
             continue  # All of this chunk's values are the default.
-        starts, lengths = placed["start"][in_chunk], placed["length"][in_chunk]
+        in_chunk = by_chunk[number]
+        segments = take_entries(placed, in_chunk)
+        starts, lengths = segments["start"], segments["length"]
+        first, last = int(starts.min()), int((starts + lengths).max())
         itemsize = np.dtype(dtype).itemsize
-        first_byte, last_byte = int(starts[0]) * itemsize, int(starts[-1] + lengths[-1]) * itemsize
         file = work / chunk.token_files()[column.name]
-        with _view_bytes(file, first_byte, last_byte) as data:
+        with _view_bytes(file, first * itemsize, last * itemsize) as data:
             if dtype == values.dtype:
-                _copy_ranges(data, starts - starts[0], lengths, values, targets[in_chunk])
+                _copy_ranges(data, starts - first, lengths, values, targets[in_chunk])
             else:
-                converted = _join_ranges(data, starts - starts[0], lengths, dtype)
+                converted = _join_ranges(data, starts - first, lengths, dtype)
                 converted_bytes = converted.astype(values.dtype).data.cast("B")
                 _copy_ranges(
                     converted_bytes, starts_of(lengths), lengths, values, targets[in_chunk]
@@ -322,11 +337,26 @@ def _copy_ranges(
     data: memoryview, starts: np.ndarray, lengths: np.ndarray, into: np.ndarray, targets: np.ndarray
 ) -> None:
     """Copies ranges of values, which `data` holds as bytes, to their targets in `into`."""
-    # This loop runs for every segment, and slicing a memoryview is quicker than slicing an array.
     into_bytes = into.data.cast("B")
     in_bytes = np.stack([starts, lengths, targets]) * into.itemsize
-    for start, size, target in zip(*in_bytes.tolist(), strict=True):
+    is_long = in_bytes[1] >= _LONG_RANGE_BYTES
+    for start, size, target in zip(*in_bytes[:, is_long].tolist(), strict=True):
         into_bytes[target : target + size] = data[start : start + size]
+
+    # NumPy copies many windows at once if they have one width. A range of 8 to 15 bytes is covered
+    # by its first 8 and its last 8, so a few widths serve all the short ranges.
+    _, bit_lengths = np.frexp(np.where(is_long, 0, in_bytes[1]))
+    for bit_length in np.flatnonzero(np.bincount(bit_lengths)[1:]) + 1:
+        width = 2 ** int(bit_length - 1)
+        starts, sizes, targets = in_bytes.compress(bit_lengths == bit_length, axis=1)
+        source, destination = _windows(data, width), _windows(into_bytes, width)
+        destination[targets] = source[starts]
+        destination[targets + sizes - width] = source[starts + sizes - width]
+
+
+def _windows(data: memoryview, width: int) -> np.ndarray:
+    """Returns a view whose entry i is `data[i : i + width]`."""
+    return np.ndarray(len(data) - width + 1, f"V{width}", data, strides=(1,))
 
 
 def _scatter_chunks(
