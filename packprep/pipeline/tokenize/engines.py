@@ -9,7 +9,6 @@ import secrets
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import compress
 from typing import Any, Protocol
 
 import fastokens
@@ -82,7 +81,8 @@ class FastokensEngine:
                 return self._fallback(texts, parse)
             return Tokens.join([self.encode([text], parse).ids for text in texts])
         tokens = Tokens(np.frombuffer(ids, "<u4"), np.frombuffer(bounds, "<i8"))
-        doubtful = compress(range(len(texts)), map(fastokens_may_differ, texts))
+        is_ascii = np.fromiter(map(str.isascii, texts), bool, len(texts))
+        doubtful = [i for i in np.flatnonzero(~is_ascii).tolist() if fastokens_may_differ(texts[i])]
         return tokens.replace({i: self._fallback([texts[i]], parse).ids for i in doubtful})
 
 
@@ -142,7 +142,7 @@ class EngineChecker:
         # The seed follows from the content, so every run checks the same text.
         seed = zlib.crc32(tokens.bounds.tobytes())
         sample = []
-        for index in np.random.default_rng(seed).permutation(len(texts)).tolist():
+        for index in np.random.default_rng(seed).permutation(len(texts)):
             text = texts[index]
             if len(text) > characters:
                 start = seed % (len(text) - characters)
