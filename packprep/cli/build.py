@@ -79,9 +79,14 @@ def require_inputs_or_recipe(
     """A recipe records the whole build, so only flags that change no byte may stand beside it."""
     if recipe is None and not inputs:
         raise UsageError("No input. Give at least one file, folder or glob, or else --recipe.")
-    if recipe is not None:
-        for extra in [*inputs, *(flag(key) for key in flags if key not in RUNNING_KEYWORDS)]:
-            raise UsageError(f"{extra} cannot stand beside --recipe. Put it in {recipe}.")
+    if recipe is None:
+        return
+    if inputs:
+        raise UsageError(f"{inputs[0]} cannot stand beside --recipe. Put it in {recipe}.")
+    for key in flags:
+        if key not in RUNNING_KEYWORDS:
+            fix = f"Set {key} in {recipe}" if key in OPTIONS else "Leave it out"
+            raise UsageError(f"{flag(key)} cannot stand beside --recipe. {fix}.")
 
 
 def add_build_options(parser: ArgumentParser, without: Container[str] = ()) -> Any:

@@ -11,13 +11,14 @@ import os
 import sys
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
 
 from packprep.cli.common import printable
+from packprep.cli.startup import quick_start
 from packprep.errors import PackprepError, UsageError
 from packprep.version import __version__
 
@@ -32,13 +33,10 @@ def main() -> None:
     gc.set_threshold(100_000)
     # On a CPU, torch would otherwise fetch each large tensor's memory a small page at a time.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if sys.argv[1:2] in (["stats"], ["show"], ["verify"], ["export"]):
-        sys.meta_path.insert(0, _HidePandas())
     _guard_streams()
     try:
         try:
-            with _head_start(sys.argv[1:]):
-                status = run(sys.argv[1:])
+            status = run(sys.argv[1:], owns_process=True)
         finally:
             sys.stdout.flush()
     except _OutputFailed as failure:
@@ -49,20 +47,7 @@ def main() -> None:
     sys.exit(status)
 
 
-def _head_start(arguments: Sequence[str]) -> AbstractContextManager[None]:
-    """Starts a build's first worker, so that it imports the pipeline while this process does."""
-    if not arguments or arguments[0] not in ("build", "plan"):
-        return nullcontext()
-    from packprep.pipeline.runtime.executors import default_workers
-    from packprep.pipeline.runtime.workers import spare_worker
-
-    # A recipe's workers must start in its folder.
-    if default_workers() == 1 or any(word.startswith("--recipe") for word in arguments):
-        return nullcontext()
-    return spare_worker(preload="packprep.pipeline.stages.encode")
-
-
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], owns_process: bool = False) -> int:
     """Runs a command line, and returns its exit status. A mistake is printed as one message."""
     if not arguments or arguments[0] not in COMMANDS:
         parser = _root_parser()
@@ -70,10 +55,11 @@ def run(arguments: Sequence[str]) -> int:
         parser.print_help(sys.stderr)
         return 2
     command, *words = arguments
-    # The root parser is passed by, because it would not let flags stand between inputs.
-    flags = command_parser(command).parse_intermixed_args(words)
     try:
-        return _import_command(command).run(**vars(flags))
+        # The root parser is passed by, because it would not let flags stand between inputs.
+        flags = vars(command_parser(command).parse_intermixed_args(words))
+        with quick_start(command, flags) if owns_process else nullcontext():
+            return _import_command(command).run(**flags)
     except (PackprepError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -120,14 +106,6 @@ class _CommandLineParser(ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
-
-
-class _HidePandas:
-    """pyarrow loads pandas if it can, which would take half of a quick command's time."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("This command does without pandas.", name=name)
 
 
 class _OutputFailed(Exception):

@@ -10,9 +10,10 @@ whole record, whose fingerprints then show whether a source has changed since.
 import json
 import re
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from packprep.errors import PackprepError
-from packprep.formats.manifest import RECIPE, Manifest, read_manifest
+from packprep.formats.manifest import RECIPE, Manifest, digest, read_manifest
 from packprep.storage.paths import Location, write_whole
 from packprep.version import __version__
 
@@ -50,8 +51,14 @@ class RecipeRecord:
     text: str
 
     def write(self, folder: Location) -> None:
-        text = json.dumps(asdict(self), indent=1) + "\n"
+        entries = asdict(self)
+        text = json.dumps(entries | {"checksum": _checksum(entries)}, indent=1) + "\n"
         write_whole(folder / RECIPE, text.encode(), durable=True)
+
+
+def _checksum(entries: dict[str, Any]) -> str:
+    """Hashes the entries that decide what is trained. Stored files hold it, so it cannot change."""
+    return digest([entries["sources"], entries["mix"]])
 
 
 def read_record(folder: Location) -> RecipeRecord:
@@ -66,9 +73,12 @@ def read_record(folder: Location) -> RecipeRecord:
         record = msgspec.convert(entries, RecipeRecord, str_keys=True)
         if not all(map(SOURCE_NAME.fullmatch, record.sources)):
             raise ValueError("a source is no folder's name")
+        if entries["checksum"] != _checksum(entries):
+            raise ValueError("its checksum differs")
     except (msgspec.ValidationError, ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = f"no entry {error}" if isinstance(error, KeyError) else error
         raise PackprepError(
-            f"{path}: damaged, or not written by packprep ({error}). Restore the file, or move it "
+            f"{path}: damaged, or not written by packprep ({cause}). Restore the file, or move it "
             "away and build the recipe again with --overwrite."
         ) from error
     return record

@@ -114,6 +114,7 @@ def _build_into(output: Output, request: BuildRequest, found: list[FoundInput]) 
             new = _run_stages(run, found, output)
         except PackprepError as error:
             is_large = sum(source.bytes for source in run.sources) >= _WORTH_RESUMING
+            # After these, the next run will have the same input, and so the same tokens.
             is_reusable = isinstance(error, WorkerDied | StorageError | StoppedAtLongRecords)
             output.resumable = is_large or is_reusable
             raise

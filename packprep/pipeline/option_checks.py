@@ -17,7 +17,7 @@ from packprep.formats.columns import RESERVED_NAMES
 from packprep.storage.paths import as_location
 
 # If --field names several columns for one of these roles, they are read one after the other.
-_JOINED_ROLES = ("text", "input", "system", "images")
+REPEATABLE_ROLES = ("text", "input", "system", "images")
 _PYTHON_TO_JSON = {"True": "true", "False": "false", "None": "null"}
 
 # A check takes an option's keyword and value. It returns the value to use, or raises UsageError.
@@ -156,11 +156,12 @@ def check_pairs(keyword: str, items: Any) -> dict[str, Any]:
             raise UsageError(f"{flag(keyword)} is {item!r}. Write it as {form}.")
         if name not in pairs:
             pairs[name] = value
-        elif keyword == "field" and fold(name) in _JOINED_ROLES:
+        elif keyword == "field" and fold(name) in REPEATABLE_ROLES:
             columns = [*pairs[name].split("+"), *value.split("+")]
             pairs[name] = "+".join(dict.fromkeys(columns))
         elif pairs[name] != value:
-            raise UsageError(f"{flag(keyword)} sets {name} twice. Give it once.")
+            joining = ", and join columns with +" if keyword == "field" else ""
+            raise UsageError(f"{flag(keyword)} sets {name} twice. Give it once{joining}.")
     return pairs
 
 

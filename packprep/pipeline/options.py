@@ -181,11 +181,14 @@ class Options:
         assign("align", check_number("align", self.align, 1, self.seq_len))
         if self.keep_order and self.strategy != "concat":
             raise UsageError(
-                "--keep-order is for --strategy concat. Add that, or use --strategy sequential, "
-                "which keeps the order without cutting documents."
+                "--keep-order is for --strategy concat. Add that, or replace it with --strategy "
+                "sequential, which keeps the order without cutting documents."
             )
         if self.fim and self.segment_limit < _MIN_FIM_LENGTH:
-            raise UsageError(f"--fim needs room for {_MIN_FIM_LENGTH} tokens. Give longer rows.")
+            limit = "--max-doc-len" if self.segment_limit == self.max_doc_len else "--seq-len"
+            raise UsageError(
+                f"--fim needs room for {_MIN_FIM_LENGTH} tokens. Give a larger {limit}."
+            )
         if self.fim and self.cuts_anywhere:
             raise UsageError(f"{self.cuts_anywhere} would cut the examples of --fim. Leave it out.")
 

@@ -41,6 +41,7 @@ from packprep.pipeline.options import Options
 from packprep.pipeline.stages.encode import EncodedInput
 from packprep.pipeline.stages.pack import PackedGroup, fewest_rows, row_ledger
 from packprep.pipeline.stages.write import WrittenFiles
+from packprep.prefixes.sharing import BLOCK_TOKENS
 
 # Packing is compared with padding to the longest sequence in batches of this size.
 _PADDED_BATCH_SIZE = 8
@@ -187,7 +188,10 @@ def closing_warnings(stats: Statistics, options: Options) -> Iterator[str]:
         yield f"{count:,} of {read:,} documents: {note}.{advice.get(note, '')}"
 
     if options.share_prefixes and not tokens.shared:
-        yield "--share-prefixes found nothing to share: only tokens before a first target can be."
+        yield (
+            "--share-prefixes found nothing to share. It shares only tokens before a first target, "
+            f"and different documents must agree in at least their first {BLOCK_TOKENS} of those."
+        )
     both_sides = stats.held_out + documents.packed
     if options.where and FILTERED not in stats.drop_reasons:
         yield "--where left nothing out: every record passes."

@@ -160,8 +160,9 @@ def test_stats_refuses_a_folder_that_is_no_dataset(capsys):
     assert result.status == 1 and "no manifest.json" in result.stderr
 
 
-def test_help_loads_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "packprep", "--help"]
+@pytest.mark.parametrize("words", [[], ["build"]])
+def test_help_loads_no_heavy_library(words):
+    command = [sys.executable, "-X", "importtime", "-m", "packprep", *words, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     loaded = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "argparse" in loaded and not loaded & {"numpy", "pyarrow", "rich", "msgspec"}

@@ -118,6 +118,21 @@ def test_only_what_changed_is_built_again_from_any_folder(folder, build):
         packprep.load(folder / "out")
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"code": 3', '"code": 8'), ('"1000"', '"1900"'), ('"tokens"', '"rows"'), ("checksum", "sum")],
+)
+def test_a_damaged_mix_is_refused_and_can_be_built_again(folder, build, old, new):
+    build()
+    file = folder / "out/recipe.json"
+    whole = file.read_text()
+    file.write_text(whole.replace(old, new))
+    with pytest.raises(PackprepError, match=r"damaged.*checksum.*move it away.*--overwrite"):
+        packprep.load(folder / "out")
+    file.unlink()
+    assert build(RECIPE, "--overwrite").status == 0 and file.read_text() == whole
+
+
 def test_all_sources_share_one_pool(folder, build, monkeypatch):
     started, counts = [], iter([1, 2])
     worker = executors.new_worker

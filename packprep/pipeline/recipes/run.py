@@ -71,9 +71,8 @@ def build_recipe(
     shares = compute_shares(sizes, mix)
     _warn_of_repeated_rests(manifests, shares, observer)
     fingerprints = {name: manifest.fingerprint for name, manifest in manifests.items()}
-    RecipeRecord(sources=fingerprints, mix=mix, claimed=record.claimed, text=recipe.text).write(
-        folder
-    )
+    record = RecipeRecord(sources=fingerprints, mix=mix, claimed=record.claimed, text=recipe.text)
+    record.write(folder)
     for name in sorted(names_in(folder) - manifests.keys()):
         if is_dataset(folder / name):
             observer.warn(f"{folder / name} is no source of this recipe. It stays on the disk.")

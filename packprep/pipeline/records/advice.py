@@ -17,6 +17,7 @@ from typing import Any
 
 from packprep.errors import PackprepError
 from packprep.pipeline.ledger import Problem
+from packprep.pipeline.option_checks import REPEATABLE_ROLES
 from packprep.pipeline.options import Options, fold
 from packprep.pipeline.records.choose import field_flags
 from packprep.pipeline.records.content import (
@@ -47,9 +48,8 @@ Fields = dict[str, str]
 Offered = dict[str, str | None]
 """The column that advice has given each role so far, or None if no other could be joined to it."""
 
-# --field may be repeated for these roles. For two more, a single flag can join several columns.
-_REPEATABLE_ROLES = ("text", "input", "system", "images")
-_JOINABLE_ROLES = (*_REPEATABLE_ROLES, "completion", "reasoning")
+# For these roles, a single --field can join several columns.
+_JOINABLE_ROLES = (*REPEATABLE_ROLES, "completion", "reasoning")
 
 _REASONING_KEY = re.compile(r"\b(reasoning_content|thinking)\b")
 # This is the end of a path that leads to one entry of a list, or to one lettered option.
@@ -230,7 +230,7 @@ class Adviser:
             earlier = offered[role]
             if earlier is None or role not in fields or not self._can_join(role, fields[role]):
                 return None
-            if earlier != fields[role] and role not in _REPEATABLE_ROLES:
+            if earlier != fields[role] and role not in REPEATABLE_ROLES:
                 fields[role] = _join_keeping_last(earlier, fields[role])
                 replaced = [f"any other --field for {role}"]
         for role, column in fields.items():

@@ -51,12 +51,8 @@ ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x2000000"
     ":glibc.malloc.trim_threshold=0x8000000:glibc.malloc.top_pad=0x1000000"
 }
-# Imports and decoding make many containers and few cycles, so collecting often is wasted. Ctrl-C
-# reaches the whole process group, and is the driver's to handle. Both are set before the imports.
-_WORKER_PROGRAM = (
-    "import gc, signal; gc.set_threshold(100_000); signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    f"from {__name__} import serve; serve()"
-)
+# Imports and decoding make many containers and few cycles, so collecting often is wasted.
+_WORKER_PROGRAM = f"import gc; gc.set_threshold(100_000); from {__name__} import serve; serve()"
 
 # In a worker this is the connection to the driver, and in any other process it is None.
 _driver: Connection | None = None
@@ -125,14 +121,14 @@ class Worker(_WorkerHandle):
     def __init__(self) -> None:
         self._connection, worker_end = Pipe()
         python_path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-        with worker_end:
+        with worker_end, _ctrl_c_blocked():
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _WORKER_PROGRAM, str(worker_end.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[worker_end.fileno()],
                 env=ALLOCATOR | os.environ | ONE_THREAD | python_path,
             )
-        self.close = weakref.finalize(self, _end_process, self.process, self._connection)
+            self.close = weakref.finalize(self, _end_process, self.process, self._connection)
         self._waiting_for_fork = threading.Lock()
 
     def wait(self) -> int:
@@ -178,11 +174,21 @@ class Worker(_WorkerHandle):
 
 
 @contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A process that starts within the block never gets Ctrl-C, which is the driver's to handle."""
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+
+
+@contextmanager
 def spare_worker(preload: str) -> Iterator[None]:
     """Starts a worker before it is known to be needed. Unless taken, it ends with the block."""
     _spare_workers.append(Worker())
-    _spare_workers[-1].preload(preload)
     try:
+        _spare_workers[-1].preload(preload)
         yield
     finally:
         _spare_workers.clear()

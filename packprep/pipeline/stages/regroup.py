@@ -5,7 +5,8 @@ shards. So each shard is read once, and copied with its segments sorted by span:
 
     shard [7 2 9 | 3 8 1]   ->   copy [2 3 1] [7 9 8]      for the spans 0 to 5 and 5 to 10
 
-An index then lists each span's pieces, of which every copy has at most one.
+An index then lists each span's pieces, of which every copy has at most one. The driver holds
+it in memory, at an estimated 2 GB for each trillion tokens.
 """
 
 from dataclasses import dataclass, replace
@@ -46,9 +47,8 @@ def regroup(
 ) -> Chunks:
     """Returns the same chunks, in which each span of a built dataset knows its pieces."""
     built = [part for parts in chunks for part in parts if part.span.format == DATASET_FORMAT]
-    pieces: dict[
-        tuple[int, int], RegroupedRange
-    ] = {}  # By the source's number and the span's start
+    # By the source's number and the span's start
+    pieces: dict[tuple[int, int], RegroupedRange] = {}
     for number, group in groupby(built, lambda part: part.source.number):
         parts = list(group)
         regrouped = _regroup_dataset(runtime, parts, check_files, seen.get(number))

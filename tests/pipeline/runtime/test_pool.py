@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from packprep.pipeline.runtime.executors import Pool
 from packprep.pipeline.runtime.tasks import WorkerDied
-from packprep.pipeline.runtime.workers import spare_worker
+from packprep.pipeline.runtime.workers import Worker, spare_worker
 from tests.building import EOS, TINY, build_in_pieces, read_documents, write_jsonl
 from tests.pipeline.runtime.sample_tasks import (
     WhoLoaded,
@@ -79,6 +79,14 @@ def test_the_callers_socket_timeout_and_ignored_children_do_no_harm(tmp_path):
     finally:
         socket.setdefaulttimeout(timeout)
         signal.signal(signal.SIGCHLD, handler)
+
+
+def test_ctrl_c_spares_a_worker_that_is_only_starting(capfd):
+    worker = Worker()
+    worker.process.send_signal(signal.SIGINT)
+    assert worker.call(int) == 0 and not capfd.readouterr().err
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    worker.close()
 
 
 def test_a_pool_closes_without_waiting_for_its_load():
