@@ -12,7 +12,6 @@ out of it.
 """
 
 import os
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,8 +30,10 @@ from packprep.formats.segments import Segments, take_segments
 from packprep.storage.checksum import HOW_TO_RESTORE, DamagedFile, read_intact
 from packprep.storage.paths import Location
 
-# One row's `cu_seqlens` and its values in each column, by name: memoryviews, or boolean arrays.
+# One row's `cu_seqlens` and its values in each column, by name. They are memoryviews, which are
+# quicker than arrays to slice and to join.
 RowView = dict[str, Any]
+_ROWS_HASHED_AT_ONCE = 64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,20 +59,11 @@ class Shard:
     checksums: Sequence[int] | None = None
     seed: int
 
-    def view_row(self, row: int) -> RowView:
-        """The row's boundaries, then its columns in order of name. Only booleans are copied."""
-        first, last = self.segment_offsets[row], self.segment_offsets[row + 1]
-        tokens = slice(self.token_offsets[row], self.token_offsets[row + 1])
-        view = {"cu_seqlens": self.cu_seqlens[first + row : last + row + 1]}
-        for name, is_per_token, values in self._sorted_columns:
-            view[name] = values[tokens] if is_per_token else values[first:last]
-        return view
-
     @cached_property
-    def _sorted_columns(self) -> list[tuple[str, bool, Any]]:
-        # A memoryview is quicker to slice and to join than an array.
+    def sorted_columns(self) -> list[tuple[str, bool, Any]]:
+        """Each column's name, whether it is per token, and its memoryview or `Bits`."""
         return [
-            (name, name in self.per_token, values if values.dtype.kind == "b" else values.data)
+            (name, name in self.per_token, values if isinstance(values, Bits) else values.data)
             for name, values in sorted((self.per_token | self.per_segment).items())
         ]
 
@@ -81,11 +73,18 @@ class Shard:
 
     def compute_checksums(self) -> np.ndarray:
         """Hashes every row."""
-        views = map(self.view_row, range(len(self.token_offsets) - 1))
-        return np.fromiter(map(self.hash_row, views), CHECKSUM_DTYPE)
+        checksums = np.empty(len(self.token_offsets) - 1, CHECKSUM_DTYPE)
+        for start in range(0, len(checksums), _ROWS_HASHED_AT_ONCE):
+            stop = min(start + _ROWS_HASHED_AT_ONCE, len(checksums))
+            views = _view_rows([(self, row) for row in range(start, stop)])
+            checksums[start:stop] = list(map(self.hash_row, views))
+        return checksums
 
     def was_cut(self) -> bool:
-        """Whether the file is now shorter than its mapping. Reading that would kill the process."""
+        """Whether the file is now shorter than its mapping. Reading that would kill the process.
+
+        A cut in the moment between this call and the read still does, with SIGBUS.
+        """
         try:
             # This runs for each batch, and Path.stat is slower.
             return os.stat(self.path).st_size < self.mapped_bytes  # noqa: PTH116
@@ -107,7 +106,7 @@ class Shard:
 class Bits:
     """Booleans as Arrow keeps them, eight to a byte. A slice unpacks only what it covers."""
 
-    packed: np.ndarray
+    packed: memoryview
     count: int
     dtype = np.dtype(np.bool_)
 
@@ -116,8 +115,12 @@ class Bits:
 
     def __getitem__(self, run: slice) -> np.ndarray:
         start, stop, _ = run.indices(self.count)
-        unpacked = np.unpackbits(self.packed[start // 8 : (stop + 7) // 8], bitorder="little")
-        return unpacked[start % 8 : start % 8 + stop - start].view(np.bool_)
+        unpacked = _unpack(self.packed[start // 8 : (stop + 7) // 8])
+        return unpacked[start % 8 : start % 8 + stop - start]
+
+
+def _unpack(packed: bytearray | memoryview) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little").view(np.bool_)
 
 
 def write_shard(
@@ -157,7 +160,7 @@ def _from_arrow(array: pa.Array) -> Any:
     data = array.buffers()[1]
     dtype = str(array.type)
     if dtype == "bool":
-        return Bits(np.frombuffer(data, np.uint8), len(array))
+        return Bits(memoryview(data), len(array))
     return np.frombuffer(data, "float32" if dtype == "float" else dtype, len(array))
 
 
@@ -247,7 +250,7 @@ def copy_rows(
         if shard.was_cut():
             raise _damaged_row(rows, index)
 
-    views = [shard.view_row(row) for shard, row in rows]
+    views = _view_rows(rows)
     row_tokens = [len(view[INPUT_IDS.name]) for view in views]
     row_segments = [len(view[DOC_IDS.name]) for view in views]
 
@@ -260,9 +263,10 @@ def copy_rows(
             and cu_seqlens[-1] == row_tokens[index] <= seq_len
         ):
             raise _damaged_row(rows, index)
-    lengths = _segment_lengths(boundaries)
-    if rows and lengths.item(lengths.argmin()) < 1:
-        raise _damaged_row(rows, bisect_right(list(accumulate(row_segments)), lengths.argmin()))
+    lengths = lengths_between(np.frombuffer(b"".join(boundaries), np.int32).astype(np.int64))
+    if len(lengths) != sum(row_segments):
+        rises = [list(cu_seqlens) == sorted(set(cu_seqlens)) for cu_seqlens in boundaries]
+        raise _damaged_row(rows, rises.index(False))
 
     segments = Segments(lengths, *_copy_columns(views, columns))
 
@@ -275,13 +279,38 @@ def copy_rows(
     return split_rows(segments, row_tokens, row_segments, counts), row_segments
 
 
-def _segment_lengths(boundaries: list[memoryview]) -> np.ndarray:
-    """The lengths of all the rows' segments, from each row's `cu_seqlens`."""
-    ends = [cu_seqlens[1:] for cu_seqlens in boundaries]
-    starts = [cu_seqlens[:-1] for cu_seqlens in boundaries]
-    ends_then_starts = np.frombuffer(b"".join(ends + starts), np.int32).astype(np.int64)
-    count = len(ends_then_starts) // 2
-    return ends_then_starts[:count] - ends_then_starts[count:]
+def _view_rows(rows: list[tuple[Shard, int]]) -> list[RowView]:
+    """Each row's boundaries, then its columns in order of name. Only booleans are copied."""
+    views = []
+    # All the booleans are gathered here and unpacked at once. A call for each row is far slower.
+    packed = bytearray()
+    places = []
+    for shard, row in rows:
+        first, last = shard.segment_offsets[row], shard.segment_offsets[row + 1]
+        segments = slice(first, last)
+        tokens = slice(shard.token_offsets[row], shard.token_offsets[row + 1])
+        view: RowView = {"cu_seqlens": shard.cu_seqlens[first + row : last + row + 1]}
+        for name, is_per_token, values in shard.sorted_columns:
+            run = tokens if is_per_token else segments
+            if type(values) is Bits:
+                start, stop, _ = run.indices(values.count)
+                places.append((view, name, 8 * len(packed) + start % 8, stop - start))
+                packed += values.packed[start // 8 : (stop + 7) // 8]
+                view[name] = None  # This keeps its place in the order.
+            else:
+                view[name] = values[run]
+        views.append(view)
+    if places:
+        booleans = _unpack(packed).data
+        for view, name, start, count in places:
+            view[name] = booleans[start : start + count]
+    return views
+
+
+def lengths_between(cu_seqlens: np.ndarray) -> np.ndarray:
+    """The segments' lengths, from the boundaries of some rows end to end."""
+    steps = cu_seqlens[1:] - cu_seqlens[:-1]
+    return np.asarray(steps[steps > 0])  # Between two rows, the boundaries fall back to 0.
 
 
 def _copy_columns(
@@ -311,15 +340,15 @@ def _values_or_default(column: Column, view: RowView) -> Any:
     if column.name in view:
         return view[column.name]
     count = len(view[INPUT_IDS.name if column.per == "token" else DOC_IDS.name])
-    return np.full(count, column.default, column.dtype)
+    return np.full(count, column.default, column.dtype).data
 
 
-def _join_values(values: list[Any]) -> np.ndarray:
-    """Concatenates one column of several rows. Memoryviews of one type are joined as bytes."""
-    formats = {part.format if type(part) is memoryview else None for part in values}
-    if len(formats) == 1 and None not in formats:
+def _join_values(values: list[memoryview]) -> np.ndarray:
+    """Concatenates one column of several rows. Those of one type are joined as bytes."""
+    formats = {part.format for part in values}
+    if len(formats) == 1:
         return np.frombuffer(bytearray().join(values), formats.pop())
-    return np.concatenate(values)  # These are booleans, or a mix has datasets of different types.
+    return np.concatenate(values)  # A mix has datasets of different types.
 
 
 def split_rows(

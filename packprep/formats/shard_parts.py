@@ -26,7 +26,7 @@ from packprep.formats.columns import (
 )
 from packprep.formats.manifest import Manifest, ShardInfo
 from packprep.formats.segments import starts_of
-from packprep.formats.shard import Bits, Shard, parse_shard, unreadable_shard
+from packprep.formats.shard import Bits, Shard, lengths_between, parse_shard, unreadable_shard
 from packprep.storage.checksum import reading
 from packprep.storage.paths import Location, read_range
 
@@ -72,7 +72,7 @@ class ArrayLocations:
         dtypes = tuple(array.dtype for array in arrays)
         self.types = _array_types(dtypes, tuple(shard.per_token), tuple(shard.per_segment))
         stored = (array.packed if isinstance(array, Bits) else array for array in arrays)
-        self._starts = tuple(array.ctypes.data - shard.address for array in stored)
+        self._starts = tuple(np.asarray(array).ctypes.data - shard.address for array in stored)
         self.token_count = len(shard.per_token[INPUT_IDS.name])
         self.segment_count = len(shard.per_segment[DOC_IDS.name])
 
@@ -83,8 +83,8 @@ class ArrayLocations:
         if dtype.kind == "b":
             first_byte, last_byte = start // 8, (stop + 7) // 8
             data = read_range(origin + first_byte, origin + last_byte)
-            bits = Bits(np.frombuffer(data, _BYTE, last_byte - first_byte), stop - 8 * first_byte)
-            return bits[start % 8 :]
+            packed = np.frombuffer(data, _BYTE, last_byte - first_byte)
+            return Bits(packed.data, stop - 8 * first_byte)[start % 8 :]
         data = read_range(origin + start * dtype.itemsize, origin + stop * dtype.itemsize)
         return np.frombuffer(data, dtype, stop - start)
 
@@ -174,8 +174,7 @@ class SegmentTable:
     @cached_property
     def lengths(self) -> np.ndarray:
         """The tokens that each segment stores."""
-        steps = np.diff(self._read("cu_seqlens", self._arrays.segment_count + self._rows))
-        return np.asarray(steps[steps > 0])  # Between two rows, the boundaries fall back to 0.
+        return lengths_between(self._read("cu_seqlens", self._arrays.segment_count + self._rows))
 
     @property
     def prefix_lengths(self) -> np.ndarray:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,7 +9,7 @@ from packprep.formats.checksums import Checksums
 from packprep.formats.columns import dataset_columns
 from packprep.formats.manifest import read_manifest
 from packprep.formats.row_counts import RowCounts
-from packprep.formats.shard import map_shard
+from packprep.formats.shard import copy_rows, map_shard
 from tests.support import segment, write_dataset
 
 ROWS = [
@@ -59,3 +61,17 @@ def test_a_cut_shard_is_named(folder):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(PackprepError, match=f"{info.name}: the shard is damaged"):
         map_shard(folder, info, dataset_columns(False))
+
+
+def test_rows_keep_their_booleans_in_any_order_and_company(tmp_path):
+    random = np.random.default_rng(0)
+    masks = [(random.random(length) < 0.5).tolist() for length in random.integers(1, 30, 150)]
+    rows = [[segment([1] * len(mask), mask, desirable=mask[0])] for mask in masks]
+    write_dataset(tmp_path, rows, 32)
+    columns = dataset_columns(True)
+    shard = map_shard(tmp_path, read_manifest(tmp_path).shards[0], columns)
+    shard = replace(shard, checksums=shard.compute_checksums().tolist())
+    order = random.integers(0, len(rows), 200).tolist()
+    (copy,), _ = copy_rows([(shard, row) for row in order], columns, 32, [len(order)])
+    assert copy.per_token["loss_mask"].tolist() == [bit for row in order for bit in masks[row]]
+    assert copy.per_segment["desirable"].tolist() == [masks[row][0] for row in order]
