@@ -58,7 +58,9 @@ def find_faults(folder: Location, manifest: Manifest, advance: Callable[[int], N
     listed = {shard.name for shard in manifest.shards}
     for path in folder.iterdir():
         if fnmatchcase(path.name, "shard-*.arrow") and path.name not in listed:
-            faults.append(f"{path}: not in the manifest, but a glob of shards would read it")
+            faults.append(
+                f"{path}: not in the manifest, but a glob of shards would read it. Remove it."
+            )
 
     # Sums over damaged files would only repeat their faults.
     if not faults:

@@ -54,7 +54,7 @@ def test_sound_pairs_pass(tmp_path):
     assert faults(build(tmp_path, random_pairs(60), seq_len=160, **options)[0]) == []
 
 
-def test_the_command_names_each_damaged_file(out, capsys):
+def test_the_command_names_each_damaged_file(built, out, capsys):
     assert call(capsys, "verify", out).stdout.startswith("OK")
     data = bytearray((out / SHARD).read_bytes())
     data[len(data) // 2] ^= 1
@@ -65,6 +65,13 @@ def test_the_command_names_each_damaged_file(out, capsys):
     assert f"{SHARD}: its checksum differs" in result.stdout
     assert "shard-00000000.arrow: missing" in result.stdout
     assert "shard-9.arrow: not in the manifest" in result.stdout
+
+    (out / "shard-9.arrow").unlink()
+    copied = shutil.copytree(out, out.parent / "copied")
+    for name in (SHARD, "shard-00000000.arrow"):
+        shutil.copy(built / name, copied)
+    build_in_pieces(built.parent / "a.jsonl", out, overwrite=True)
+    assert faults(copied) == faults(out) == []
 
 
 @pytest.mark.parametrize(

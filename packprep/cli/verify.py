@@ -25,7 +25,7 @@ def run(*, dataset: str) -> int:
     else:
         is_sound = _verify_both_sides(folder, read_manifest(folder))
     if not is_sound:
-        print("FAILED. Copy the files named above again, or build again with --overwrite.")
+        print("FAILED. Copy the damaged or missing files again, or build again with --overwrite.")
     return 0 if is_sound else 1
 
 

@@ -134,7 +134,7 @@ For TRL's SFTTrainer, or Unsloth's:
 
 Batch sizes count rows. A trainer that ignores seq_lengths would let documents see each other, so
 the column inputs_embeds holds text on which transformers' Trainer fails. Use --to documents
-for such a trainer.""",
+for such a trainer. In a loop of your own that honours seq_lengths, remove that column.""",
 )
 
 _LLAMAFACTORY = ExportForm(
@@ -170,6 +170,7 @@ Without the first of those two flags, documents see each other, even under --res
 Its tokenizer's end-of-document token must be the one that ends each document.""",
 )
 
+# A new form also needs its name among the choices of --to, in cli/export.py.
 FORMS = {
     form.name: form
     for form in (

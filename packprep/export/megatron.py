@@ -134,10 +134,12 @@ def _in_parts(extents: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _unmarked_boundaries(manifest: Manifest) -> UsageError:
-    if manifest.kind == "tokens":
-        fix = "End each record's ids with one token that is used for nothing else"
-    else:
+    if manifest.kind != "tokens":
         fix = "Build from text with --overflow split"
+    elif manifest.tokenizer and manifest.tokenizer.eos_id is not None:
+        fix = f"End each record's ids with {manifest.tokenizer.eos_id}, and use it nowhere else"
+    else:
+        fix = "End each record's ids with one token that is used for nothing else"
     return UsageError(
         "Some documents do not end with the end token, or hold it earlier. Megatron's loss finds "
         f"boundaries by that token alone, so it would join or cut those documents. {fix}, or "

@@ -24,7 +24,7 @@ _TAKEN_NAMES = {
     *("input_ids", "labels", "position_ids", "seq_lengths", "doc_id", "doc_offset", _GUARD_COLUMN),
     *("attention_mask", "completion_mask", "assistant_masks"),
 }
-# Each thread holds a whole shard.
+# Each thread holds a whole shard, so their number bounds the memory.
 _MOST_THREADS = 4
 
 
@@ -187,6 +187,7 @@ def _write_files(
                 writer.write_table(table)
 
     with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as threads:
+        # An error cancels the shards that have not begun, and the pool waits for the others.
         list(threads.map(write_file, names, shards))
     return names
 

@@ -120,7 +120,7 @@ def check_model(
 def _diagnose(figures: dict[str, float], is_prepared: bool) -> str | None:
     remedy = "Train it on padded batches." if is_prepared else _PREPARE
     if not np.isfinite(list(figures.values())).all():
-        return "the model's output is not finite. Check its weights, or try float32."
+        return "the model's output is not finite. Check its weights. In 16 bits, try float32."
     if figures["leak"] > figures["leak_limit"]:
         cause = "It has layers that packprep cannot isolate. " if is_prepared else ""
         return f"segments see each other. {cause}{remedy}"

@@ -30,8 +30,8 @@ from packprep.tensors import PADDING_DOC, BatchTensors, sequence_places
 # Gradients are compared for the smallest parameters, up to this many numbers. That takes in every
 # layer's norms, through which all of the backward pass flows, and costs no copy of a large model.
 _WATCHED_NUMBERS = 2**25
-# On a CPU, layers keep this many bytes for the backward pass before the rest are recomputed. A GPU
-# has little memory to spare, and recomputes them in no time.
+# On a CPU, layers keep their activations until these pass this many bytes, and the rest are
+# recomputed. A GPU has little memory to spare, and recomputes them in no time.
 _KEPT_BYTES = 3 << 30
 
 
@@ -78,9 +78,7 @@ def measure(
             moved_logits, _ = _run_packed(model, _with_other_ids(batch, changed))
 
     if is_classifier(model):  # A lone score has no spread, so the scores' size stands in.
-        spreads = [logits[batch.doc_ids != PADDING_DOC].float().square().mean().sqrt()] * len(
-            segments
-        )
+        spreads = [packed_loss.detach().sqrt()] * len(segments)
     errors, leaks = [], []
     for segment, distance, spread in zip(segments, distances, spreads, strict=True):
         errors.append(distance / spread)

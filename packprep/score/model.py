@@ -34,9 +34,10 @@ class Scorer(NamedTuple):
         with torch.no_grad():
             logprobs = token_logprobs(self.model, batch.to(self.model.device))
         if not logprobs.isfinite().all():
+            wider = "" if self.record.dtype == "float32" else ", or try --dtype float32"
             raise PackprepError(
                 f"{self.record.name} gives log-probabilities that are not finite in "
-                f"{self.record.dtype}. Check its weights, or try --dtype float32."
+                f"{self.record.dtype}. Check its weights{wider}."
             )
         return logprobs.float().cpu().numpy()
 
@@ -77,7 +78,10 @@ def load_scorer(
 
 
 def _compute_checksum(model: Any) -> str:
-    """A name is no proof, since a folder or a Hub repository may get new weights at any time."""
+    """A name is no proof, since a folder or a Hub repository may get new weights at any time.
+
+    A new release of transformers or PEFT may write the config otherwise, and so change this too.
+    """
     digest = xxhash.xxh3_128()
     adapters = getattr(model, "peft_config", {}).values()
     for config in (model.config.to_diff_dict(), *(adapter.to_dict() for adapter in adapters)):

@@ -42,10 +42,21 @@ def test_a_leaking_model_fails_with_a_cause(check, tmp_path):
     assert status == 1 and out.startswith("FAIL") and "cause: segments see each other" in out
 
 
+def test_the_advised_length_fits_the_models_positions(check, tmp_path):
+    model = tiny_model("gpt2", None, vocab_size=tiny().get_vocab_size(), max_position_embeddings=16)
+    model.save_pretrained(tmp_path)
+    status, out, _ = check("--model", tmp_path, "--max-tokens", 64)
+    assert status == 1 and "Build with --max-doc-len 16." in out
+    shorter, _ = build(tmp_path / "shorter", random_texts(30), max_doc_len=16)
+    assert check("--model", tmp_path, "--max-tokens", 64, out=shorter)[0] == 0
+
+
 def test_another_tokenizer_fails(check, tmp_path):
     other = Tokenizer(models.WordLevel({f"word{n}": n for n in range(50)}, "word0"))
     status, out, _ = check("--model", save_model(tmp_path, "llama", other))
     assert status == 1 and "is not the model's" in out and TINY.name in out
+    again, _ = build(tmp_path / "again", ["word1"] * 9, tokenizer=tmp_path, eos_token="word2")
+    assert check("--model", tmp_path, "--max-tokens", 32, out=again)[0] == 0
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2"])

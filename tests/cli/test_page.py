@@ -162,6 +162,8 @@ def test_stats_writes_the_page_and_replaces_no_other_file(tmp_path, capsys):
     assert "will not be replaced" in run(out, "--html", out / "manifest.json").stderr
     assert stored_bytes(out) == before
     assert "a folder that you can write" in run(out, "--html", tmp_path / "absent/page.html").stderr
+    (tmp_path / "absent").mkdir()
+    assert run(out, "--html", tmp_path / "absent/page.html").status == 0
 
 
 def test_cut_row_counts_are_named(tmp_path):

@@ -43,6 +43,16 @@ def test_spaces_around_an_id_do_not_count_as_they_do_not_for_exclude(tmp_path):
         list(viewer.show_records(""))
 
 
+def test_an_id_is_found_where_the_error_points(tmp_path, capsys):
+    records = [{"key": f"k{n}", "text": f"row {n}"} for n in range(2)]
+    out, _ = build(tmp_path / "a", records)
+    assert "--field id=COLUMN" in call(capsys, "show", out, "--id", "k0").stderr
+    out, _ = build(tmp_path / "b", records, field={"id": "key"}, validation=1)
+    errors = {key: call(capsys, "show", out, "--id", key).stderr for key in ("k0", "k1")}
+    (held_out,) = [key for key in errors if str(out / "validation") in errors[key]]
+    assert f"(id {held_out})" in call(capsys, "show", out / "validation", "--id", held_out).stdout
+
+
 def test_content_can_neither_drive_the_terminal_nor_forge_marks(tmp_path):
     record = {"id": "\x1b]0;x\x07", "prompt": "\x1b[2J⟦no⟧\r\n── fake", "completion": " yes"}
     printed = shown(Viewer(build(tmp_path, [record])[0], colour=False).show_row(0))

@@ -1,14 +1,20 @@
 """Each export, read back by the library that it is for."""
 
+import re
+import shutil
 import textwrap
+import threading
 
 import datasets
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
 import trl
 
+import packprep
 from packprep.export import arrays
+from packprep.export.forms import FORMS
 from tests.building import build, chatml, expected_documents, random_texts, read_sequences, turns
 from tests.cli.calling import call
 from tests.support import segment, write_dataset
@@ -186,12 +192,14 @@ def test_kept_columns_are_exported_or_named(export, tmp_path, capsys):
     assert "left out: score" in result.stderr
 
 
-def test_shared_prefixes_are_written_out_or_refused(export, tmp_path):
+def test_shared_prefixes_are_written_out_or_refused(export, tmp_path, capsys):
     chats = [{"messages": turns("the river " * 9, "a row", "of", f"{n}")} for n in range(4)]
     options = dict(train_on="each", share_prefixes=True, chat_template=chatml(tmp_path))
     out, stats = build(tmp_path, chats, seq_len=256, workers=1, **options)
     assert stats["tokens"]["shared"] > 0
     assert "no place for shared prefixes" in export(out, "rows").stderr
+    packprep.build(out, tmp_path / "new", seq_len=256)
+    assert call(capsys, "export", tmp_path / "new", "-o", tmp_path / "b", "--to", "rows")[0] == 0
     export(out, "documents")
     expected = [segment(ids, mask) for _, ids, mask in flat(read_sequences(out).values())]
     found = [(row["input_ids"], row["labels"]) for row in parquet(tmp_path)]
@@ -212,6 +220,10 @@ def test_what_the_target_would_train_wrongly_is_refused(export, tmp_path, row, k
     result = export(write_dataset(tmp_path / "data", [row], 8, kind=kind), to)
     assert result.status == 2 and message in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
+    if to == "megatron":
+        assert "--to megatron-bridge" in result.stderr
+        assert export(tmp_path / "data", "megatron-bridge").status == 0
+        assert parquet(tmp_path)[0]["input_ids"] == row[0]["ids"]
 
 
 def test_a_dataset_is_exported_from_object_storage(source, export, tmp_path, bucket):
@@ -232,4 +244,56 @@ def test_a_damaged_shard_leaves_no_export(source, export, tmp_path):
     ids = b"".join(n.to_bytes(2, "little") for n in ROWS[-1][0]["ids"])
     shard.write_bytes(shard.read_bytes().replace(ids, bytes(len(ids))))
     assert "damaged" in export(source, "rows").stderr
-    assert not (tmp_path / "export").exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_shards_that_finish_out_of_order_keep_their_places(export, tmp_path, monkeypatch):
+    source = write_dataset(tmp_path / "data", [[[n, 0]] for n in range(12)], 8, rows_per_shard=1)
+    load, last_began = arrays.load_shard, threading.Event()
+
+    def load_the_first_last(folder, info, columns):
+        if info.name.endswith("11.arrow"):
+            last_began.set()
+        assert not info.name.endswith("00.arrow") or last_began.wait(30)
+        return load(folder, info, columns)
+
+    monkeypatch.setattr(arrays, "load_shard", load_the_first_last)
+    monkeypatch.setattr(pa, "cpu_count", lambda: 64)
+    assert export(source, "llamafactory-documents").status == 0
+    records = datasets.load_from_disk(tmp_path / "export")
+    assert [record["input_ids"][0] for record in records] == list(range(12))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_advice_on_end_tokens_gives_megatron_whole_documents(export, tmp_path):
+    texts = random_texts(6, mean=90)
+    out, _ = build(tmp_path / "cut", texts, overflow="keep-start")
+    assert "--overflow split" in export(out, "megatron").stderr
+    assert export(build(tmp_path / "split", texts, overflow="split")[0], "megatron").status == 0
+    assert megatron_documents(tmp_path) == list(expected_documents(texts).values())
+
+    shutil.rmtree(tmp_path / "export")
+    out, _ = build(tmp_path / "ids", [{"input_ids": [11, 12, 13]}])
+    eos = int(re.search(r"ids with (\d+),", export(out, "megatron").stderr)[1])
+    out, _ = build(tmp_path / "ended", [{"input_ids": [11, 12, eos]}])
+    assert export(out, "megatron").status == 0
+    assert megatron_documents(tmp_path) == [[11, 12, eos]]
+
+
+def test_held_out_documents_are_exported_apart(export, tmp_path, capsys):
+    out, _ = build(tmp_path, random_texts(9, mean=3), validation=2)
+    assert f"{out / 'validation'} is a dataset of its own" in export(out, "documents").stderr
+    call(capsys, "export", out / "validation", "-o", tmp_path / "held", "--to", "documents")
+    assert (len(parquet(tmp_path)), len(pq.read_table(tmp_path / "held"))) == (7, 2)
+
+
+def test_a_kept_column_with_a_trainers_name_can_be_renamed(export, tmp_path):
+    for name, status in [("seq_lengths", 2), ("size", 0)]:
+        out, _ = build(tmp_path / name, [{"text": "a row", name: 5}], keep_column=[name])
+        result = export(out, "documents")
+        assert result.status == status and ("Rename it" in result.stderr) == bool(status)
+    assert parquet(tmp_path)[0]["size"] == 5
+
+
+def test_the_command_offers_every_form(source, export):
+    assert set(FORMS) <= set(re.findall(r"[\w-]+", export(source, "none").stderr))

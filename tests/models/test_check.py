@@ -104,6 +104,18 @@ def test_layers_past_the_limit_of_memory_are_recomputed(dataset, monkeypatch, li
     assert packprep.check_model(model, dataset, max_tokens=architectures.TOKENS)
 
 
+def test_fewer_tokens_fit_where_memory_ran_out(dataset):
+    def run_out(_, inputs):
+        if inputs[0].numel() > 64:
+            raise torch.OutOfMemoryError
+
+    model = tiny_model()
+    model.get_input_embeddings().register_forward_pre_hook(run_out)
+    with pytest.raises(packprep.PackprepError, match="Lower --max-tokens"):
+        packprep.check_model(model, dataset)
+    assert packprep.check_model(model, dataset, max_tokens=48)
+
+
 def test_the_batch_is_long_enough_for_faults_that_begin_late(tmp_path):
     rows = [[[5, 6, 7, 8] * 50] * 2] * 8
     short, long = (stored(tmp_path / str(length), rows, length) for length in (400, 2000))
@@ -150,7 +162,10 @@ def test_check_reaches_the_longest_segment_and_the_rarest_id(tmp_path):
 
 
 def test_ids_and_lengths_beyond_the_model_are_found(dataset):
-    assert "has 10 embeddings" in str(packprep.check_model(tiny_model(vocab_size=10), dataset))
+    small = tiny_model(vocab_size=10)
+    assert "has 10 embeddings" in str(packprep.check_model(small, dataset))
+    small.resize_token_embeddings(dataset.vocab_size, mean_resizing=False)
+    assert packprep.check_model(small, dataset, max_tokens=64)
     learned = packprep.check_model(tiny_model("gpt2", max_position_embeddings=8), dataset)
     rotary = packprep.check_model(tiny_model(max_position_embeddings=8), dataset)
     assert not learned and rotary

@@ -341,10 +341,20 @@ def test_mistakes_give_one_message_and_leave_nothing(home, score, scored, tmp_pa
     assert "such as lm_head.weight" in refused(model=folder)
     model.lm_head.weight.data.fill_(torch.nan)
     model.save_pretrained(folder)
-    assert "not finite" in refused(model=folder)
+    assert "not finite in float32. Check its weights.\n" in refused(model=folder)
     words = Tokenizer(models.WordLevel({f"word{n}": n for n in range(50)}, "word0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     assert "is not the model's" in refused(model=folder)
+
+
+def test_scores_that_overflow_16_bits_are_right_in_float32(home, score, tmp_path):
+    model = save_model(tmp_path / "model")
+    model.model.embed_tokens.weight.data *= 1e8
+    model.save_pretrained(tmp_path / "model")
+    arguments = (home / "pairs/validation", tmp_path / "new", "--dtype")
+    assert "try --dtype float32" in score(*arguments, "float16", model=tmp_path / "model").stderr
+    assert score(*arguments, "float32", model=tmp_path / "model").status == 0
+    assert_scores(tmp_path / "new", model)
 
 
 def test_object_storage(home, score, scored, bucket, tmp_path, monkeypatch):
