@@ -5,9 +5,19 @@ these lists end to end in checksums.bin:
 
     shard 0: rows, blocks | shard 1: rows, blocks | ... | rows.npy: rows | documents.parquet: blocks
 
+A checksum is a little-endian 64-bit number. With H for XXH3-64, a file's seed is H of the text of
+its `checksum` in the manifest, and the checksums are:
+
+    a block of 64 KiB      H of its bytes, XOR the seed. A file's last block may be shorter.
+    a row of a shard       H of its `cu_seqlens` and then of its other columns in order of name,
+                           with a byte for each boolean, XOR the seed. Here the seed's text goes on
+                           with each of those other columns' name and NumPy type: " doc_ids:<i8".
+    an entry of rows.npy   the seed, plus the entry's five 32-bit words times the powers 1 to 5 of
+                           0x9E3779B97F4A7C15, modulo 2**64.
+
 The manifest's checksum of the whole file has the last word. Where a list is absent, as in datasets
 of 0.1 and 0.2, or disagrees with what was read, the file is checked whole and the list is computed
-from it. A machine's processes share such lists through its cache.
+from it. A machine's processes share such lists through its cache, which may be deleted at any time.
 """
 
 from collections.abc import Callable, Iterable, Iterator

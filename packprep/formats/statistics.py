@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-# What became of a record, from the mildest to the worst
+# These say what became of a record, from the mildest to the worst.
 FATES = ("packed", "split", "truncated", "dropped")
 # These are the reasons for which a record is dropped on purpose.
 DUPLICATE = "duplicate"
@@ -88,7 +88,10 @@ class Spread:
 
 @dataclass(frozen=True)
 class PaddingCost:
-    """What the same segments would take if they were padded and not packed."""
+    """What the same segments would take if they were padded and not packed.
+
+    Every packed row counts as `seq_len` slots, so a few nearly empty rows may save less than 0.
+    """
 
     slots: int
     compute_saved: float
@@ -114,6 +117,7 @@ class Statistics:
     documents_per_row: Spread
     segments_per_row: Spread
     # The keys are "mean", "min", "max" and percentiles such as "p50". Only the mean is a float.
+    # They are the lengths before any cut.
     document_lengths: dict[str, int | float]
     # The keys are the shares of the documents to keep whole, such as "99%".
     seq_len_to_keep: dict[str, int]

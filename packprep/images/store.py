@@ -5,8 +5,10 @@ The column `image_ids` marks an image's tokens, with its id at the first of them
     input_ids   a  <start> <pad> <pad> <end>  b
     image_ids   0    4711    -1    -1    -1   0
 
-The ids are divided into equal ranges, one for each pack. A pack is its images' files end to end,
-and has an index that says where each lies. From object storage, each image is thus one request.
+The id is the file's XXH3-64 hash, shifted right by one bit, and at least 1. The ids are divided
+into equal ranges: of n packs, the image lies in number `(id >> 53) * n >> 10`. A pack's .bin is its
+images' files end to end, and its .npy lists each one's `id`, `start` and `bytes`, in order of id.
+From object storage, each image is thus one request.
 """
 
 import io
