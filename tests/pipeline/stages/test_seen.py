@@ -201,8 +201,9 @@ def test_commands_tell_of_what_was_seen_and_notice_another_state(tmp_path, capsy
     assert "would keep" not in built.stderr and "original files" not in built.stderr
     plan = json.loads(call(capsys, "plan", *flags, "--json").stdout)["plans"][0]
     assert plan["rows"] == len(PackedArrowDataset(tmp_path / "new"))
-    exported = call(capsys, "export", tmp_path / "new", "-o", tmp_path / "bin", "--to", "megatron")
-    assert "has left gaps" in exported.stderr
+    export = ("export", tmp_path / "new", "-o", tmp_path / "bin", "--to")
+    assert "has left gaps" in call(capsys, *export, "megatron").stderr
+    assert call(capsys, *export, "megatron-bridge").status == 0
 
     assert "up to date" in call(capsys, "build", *flags, "-o", tmp_path / "new").stderr
     run_steps(loader, 1)
