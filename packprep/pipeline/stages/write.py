@@ -115,6 +115,7 @@ def write_all(
     written = WrittenFiles()
     image_tokens = 0
     rows = sum(task.weight for task in shard_tasks)
+    is_in_output = work.name == WORK
     syncs = []
     with (
         runtime.observer.stage("Writing", rows, "rows") as advance,
@@ -129,7 +130,7 @@ def write_all(
             path = written.working_paths[receipt.shard.name] = f"{task.name}/{receipt.shard.name}"
             # Publishing waits until the shards are on the disk, so each is sent there at once,
             # unless it lies in --work-dir and will only be copied.
-            if work.name == WORK:
+            if is_in_output:
                 syncs.append(syncing.submit(sync, work / path))
             image_tokens += receipt.image_tokens
         table_file, written.inputs = table.finish()
