@@ -211,18 +211,18 @@ def loader(kilobytes, **options):
     return packprep.PackedLoader(dataset(kilobytes), **options)
 
 
-def hundred_batches(loader, convert=lambda batch: batch):
-    batches = map(convert, chain.from_iterable(repeat(loader)))
-    next(batches)
-    return lambda: sum(1 for _ in islice(batches, 100))
+def batches(loader, convert=lambda batch: batch, count=100):
+    endless = map(convert, chain.from_iterable(repeat(loader)))
+    next(endless)
+    return lambda: sum(1 for _ in islice(endless, count))
 
 
 def batches_as_rows(kilobytes):
-    return hundred_batches(loader(kilobytes), packprep.PackedBatch.as_rows)
+    return batches(loader(kilobytes), packprep.PackedBatch.as_rows)
 
 
 def batches_of_samples(kilobytes):
-    return hundred_batches(loader(kilobytes, samples_per_step=16, max_tokens=4 * SEQ_LEN))
+    return batches(loader(kilobytes, samples_per_step=16, max_tokens=4 * SEQ_LEN))
 
 
 def balance_report(steps):
@@ -243,7 +243,8 @@ def weights(count):
 
 def mix_at_256_ranks(count):
     mixed = packprep.mix(sources(count), weights(count), rows=10**7)
-    return hundred_batches(packprep.PackedLoader(mixed, rank=0, world_size=256))
+    # The loader plans up to 256 steps at once, so a hundred batches would not show the mean cost.
+    return batches(packprep.PackedLoader(mixed, rank=0, world_size=256), count=1000)
 
 
 def mix_datasets(count):
@@ -407,10 +408,10 @@ CASES = {
     "PackedArrowDataset.tokenizer": (*TEXT, lambda n: dataset(n).tokenizer),
     "packprep.mix:datasets": ("datasets", 3, 3000, mix_datasets),
     "packprep.mix:phases": ("phases", 2, 1000, mix_in_phases),
-    "packprep.PackedLoader:100-batches": (*TEXT, lambda n: hundred_batches(loader(n))),
+    "packprep.PackedLoader:100-batches": (*TEXT, lambda n: batches(loader(n))),
     "packprep.PackedLoader:100-as-rows": (*TEXT, batches_as_rows),
     "packprep.PackedLoader:100-of-samples": (*TEXT, batches_of_samples),
-    "packprep.PackedLoader:100-at-256-ranks": ("sources", 3, 300, mix_at_256_ranks),
+    "packprep.PackedLoader:1000-at-256-ranks": ("sources", 3, 300, mix_at_256_ranks),
     "PackedLoader.state_dict": (*TEXT, lambda n: loader(n).state_dict),
     "PackedLoader.load_state_dict": (*TEXT, resume),
     "PackedLoader.skip": (*STEPS, lambda n: partial(loader(1000).skip, n)),

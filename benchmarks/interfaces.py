@@ -69,15 +69,15 @@ def time_case(name, scale):
     sizes = small, max(round(large * scale), small)
     runs = []
     try:
-        # The first run is not counted. It compiles kernels and fills caches.
-        for size in (max(sizes[1] // 10, small), *sizes):
+        # The first two runs are not counted. They compile kernels and fill caches.
+        for size in (small, max(sizes[1] // 10, small), *sizes):
             with tempfile.TemporaryDirectory() as folder, chdir(folder):
                 job = set_up(size)
                 if job is not None:
                     runs.append(time_calls(job) if callable(job) else run(job))
     except Exception as error:
         return Timing(unit, sizes, [], repr(error)[-200:].replace("|", "/"))
-    return Timing(unit, sizes, runs[1:])
+    return Timing(unit, sizes, runs[2:])
 
 
 def time_calls(function):

@@ -254,8 +254,8 @@ def test_a_list_of_ranks_beside_a_group_is_not_ignored(built):
         ([{"sessionId": 1, "message": one} for one in turns("q", "a")], "by 'sessionId'"),
         ([{"chat_id": 1, "speaker": who, "text": "q"} for who in ("user", "bot")], "by 'chat_id'"),
         ([{"prompt": say("prompter", "q", replies=[say("assistant", "a")] * 2)}], "is a tree"),
-        ([{"data": [{"question": "q", "answer": "a"}] * 2}], "(jq '.data')"),
-        ([{"qas": [{"question": "q", "answer": "a"}] * 2}] * 2, "(jq -c '.qas[]')"),
+        ([{"data": [{"question": "q", "answer": "a"}] * 2}], """(jq '.["data"]')"""),
+        ([{"qas": [{"question": "q", "answer": "a"}] * 2}] * 2, """(jq -c '.["qas"][]')"""),
     ],
 )
 def test_no_flags_are_advised_that_would_misread_nested_records(built, records, advice):
