@@ -1,9 +1,8 @@
 """Test a model for leaks between packed documents."""
 
 from argparse import ArgumentParser
-from importlib.util import find_spec
 
-from packprep.cli.common import add_dataset_argument, printable
+from packprep.cli.common import MODEL_DTYPES, add_dataset_argument, printable, require_transformers
 from packprep.errors import PackprepError, UsageError
 from packprep.formats.columns import IMAGES
 from packprep.formats.manifest import read_manifest
@@ -20,7 +19,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--attention", metavar="NAME", help="its attn_implementation: sdpa, eager, ...")
     add(
         "--dtype",
-        choices=("float32", "bfloat16", "float16"),
+        choices=MODEL_DTYPES,
         default="float32",
         help="float32, the default, finds the smallest faults",
     )
@@ -40,8 +39,7 @@ def run(
         check_number("max_tokens", max_tokens, 32, 2**30)
     # The imports take seconds, so a mistyped folder is reported first.
     manifest = read_manifest(as_location(dataset))
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise PackprepError("check needs two more packages. Run: pip install torch transformers")
+    require_transformers("check")
     from packprep.loader.dataset import PackedArrowDataset
     from packprep.models.check import check_model
     from packprep.models.loading import load_model

@@ -4,12 +4,16 @@ import math
 import re
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from importlib.util import find_spec
 
+from packprep.errors import PackprepError
 from packprep.formats.manifest import Manifest
 from packprep.formats.statistics import ImageCounts, Statistics, TokenCounts
 
 # These are control characters, line separators, direction overrides and surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+MODEL_DTYPES = ("float32", "bfloat16", "float16")
 
 TableRow = Sequence[str | int]
 
@@ -17,6 +21,14 @@ TableRow = Sequence[str | int]
 def add_dataset_argument(parser: ArgumentParser) -> None:
     """Declares the argument of a command that reads a built dataset."""
     parser.add_argument("dataset", metavar="OUT", help="a built dataset's folder or URL")
+
+
+def require_transformers(command: str) -> None:
+    """Stops a command that runs a model, if the packages for that are not installed."""
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise PackprepError(
+            f"{command} needs two more packages. Run: pip install torch transformers"
+        )
 
 
 def printable(text: str, keep: str = "") -> str:

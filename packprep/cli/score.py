@@ -1,11 +1,15 @@
 """Store a model's log-probability of each target, as a column of a new dataset."""
 
 from argparse import ArgumentParser
-from importlib.util import find_spec
 
-from packprep.cli.common import add_dataset_argument, counted, printable
+from packprep.cli.common import (
+    MODEL_DTYPES,
+    add_dataset_argument,
+    counted,
+    printable,
+    require_transformers,
+)
 from packprep.cli.progress import choose_observer
-from packprep.errors import PackprepError
 from packprep.formats.manifest import read_manifest
 from packprep.pipeline.option_checks import check_path
 from packprep.pipeline.progress import SilentObserver, current_observer
@@ -22,7 +26,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--column", default="ref_logprobs", metavar="NAME", help="default: ref_logprobs")
     add(
         "--dtype",
-        choices=("float32", "bfloat16", "float16"),
+        choices=MODEL_DTYPES,
         help="default: the model's own on a GPU, and float32 on a CPU",
     )
     add("--overwrite", action="store_true", help="replace a dataset that NEW already holds")
@@ -41,8 +45,7 @@ def run(
         check_path(f"--{keyword}", text)
     # The imports take seconds, so a mistyped folder is reported first.
     read_manifest(as_location(dataset))
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise PackprepError("score needs two more packages. Run: pip install torch transformers")
+    require_transformers("score")
     from packprep.score.ranks import current_rank, joined_ranks
     from packprep.score.run import ScoreRequest, run_scoring
 

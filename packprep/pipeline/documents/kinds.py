@@ -29,7 +29,7 @@ from packprep.pipeline.records.kept import narrowest_array, read_per_record
 from packprep.pipeline.records.shapes import Shape
 from packprep.pipeline.records.unread import UnreadValues
 from packprep.pipeline.tokenize.encoder import HUGE_WORD, LONGEST_WORD, Encoder
-from packprep.pipeline.tokenize.tokens import ControlTokens, Tokens
+from packprep.pipeline.tokenize.tokens import Tokens
 
 
 def make_documents(
@@ -134,7 +134,7 @@ def encode_text(
         parse or conversion.named_tokens.get("eos_token") in conversion.options.parsed_tokens
     )
     already_ended = encoder.have_ended(texts) if parses_eos else None
-    typed_count = _count_with_controls(texts, encoder.controls)
+    typed_count = encoder.controls.count_texts(texts)
     return Documents(
         kind="text",
         tokens=encoder.frame(tokens, tokens.lengths > 0, already_ended),
@@ -144,14 +144,6 @@ def encode_text(
         unusable=unusable,
         notes=Counter({TYPED_CONTROLS: typed_count} if typed_count else {}),
     )
-
-
-def _count_with_controls(texts: list[str], controls: ControlTokens) -> int:
-    """Most texts lack the first character of any control token, and so are spared a call."""
-    if len(controls.initials) == 1:
-        (initial,) = controls.initials
-        texts = [text for text in texts if initial in text]
-    return sum(map(controls.occur_in, texts))
 
 
 def _why_not_text(record: Any, value: Any, column: str) -> str:

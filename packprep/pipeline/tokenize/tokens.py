@@ -108,6 +108,14 @@ class ControlTokens:
                 return self.pattern.search(text) is not None
         return False
 
+    def count_texts(self, texts: list[str]) -> int:
+        """How many of the texts hold any of the tokens."""
+        # Most texts lack the first character of any token, and so are spared a call.
+        if len(self.initials) == 1:
+            (initial,) = self.initials
+            texts = [text for text in texts if initial in text]
+        return sum(map(self.occur_in, texts))
+
     def find(self, text: str) -> list[tuple[int, int]]:
         """Returns the start and end of every token in the text."""
         if not self.occur_in(text):
