@@ -23,7 +23,12 @@ def add_flags(parser: ArgumentParser) -> None:
         default="float32",
         help="float32, the default, finds the smallest faults",
     )
-    add("--max-tokens", type=int, metavar="N", help="tokens in your batches (default: a row's)")
+    add(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="tokens in your batches (default: a row's, within 1,024 and 16,384)",
+    )
 
 
 def run(
