@@ -28,7 +28,9 @@ _WAYS_OUT = {
     ),
 }
 # A batch's prefixes may have been shared only when its step was packed.
-_STOP_SHARING = "Leave out the dataset's shared_prefixes=True, or pack_samples' share_prefixes."
+_STOP_SHARING = (
+    "Leave out the dataset's shared_prefixes=True, or pack_samples' share_prefixes=True."
+)
 
 
 class Contents(Protocol):

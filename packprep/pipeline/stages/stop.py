@@ -196,6 +196,11 @@ class StopCauses:
             f"({self._describe_count(cause)}, with {percent} of the tokens). {advice}. "
             f"Or pass --overflow {', '.join(self._overflow_choices())}."
         )
+        if "keep-turns" in self._overflow_choices():
+            line += (
+                " keep-turns drops a chat whose first answer does not fit, so it keeps no long "
+                "single-turn chat."
+            )
         if has_text and options.overflow is None:
             line += " That holds for long text too, unless you build the text apart."
         return [line]
