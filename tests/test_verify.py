@@ -1,11 +1,14 @@
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pyarrow as pa
 import pytest
 
+import packprep
+from packprep.formats import shard
 from packprep.formats.manifest import read_manifest
+from packprep.formats.statistics import Spread
 from packprep.storage.checksum import describe_file
 from packprep.verify import find_faults
 from tests.building import (
@@ -103,3 +106,44 @@ def test_a_wrong_ledger_is_found(out, path):
     edit_manifest(out, lambda m: m["stats"][section].update({name: 1}))
     [found] = faults(out)
     assert f"{path} is 1" in found
+
+
+def repack(out):
+    packprep.build(out, out.parent / "again", seq_len=128)
+
+
+def load(out):
+    list(packprep.PackedLoader(packprep.load(out, shared_prefixes=True), 1, static_shapes=True))
+
+
+@pytest.mark.parametrize(
+    ("column", "use", "message", "fault"),
+    [
+        ("doc_ids", repack, "do not hold the tokens", "tokens differ from the shards'"),
+        ("prefix_parents", load, "prefixes are damaged", "parent"),
+    ],
+)
+def test_verify_finds_the_damage_that_a_message_points_to(
+    tmp_path, monkeypatch, capsys, column, use, message, fault
+):
+    def write_wrongly(path, segments, *arguments, write_shard=shard.write_shard):
+        segments.per_segment[column][:] = 0
+        return write_shard(path, segments, *arguments)
+
+    records = [{"input_ids": [5] * 40 + [n], "labels": [-100] * 40 + [n]} for n in (6, 7)]
+    with monkeypatch.context() as patch:
+        patch.setattr(shard, "write_shard", write_wrongly)
+        out, _ = build(tmp_path, records, share_prefixes=True)
+    with pytest.raises(packprep.PackprepError, match=f"{message}.* Run `packprep verify`"):
+        use(out)
+    assert fault in call(capsys, "verify", out).stdout
+
+
+def test_verify_finds_why_a_row_is_larger_than_the_manifest_allows(tmp_path, capsys):
+    out, _ = build(tmp_path, ["a"] * 30)
+    manifest = read_manifest(out)
+    stats = replace(manifest.stats, segments_per_row=Spread(1, 1, 1))
+    (out / "manifest.json").write_text(replace(manifest, stats=stats).to_json())
+    with pytest.raises(packprep.PackprepError, match=r"larger than .* Run `packprep verify`"):
+        load(out)
+    assert "segments_per_row.max is 1, but the data gives 30" in call(capsys, "verify", out).stdout

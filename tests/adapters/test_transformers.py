@@ -31,13 +31,16 @@ def test_a_batch_states_its_boundaries_and_has_no_mask_and_no_cache(tmp_path):
 
 
 def test_the_context_parallelism_of_accelerate_is_refused(tmp_path, monkeypatch):
-    dataset = stored(tmp_path, random_rows(1), 32)
+    rows, model = random_rows(1), prepared_model()
+    dataset = stored(tmp_path, rows, 32)
     state = accelerate.state.AcceleratorState._shared_state
     monkeypatch.setitem(state, "parallelism_config", accelerate.ParallelismConfig(cp_size=2))
-    with pytest.raises(UsageError, match="cp_size"):
+    with pytest.raises(UsageError, match=r"cp_size.*Leave it off, or use PackedLoader\(context_p"):
         packprep.collate_for_transformers([dataset[0]])
     monkeypatch.setitem(state, "parallelism_config", accelerate.ParallelismConfig(dp_shard_size=2))
-    assert "labels" in packprep.collate_for_transformers([dataset[0]])
+    (part,) = packprep.PackedLoader(dataset, context_parallel=1)
+    for inputs in (packprep.collate_for_transformers([dataset[0]]), part.for_transformers()):
+        assert_close(model(**inputs).loss, unpacked_loss(tiny_model(), rows[0]))
 
 
 def test_a_model_that_would_attend_within_the_rank_is_refused(tmp_path):

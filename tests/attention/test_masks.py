@@ -67,6 +67,10 @@ def test_the_xformers_bias_keeps_segments_apart(batch, options):
     assert_attends(lambda *qkv: functional.scaled_dot_product_attention(*qkv, bias), batch, options)
 
 
-def test_xformers_has_no_two_way_window(batch):
-    with pytest.raises(UsageError, match="two-way window"):
-        batch.for_xformers(causal=False, window=4)
+def test_a_two_way_window_is_left_to_varlen_attention(batch):
+    options = {"causal": False, "window": 4}
+    with pytest.raises(UsageError, match=r"two-way window.*Use varlen_attention"):
+        batch.for_xformers(**options)
+    qkv = random_qkv(900)
+    output = packprep.varlen_attention(*qkv, batch.cu_seqlens, batch.max_seqlen, **options)
+    assert_close(output, dense_attention(*qkv, batch.cu_seqlens.tolist(), **options))

@@ -73,6 +73,18 @@ def test_mistakes_give_one_message(check, tmp_path):
     assert check()[0] == check("--model", tmp_path, "--dtype", "int3")[0] == 2
 
 
+def test_a_refused_flag_is_mended(check, dataset, tmp_path):
+    model = ("--model", save_model(tmp_path, "llama"))
+    assert "an --attention that it supports" in check(*model, "--attention", "quick")[2]
+    assert "from 32" in check(*model, "--max-tokens", 31)[2]
+    assert check(*model, "--attention", "eager", "--max-tokens", 32)[1].startswith("PASS")
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(packprep.PackprepError, match="Give 32 or more"):
+        packprep.check_model(loaded, packprep.load(dataset), max_tokens=31)
+    assert packprep.check_model(loaded, packprep.load(dataset), max_tokens=32)
+
+
 def test_the_command_prints_what_the_function_returns(check, dataset, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(save_model(tmp_path, "mamba", tiny()))
     report = packprep.check_model(model, packprep.PackedArrowDataset(dataset), max_tokens=64)

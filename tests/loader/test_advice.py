@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader
 
 import packprep
 from packprep import PackedArrowDataset, PackedLoader, PackprepError, mix, pack_samples
-from tests.building import TINY, build, turns, write_jsonl
+from tests.building import CHATML, TINY, build, chatml, expected_documents, turns, write_jsonl
 from tests.loader.runs import write_named
+from tests.pipeline.documents.test_infilling import save_tokenizer
 from tests.support import ROOT, segment
 from tests.training import docs_of, flat, real_segments
 
@@ -109,6 +110,56 @@ def test_a_dataset_without_targets_is_mixed_by_tokens(data, tmp_path):
     assert mixed.repeats == [1, 1]
 
 
+def mix_of(*folders):
+    return mix(map(PackedArrowDataset, folders), None)
+
+
+def test_datasets_of_two_tokenizers_are_built_with_one(tmp_path):
+    first, _ = build(tmp_path / "first", ["a row"])
+    other, _ = build(tmp_path / "other", ["the river"], tokenizer=save_tokenizer(tmp_path))
+    again, _ = build(tmp_path / "again", ["the river"])
+    mixed = obey("same --tokenizer", partial(mix_of, first, other), partial(mix_of, first, again))
+    assert tokens_of(mixed) == sorted(expected_documents(["a row", "the river"]).values())
+
+
+def test_each_kind_gets_its_own_loader(data, tmp_path):
+    labelled = write_named(tmp_path, [[row[0] | {"desirable": True}] for row in ROWS], 4)
+    with pytest.raises(PackprepError, match="Give each kind its own loader"):
+        mix_of(data.path, labelled)
+    batches = list(PackedLoader(PackedArrowDataset(labelled)))
+    assert tokens_of(batches) == tokens_of(PackedLoader(data)) == TOKENS
+    assert all(batch.desirable.all() for batch in batches)
+
+
+def test_a_column_of_two_levels_is_renamed(tmp_path):
+    def built(folder, name, value):
+        records = [{"input_ids": [5, 6], name: value}]
+        return build(tmp_path / folder, records, keep_column=name)[0]
+
+    mixing = partial(mix_of, built("tokens", "gain", [0.5, 1.5]))
+    mistake, mended = built("clashing", "gain", 2.5), built("renamed", "reward", 2.5)
+    mixed = obey("Rename one in its input", partial(mixing, mistake), partial(mixing, mended))
+    found = [(row.columns["gain"].tolist(), row.columns["reward"].tolist()) for row in mixed]
+    assert sorted(found) == [([0, 0], [2.5]), ([0.5, 1.5], [0])]
+
+
+def test_chats_of_two_templates_are_given_one(tmp_path):
+    chat = turns("q", "a")
+    (tmp_path / "other.jinja").write_text(f"Hello {CHATML}")
+    first, other, again = (
+        build(tmp_path / str(number), [{"messages": chat}], chat_template=template, engine="hf")[0]
+        for number, template in enumerate(
+            [chatml(tmp_path), tmp_path / "other.jinja", chatml(tmp_path)]
+        )
+    )
+    with pytest.warns(UserWarning, match="chat_template yourself, or build the records again"):
+        set_by_hand = mix_of(first, other).tokenizer()
+    set_by_hand.chat_template = CHATML
+    mixed = mix_of(first, again)
+    for tokenizer in (set_by_hand, mixed.tokenizer()):
+        assert tokens_of(mixed) == [tokenizer.apply_chat_template(chat, return_dict=False)] * 2
+
+
 # Each case has the saved loader's arguments, and the mistaken ones of the loader that resumes.
 STATES = [
     ("in the same way", BY_SAMPLES, {}),
@@ -132,6 +183,32 @@ def test_a_loader_made_as_before_gives_the_rest(data, advice, saved, wrong):
         return loader
 
     rest = obey(advice, partial(resume, **wrong), partial(resume, **saved))
+    assert tokens_of([head, *rest]) == TOKENS
+
+
+def test_documents_are_excluded_once_the_step_has_ended(data):
+    def resume(saved, exclude):
+        loader = PackedLoader(PackedArrowDataset(data.path, exclude=exclude), **BY_SAMPLES)
+        loader.load_state_dict(saved.state_dict())
+        return loader
+
+    first = PackedLoader(data, **BY_SAMPLES)
+    head = next(iter(first))
+    unwanted = first.documents_at(2)[0]
+    mistake = partial(resume, first, [unwanted["id"]])
+    finishing = obey("Finish the step without them, save", mistake, partial(resume, first, []))
+    tail = next(iter(finishing))
+    docs = docs_of([head, tail, *resume(finishing, [unwanted["id"]])])
+    assert sorted([*docs, unwanted["doc_id"]]) == list(range(6))
+
+
+def test_a_new_loop_gives_the_rest_after_a_restore(data):
+    loader = PackedLoader(data, 1)
+    old_loop = iter(loader)
+    head, state = next(old_loop), loader.state_dict()
+    next(old_loop)
+    loader.load_state_dict(state)
+    rest = obey("Start a new loop", partial(next, old_loop), partial(list, loader))
     assert tokens_of([head, *rest]) == TOKENS
 
 
@@ -185,7 +262,7 @@ def test_prefixes_that_no_build_shared_are_turned_off_where_they_were_asked_for(
 
     for batches, advice in [
         (from_loader, "Leave out the dataset's shared_prefixes=True"),
-        (partial(pack_samples, SAMPLES, 24), "pack_samples' share_prefixes"),
+        (partial(pack_samples, SAMPLES, 24), "pack_samples' share_prefixes=True"),
     ]:
         (shared,), (plain,) = batches(True), batches(False)
         rows = obey(advice, shared.as_rows, plain.as_rows)
@@ -213,19 +290,18 @@ def test_a_dataset_is_built_again_as_its_messages_say(tmp_path):
     new, _ = build(tmp_path / "new", records, **options)
     aligned, _ = build(tmp_path / "aligned", records, align=2, eos_token="<|im_end|>")
 
-    def mixed(*folders):
-        return mix(map(PackedArrowDataset, folders), None)
-
     held_out = partial(packprep.load, validation=True)
     assert len(docs_of(obey("--validation", partial(held_out, old), partial(held_out, new)))) == 1
     assert (
-        obey("one --align", partial(mixed, old, aligned), partial(mixed, aligned, aligned))[0].align
+        obey("one --align", partial(mix_of, old, aligned), partial(mix_of, aligned, aligned))[
+            0
+        ].align
         == 2
     )
     without = partial(packprep.load, exclude=["n1", "n2"])
     rest = obey("--field id=COLUMN", partial(without, old), partial(without, new))
     assert 2 <= len(docs_of(rest)) <= 3 and not {1, 2} & set(docs_of(rest))
-    both = obey("same --eos-token", partial(mixed, aligned, new), partial(mixed, new, new))
+    both = obey("same --eos-token", partial(mix_of, aligned, new), partial(mix_of, new, new))
     assert len(docs_of(both)) == 8
 
     def zigzag(out):
@@ -256,6 +332,19 @@ def test_the_arguments_of_a_dataset_are_mended(data, tmp_path):
     ]:
         dataset = obey(advice, partial(opening, **wrong), partial(opening, **right))
         assert tokens_of(dataset) == expected
+
+
+def test_a_small_cache_is_raised_or_given_a_window(tmp_path):
+    folder = write_named(tmp_path / "data", ROWS, 4, rows_per_shard=1)
+    shard_bytes = (folder / "shard-00000000.arrow").stat().st_size
+
+    def shuffled(**options):
+        options = {"cache_dir": tmp_path / "cache", "cache_bytes": 3 * shard_bytes} | options
+        return tokens_of(PackedLoader(PackedArrowDataset(f"local://{folder}", **options), 1))
+
+    advice = r"Raise cache_bytes, or pass shuffle_window=1\."
+    for change in ({"cache_bytes": 6 * shard_bytes}, {"shuffle_window": 1}):
+        assert obey(advice, shuffled, partial(shuffled, **change)) == TOKENS
 
 
 def test_a_recipe_is_opened_with_load():

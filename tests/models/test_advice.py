@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from torch.nn import functional
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import packprep
 from packprep.adapters.guards import unguard
@@ -117,3 +118,28 @@ def test_a_softcap_without_a_mask_needs_eager_attention():
         go_on(model)
     model.set_attn_implementation("eager")
     assert_equal(go_on(model), go_on(build("gemma2", "eager")))
+
+
+def wrap_as_ulysses(patch, name):
+    """What Ulysses does to a backend, but for the exchange of tokens, which tests/parallel has."""
+    backend = ALL_ATTENTION_FUNCTIONS[name]
+
+    def without_mask(module, query, key, value, mask, **options):
+        return backend(module, query, key, value, None, **options)
+
+    without_mask.__module__ = "ulysses_sp"
+    patch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, name, without_mask)
+
+
+def test_ulysses_is_given_a_prepared_model_in_place_of_sdpa(monkeypatch):
+    inputs, expected = BATCH.for_ulysses(1), unpacked_loss(tiny_model(), flat(ROWS))
+    with monkeypatch.context() as patch:
+        wrap_as_ulysses(patch, "sdpa")
+        assert abs(tiny_model()(**inputs, use_cache=False).loss - expected) > 1e-3
+        with pytest.raises(
+            UsageError, match=r'prepare\(model\).*core_attn_implementation="packprep"'
+        ):
+            BATCH.for_ulysses(1)
+    model = prepared_model()
+    wrap_as_ulysses(monkeypatch, "packprep")
+    assert_equal(model(**BATCH.for_ulysses(1), use_cache=False).loss, expected)

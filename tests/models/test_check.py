@@ -210,6 +210,13 @@ def test_faults_with_images_are_named(tmp_path, capsys, monkeypatch):
     status, out, _ = call(capsys, *arguments, "--prepare")
     assert status == 1 and "makes other pixel_values" in out and "changes the logits" in out
 
+    monkeypatch.undo()
+    assert "Build again with the model's own name or folder as --tokenizer" in out
+    options = {"tokenizer": example.folder, "seq_len": 400, "engine": "hf", "overwrite": True}
+    packprep.build(tmp_path / "data/chats.jsonl", example.dataset.path, **options)
+    status, out, _ = call(capsys, *arguments, "--prepare")
+    assert status == 0 and "Note" not in out, out
+
 
 def test_shared_prefixes_and_weights_are_checked(tmp_path, capsys, monkeypatch):
     records = random_tree(20, seed=0)

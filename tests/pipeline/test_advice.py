@@ -203,6 +203,28 @@ def test_a_working_folder_that_is_a_link(run):
     assert read_documents("out") == expected_documents(TEXTS)
 
 
+def test_a_column_that_only_one_dataset_kept(run):
+    write_jsonl(Path("more.jsonl"), [{"id": 12, "text": "a"}])
+    run(f"build {TEXT} -o a --keep-column id")
+    rebuild, join = "build more.jsonl --seq-len 64 -o b --overwrite", "build a b --seq-len 64"
+    run(rebuild)
+    assert "again from its records, with that --keep-column" in run(join).stderr
+    run(f"{rebuild} --keep-column id")
+    assert run(join).status == 0
+    assert read_documents("out") == expected_documents([*TEXTS, "a"])
+    assert all(row.columns["id"].equal(row.doc_ids) for row in packprep.load("out"))
+
+
+def test_a_file_that_is_named_twice_is_weighed_in_a_mix(run):
+    assert "weigh it in packprep.mix" in run(f"build long.jsonl text.jsonl {TEXT}").stderr
+    run(f"build {TEXT} -o twice")
+    run("build long.jsonl --seq-len 64 -o once")
+    twice, once = packprep.load("twice"), packprep.load("once")
+    mixed = packprep.mix([twice, once], [2 * len(twice), len(once)])
+    shown = sorted(row.input_ids.tolist() for row in PackedLoader(mixed, 1))
+    assert shown == sorted(row.input_ids.tolist() for row in [*twice, *twice, *once])
+
+
 def test_validation_sets_of_two_sizes(run):
     run(f"build {TEXT} -o a --validation 2")
     run("build long.jsonl --seq-len 64 -o b --validation 1")
@@ -229,6 +251,21 @@ def test_a_plan(run, base, mistake, advice, mended):
     assert planned.status == 0 and "warning" not in planned.stderr
 
 
+@pytest.mark.parametrize(
+    ("base", "megabytes", "advice"),
+    [
+        (TEXT, "0.00000001", "holds no record. Give a larger --sample"),
+        (f"{TEXT} --max-tokens 20", "0.0001", "nothing of the sample. Give a larger --sample"),
+    ],
+)
+def test_a_larger_sample(run, base, megabytes, advice):
+    assert advice in run(f"plan {base} --sample {megabytes}").stderr
+    planned = run(f"plan {base} --sample 1 --strategy optimal --json")
+    run(f"build {base}")
+    (plan,) = json.loads(planned.stdout)["plans"]
+    assert plan["tokens"]["packed"] == sum(map(len, read_documents("out").values()))
+
+
 def test_the_copies_that_a_plan_finds(run):
     write_jsonl(Path("text.jsonl"), [*TEXTS, *TEXTS[:2]])
     assert "2 documents. --drop-duplicates leaves them out" in run(f"plan {TEXT}").stdout
@@ -248,6 +285,27 @@ def test_a_recipe_s_flags_and_folder(run):
     with pytest.raises(packprep.PackprepError, match="Run `packprep build --recipe` to its end"):
         packprep.load("out")
     assert run(command).status == 0 and packprep.load("out").seq_len == 32
+
+
+def test_an_input_beside_a_recipe(run):
+    assert "Put it in r.yaml" in run("build long.jsonl --recipe r.yaml").stderr
+    recipe = Path("r.yaml").read_text()
+    Path("r.yaml").write_text(recipe.replace("text.jsonl", "[text.jsonl, long.jsonl]"))
+    assert run("build --recipe r.yaml").status == 0
+    assert read_documents("out/a") == expected_documents([*TEXTS, "a", LONG])
+
+
+def test_a_damaged_record_of_a_recipe(run):
+    command, record = "build --recipe r.yaml", Path("out/recipe.json")
+    run(command)
+    intact = stored_bytes(Path("out"))
+    record.write_text("{")
+    with pytest.raises(packprep.PackprepError, match="move it away and build the recipe again"):
+        packprep.load("out")
+    assert "again with --overwrite" in run(command).stderr
+    record.rename("damaged.json")
+    assert run(f"{command} --overwrite").status == 0
+    assert stored_bytes(Path("out")) == intact and len(packprep.load("out"))
 
 
 def test_a_state_to_skip(run):

@@ -58,7 +58,7 @@ def choices_in(line, closing):
     if "vision-language model" in line:
         return [f"--tokenizer {VISION_MODEL}"]
     if "too long" in line:
-        policies = re.split(", | or ", re.search(r"--overflow (.*)\.", line)[1])
+        policies = re.split(", | or ", re.search(r"--overflow (.*?)\.", line)[1])
         longer = re.search(r"Pass (--seq-len \d+)", line)[1]
         return [longer, NO_LENGTH, *(f"--overflow {policy}" for policy in policies)]
     return re.findall(

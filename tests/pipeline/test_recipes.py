@@ -19,11 +19,13 @@ from tests.building import (
     chatml,
     random_chats,
     random_texts,
+    read_documents,
     read_table,
     stored_bytes,
     write_jsonl,
 )
 from tests.cli.calling import call
+from tests.loader.runs import sources_and_docs
 from tests.support import ROOT
 
 RECIPE = f"""
@@ -307,6 +309,32 @@ def test_a_continued_recipe_counts_the_repeats_that_remain(folder, build, capsys
     rows = Counter(int(batch.source_ids[0]) for batch in resumed)
     delivered = [rows[number] / len(dataset) for number, dataset in enumerate(rest.datasets)]
     assert list(figures["repeats"].values()) == delivered and figures["rows"] == rows.total()
+
+
+def test_a_rest_that_would_repeat_is_kept_whole_as_the_warning_says(folder, build, capsys):
+    def build_rest(code_options):
+        sources = f"{{web: {{inputs: out/web}}, code: {{inputs: out/code, {code_options}}}}}"
+        mix = "{weights: {web: 1, code: 1}, max_repeats: 9}"
+        recipe = f"seq_len: 64\nskip_seen: state.json\nsources: {sources}\nmix: {mix}"
+        (folder / "rest.yaml").write_text(recipe)
+        return call(capsys, "build", "--recipe", folder / "rest.yaml", "-o", folder / "rest")
+
+    build(RECIPE.partition("mix:")[0].replace("128", "64") + "mix: {weights: {web: 1, code: 1}}")
+    loader = PackedLoader(packprep.load(folder / "out", exclude=["c3"]), 1)
+    loader.skip(4 * len(packprep.load(folder / "out/code")) // 3)
+    (folder / "state.json").write_text(json.dumps(loader.state_dict()))
+    assert "with skip_seen: null, and exclude there any ids" in build_rest("").stderr
+
+    (folder / "ids.txt").write_text("c3")
+    built = build_rest("skip_seen: null, exclude: ids.txt")
+    assert built.status == 0 and "yet to see" not in built.stderr, built.stderr
+    whole = read_documents(folder / "out/code")
+    assert read_documents(folder / "rest/code") == {n: ids for n, ids in whole.items() if n != 3}
+    resumed = PackedLoader(packprep.load(folder / "rest"), 1)
+    with pytest.warns(UserWarning, match=r"start at their first row: \S*code\."):
+        resumed.load_state_dict(loader.state_dict(), allow_changes=True)
+    web = {doc for source, doc in sources_and_docs(resumed) if source == 0}
+    assert web == read_documents(folder / "rest/web").keys()
 
 
 def test_a_new_source_does_not_replace_a_dataset_of_its_name(folder, build):

@@ -34,7 +34,7 @@ from tests.images.tiny import reference, save_folder
 from tests.parallel.processes import in_new_process
 from tests.score.ranks import run_on_ranks
 from tests.support import ROOT, sweep
-from tests.training import tiny_model
+from tests.training import real_segments, tiny_model
 
 BATCH_TOKENS = 512
 
@@ -262,6 +262,36 @@ def test_two_models_scores_are_not_joined(home, score, scored, tmp_path):
         packprep.mix(datasets, [1, 1])
     with pytest.raises(packprep.PackprepError, match="lacks the scores"):
         packprep.build([scored, home / "pairs"], tmp_path / "merged", seq_len=512)
+
+
+def assert_mixed_scores(folders, model):
+    mixed = packprep.mix(map(packprep.PackedArrowDataset, folders), None)
+    (batch,) = packprep.PackedLoader(mixed, len(mixed))
+    assert set(batch.source_ids.tolist()) == {0, 1}
+    sequences = real_segments(batch)
+    expected = [score for ids in sequences for score in logprobs_alone(model, ids)]
+    assert batch.columns["ref_logprobs"].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_each_refusal_of_scores_leads_to_the_right_ones(score, model, tmp_path):
+    a, b = (build(tmp_path / str(seed), random_texts(3, seed), seq_len=128)[0] for seed in (0, 1))
+    scored_a, scored_b, joined = (tmp_path / name for name in ("a", "b", "joined"))
+    score(a, scored_a)
+    with pytest.raises(packprep.PackprepError, match=f"Run `packprep score` on {b} too"):
+        assert_mixed_scores([scored_a, b], model)
+    score(b, scored_b, "--dtype", "bfloat16")
+    with pytest.raises(packprep.PackprepError, match="all with the same --model and --dtype"):
+        assert_mixed_scores([scored_a, scored_b], model)
+    score(b, scored_b, "--overwrite")
+    assert_mixed_scores([scored_a, scored_b], model)
+
+    with pytest.raises(packprep.PackprepError, match=r"without scores, and run `packprep score`"):
+        packprep.build([scored_a, b], joined, seq_len=128)
+    with pytest.raises(packprep.PackprepError, match="Repack the dataset that it was scored from"):
+        packprep.build([scored_a, scored_b], joined, seq_len=16)
+    assert packprep.build([a, b], joined, seq_len=16)["documents"]["split"]
+    assert score(joined, tmp_path / "new").status == 0
+    assert_scores(tmp_path / "new", model)
 
 
 def interrupt_after(batches, monkeypatch):

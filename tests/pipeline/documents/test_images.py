@@ -362,6 +362,29 @@ def test_an_image_after_the_first_records_names_the_flag_that_reads_it(build, da
     assert build(records, image_root=data, overflow="drop").images == [[image_id(A)]]
 
 
+def test_a_mistyped_image_root_is_mended(build, data):
+    with pytest.raises(packprep.PackprepError, match=r"dta: no such folder\. Check the path"):
+        build([ASKED], image_root=data.parent / "dta")
+    assert build([ASKED], image_root=data).images == [[image_id(A)]]
+
+
+def test_images_are_sized_alike_for_a_mix(build, model, data):
+    def mixed(*built):
+        return packprep.mix([packprep.load(dataset.folder) for dataset in built], None)
+
+    small = {"max_pixels": 300}
+    first = build([ASKED], processor_option=small)
+    with pytest.raises(packprep.PackprepError, match="same --tokenizer and --processor-option"):
+        mixed(first, build([ASKED]))
+    (batch,) = packprep.PackedLoader(mixed(first, build([ASKED], processor_option=small)), 2)
+    chat = turns([image(data / "a.png"), text("What is it?")], "A cat")
+    alone = tiny.reference(
+        model("qwen3_vl"), chat, size={"shortest_edge": 256, "longest_edge": 300}
+    )
+    assert batch.input_ids.tolist() == alone["input_ids"][0].tolist() * 2
+    assert batch.pixels["pixel_values"].equal(alone["pixel_values"].repeat(2, 1))
+
+
 def test_a_model_without_a_processor_is_refused(build, tmp_path):
     with pytest.raises(packprep.PackprepError, match=r"line 1: .*has no image processor"):
         build([ASKED], tokenizer=TINY, chat_template=chatml(tmp_path))

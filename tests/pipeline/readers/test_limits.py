@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from packprep import PackprepError
-from packprep.pipeline.readers import parquet, text_stream
+from packprep.pipeline.readers import csv, parquet, text_stream
 from packprep.pipeline.readers.base import TOO_LARGE, Span
 from packprep.pipeline.readers.json import MAX_DEPTH, TOO_DEEP
 from packprep.pipeline.readers.registry import READERS
@@ -75,6 +75,24 @@ def test_a_row_without_an_end_stops_the_build(tmp_path, monkeypatch):
     path = save(tmp_path / "a.csv", 'id,text\n1,a\n2,"b\n' + "3,c\n" * 50_000)
     with pytest.raises(PackprepError, match=r"a\.csv, line 3: the record is over .* stray quote"):
         read(path, batch_bytes=999)
+
+
+def test_a_row_without_an_end_is_read_in_the_right_format(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_stream, "MAX_RECORD_BYTES", 100)
+    cells = ["a", '"b', *["c" * 90] * 2000]
+    path = save(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"1\t{cell}\n" for cell in cells))
+    with pytest.raises(PackprepError, match=r"line 3: the record is over .* check --format"):
+        texts(path, batch_bytes=999, format="tsv")
+    assert texts(path, batch_bytes=999, format="raw-tsv") == cells
+
+
+def test_a_row_of_too_many_cells_is_read_in_the_right_format(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv, "_LONG_ROW", 20)
+    monkeypatch.setattr(csv, "_MAX_CELLS", 5)
+    lines = ["id,text", "1,a", "red, " * 9 + "blue"]
+    path = save(tmp_path / "a.csv", "\n".join(lines))
+    assert texts(path)[-1].cause == "the row has over 5 cells, the limit. Check --format."
+    assert texts(path, format="lines") == lines
 
 
 def test_the_nesting_limit_is_exact(tmp_path):

@@ -2,8 +2,10 @@
 
 import io
 import re
+import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import packprep
@@ -106,6 +108,32 @@ def test_advice_on_python_objects(tmp_path):
     with pytest.raises(PackprepError, match="Open it with 'rb'"):
         texts([io.StringIO(RECORD)])
     assert texts([io.BytesIO(as_jsonl([{"text": "a"}]).encode())]) == ["a"]
+
+
+def test_a_table_that_arrow_cannot_hold_is_given_as_dicts(tmp_path):
+    table = pd.DataFrame({"id": [1, "x"], "text": ["a", "b"]})
+    with pytest.raises(PackprepError, match="Give its rows as dicts"):
+        build_from(table, tmp_path)
+    build_from(table.to_dict("records"), tmp_path)
+    assert read_documents(tmp_path) == expected_documents(["a", "b"])
+
+
+def test_standard_input_is_piped_in(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(RECORD.encode())))
+    with monkeypatch.context() as patch, pytest.raises(PackprepError, match="Pipe the data"):
+        patch.setattr(sys.stdin, "isatty", lambda: True)
+        texts("-")
+    assert texts("-") == ["a"]
+
+
+def test_token_ids_are_given_one_of_their_roles(built):
+    records = [{"x": [5, 6], "y": [0, 1]}]
+    flags = "--kind tokens --field input_ids=x --field"
+    assert (
+        "tokens have the roles input_ids, labels, mask"
+        in built(records, f"{flags} output=y").told[0]
+    )
+    assert built(records, f"{flags} mask=y").texts == ["#⟦$⟧"]
 
 
 def test_a_key_is_quoted_for_jq(tmp_path):

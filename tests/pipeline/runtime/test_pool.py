@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import signal
 import socket
 
@@ -6,10 +8,19 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
+from packprep import PackprepError
 from packprep.pipeline.runtime.executors import Pool
 from packprep.pipeline.runtime.tasks import WorkerDied
 from packprep.pipeline.runtime.workers import Worker, spare_worker
-from tests.building import EOS, TINY, build_in_pieces, read_documents, write_jsonl
+from tests.building import (
+    EOS,
+    TINY,
+    build_in_pieces,
+    expected_documents,
+    random_texts,
+    read_documents,
+    write_jsonl,
+)
 from tests.pipeline.runtime.sample_tasks import (
     WhoLoaded,
     die,
@@ -18,6 +29,7 @@ from tests.pipeline.runtime.sample_tasks import (
     run_out_of_processes,
     stall,
 )
+from tests.support import sweep
 
 TASKS = [WhoLoaded(number) for number in range(8)]
 
@@ -67,6 +79,29 @@ def test_a_refused_fork_is_explained(tmp_path, capfd):
         pool.start(run_out_of_processes)
         run(pool, TASKS, tmp_path)
     assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("advice", sweep(["same command with fewer", "to resume, with fewer"], 2))
+def test_fewer_workers_finish_where_the_system_has_room_for_one(tmp_path, monkeypatch, advice):
+    parents = set()
+
+    def request_fork(parent, fork_end, request=Worker._request_fork):
+        if parent not in parents:
+            parents.add(parent)
+            return request(parent, fork_end)
+        if "resume" not in advice:
+            raise OSError(errno.EAGAIN, "no more")
+        fork_id = request(parent, fork_end)
+        os.kill(fork_id, signal.SIGKILL)
+        return fork_id
+
+    monkeypatch.setattr(Worker, "_request_fork", request_fork)
+    texts = random_texts(60)
+    source, out = write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "out"
+    with pytest.raises(PackprepError, match=f"{advice} --workers"):
+        build_in_pieces(source, out, workers=2, engine="hf")
+    build_in_pieces(source, out, workers=1, engine="hf")
+    assert read_documents(out) == expected_documents(texts)
 
 
 def test_the_callers_socket_timeout_and_ignored_children_do_no_harm(tmp_path):

@@ -98,6 +98,16 @@ def test_a_record_over_max_doc_len(tmp_path, seq_len):
     assert stats["documents"]["packed"] == 2 and not stats["documents"]["truncated"]
 
 
+def test_the_stop_says_which_chats_keep_turns_would_drop(tmp_path):
+    late = {"messages": SHORT["messages"] + LONG["messages"]}
+    early = {"messages": LONG["messages"] + SHORT["messages"]}
+    records, options = [LONG, early, late], {"chat_template": chatml(tmp_path), "engine": "hf"}
+    message = message_of(build, tmp_path, records, **options)
+    assert "first answer does not fit, so it keeps no long single-turn chat" in message
+    out, _ = build(tmp_path, records, overflow="keep-turns", **options)
+    assert [row["fate"] for row in read_table(out)] == ["dropped", "dropped", "truncated"]
+
+
 def test_a_long_chat_beside_longer_text(tmp_path):
     options = {"chat_template": chatml(tmp_path), "engine": "hf"}
     chats = write_jsonl(tmp_path / "in" / "a.jsonl", [SHORT, LONG])
