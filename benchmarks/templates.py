@@ -23,7 +23,7 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 
 
 def write_table():
-    """Rewrites the page's table, and returns the number of wrong cases."""
+    """Prints the table, rewrites the page's summary of it, and returns the wrong cases."""
     # Templates with the same results share a row.
     names = defaultdict(list)
     totals = Counter()
@@ -40,9 +40,9 @@ def write_table():
         f"{version('transformers')} renders {cases} cases: {right} ({right / cases:.1%}) are "
         f"right,\n{totals['refused']} refused and {totals['WRONG']} wrong.\n"
     )
-    print(summary)
     lines = (f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-    rewrite_table(PAGE, "python benchmarks/templates.py", f"{summary}\n{''.join(lines)}")
+    print(summary, "".join(lines), sep="\n")
+    rewrite_table(PAGE, "python benchmarks/templates.py", summary)
     return totals["WRONG"]
 
 
