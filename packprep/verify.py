@@ -38,7 +38,7 @@ from packprep.formats.manifest import (
     image_pack_names,
 )
 from packprep.formats.row_counts import ROW_DTYPE, count_rows, header_bytes
-from packprep.formats.segments import Segments, aligned, starts_of
+from packprep.formats.segments import Segments, aligned, sorted_distinct, starts_of
 from packprep.formats.shard import Shard, map_shard
 from packprep.formats.statistics import FATES
 from packprep.images.store import ImageStore
@@ -170,8 +170,7 @@ class _Verifier:
         doc_ids = segments.per_segment[DOC_IDS.name]
         self.shard_sums.add_tokens(doc_ids, segments.per_segment[DOC_OFFSETS.name], whole_lengths)
         # A document lists a row once, however many of its segments lie there.
-        places = np.sort(doc_ids * info.rows + rows)  # `np.unique` takes many times as long.
-        listed_docs, listed_rows = np.divmod(places[np.diff(places, prepend=-1) != 0], info.rows)
+        listed_docs, listed_rows = np.divmod(sorted_distinct(doc_ids * info.rows + rows), info.rows)
         self.shard_sums.add_rows(listed_docs, self.first_rows[info] + listed_rows)
         self.found["tokens.shared"] += int((whole_lengths - segments.lengths).sum())
         self._keep_largest("segments_per_row.max", np.diff(row_offsets))

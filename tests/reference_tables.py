@@ -5,7 +5,6 @@ import re
 
 import packprep
 from packprep.cli.main import COMMANDS, command_parser
-from packprep.pipeline.options import OPTIONS
 from tests.pages import rewrite_table
 from tests.support import ROOT
 
@@ -32,13 +31,10 @@ def describe_command(command):
 
 def flag_row(action):
     value = action.metavar if action.nargs != 0 else None
-    option = OPTIONS.get(action.dest)
     if action.choices and not value:
         value = "|".join(action.choices)
     flag = " ".join(filter(None, [", ".join(action.option_strings), value]))
     meaning = re.sub(r"--[\w-]+|<\S+>", r"`\g<0>`", action.help.replace("%%", "%"))
-    if option and option.default == () and "repeat" not in meaning:
-        meaning += "; repeatable"
     return f"`{flag}`".replace("|", r"\|"), meaning
 
 

@@ -55,6 +55,12 @@ def join_entries(pieces: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     return np.concatenate([np.empty(0, np.uint8), *as_bytes]).view(dtype)
 
 
+def sorted_distinct(numbers: np.ndarray) -> np.ndarray:
+    """`np.unique` for numbers from 0 up. That one hashes them, and takes many times as long."""
+    ordered = np.sort(numbers)
+    return ordered[np.diff(ordered, prepend=-1) != 0]
+
+
 def aligned(lengths: np.ndarray, align: int) -> np.ndarray:
     """The lengths rounded up to multiples of `align`: the slots that they take in a batch."""
     return (lengths + align - 1) // align * align

@@ -21,7 +21,7 @@ import numpy as np
 from packprep.binpack.bounds import lower_bound
 from packprep.binpack.mixing import mix_rows
 from packprep.binpack.pack import pack
-from packprep.binpack.patterns import permutation
+from packprep.binpack.patterns import offsets_of, permutation
 from packprep.formats.columns import DOC_IDS, DOC_OFFSETS, PREFIX_LENGTHS, Column
 from packprep.formats.segments import join_entries, ranges
 from packprep.pipeline.documents.fitting import aligned
@@ -223,7 +223,7 @@ class PackGroup(Task[PackReceipt]):
         segments = rows.segments
         chunk_numbers = np.ascontiguousarray(segments["chunk"])
         by_chunk = np.argsort(chunk_numbers, kind="stable")
-        chunk_offsets = _offsets_of(np.bincount(chunk_numbers, minlength=len(self.block)))
+        chunk_offsets = offsets_of(np.bincount(chunk_numbers, minlength=len(self.block)))
         files = {_LEFTOVERS: leftovers, DOC_ROWS: _doc_rows(rows, by_chunk)}
         if isinstance(work, Url):
             files[TOKEN_RANGES] = _redirect_to_scattered_files(segments, by_chunk, chunk_offsets)
@@ -328,7 +328,7 @@ class PackGroup(Task[PackReceipt]):
         staying = replace(
             rows,
             segments=take_entries(segments, np.flatnonzero(segment_stays)),
-            offsets=_offsets_of(row_sizes[row_stays]),
+            offsets=offsets_of(row_sizes[row_stays]),
         )
         return staying, segments[~segment_stays]
 
@@ -368,7 +368,7 @@ class _Items:
             return _PlacedRows(take_entries(self.segments, order), row_offsets, bound)
         counts = self.segment_counts[order]
         segments = take_entries(self.segments, ranges(self.first_segments[order], counts))
-        return _PlacedRows(segments, _offsets_of(counts)[row_offsets], bound)
+        return _PlacedRows(segments, offsets_of(counts)[row_offsets], bound)
 
 
 def _place_items(segments: np.ndarray, options: Options, seed: int) -> _PlacedRows:
@@ -385,7 +385,7 @@ def _place_items(segments: np.ndarray, options: Options, seed: int) -> _PlacedRo
     shuffled_rows = permutation(packing.num_rows, seed)
     row_sizes = np.diff(packing.row_offsets)[shuffled_rows]
     entries = ranges(packing.row_offsets[shuffled_rows], row_sizes)
-    rows = items.arrange(packing.order[entries], _offsets_of(row_sizes), bound)
+    rows = items.arrange(packing.order[entries], offsets_of(row_sizes), bound)
     if len(entries) > len(items.sizes):
         # An item that was cut appears once for each piece.
         pieces = rows.segments
@@ -451,12 +451,7 @@ def _redirect_to_scattered_files(
     token_ranges = np.empty(len(segments), TOKEN_RANGE)
     token_ranges["start"] = segments["start"][by_chunk]
     token_ranges["length"] = segments["length"][by_chunk]
-    tokens_before = _offsets_of(token_ranges["length"])
+    tokens_before = offsets_of(token_ranges["length"])
     in_earlier_chunks = np.repeat(tokens_before[chunk_offsets[:-1]], np.diff(chunk_offsets))
     segments["start"][by_chunk] = tokens_before[:-1] - in_earlier_chunks
     return token_ranges
-
-
-def _offsets_of(counts: np.ndarray) -> np.ndarray:
-    """[3, 2, 4] -> [0, 3, 5, 9]"""
-    return np.append(0, np.cumsum(counts))

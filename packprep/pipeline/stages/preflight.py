@@ -143,8 +143,7 @@ def _refuse_unused_flags(sources: list[Source], options: Options, settings: Sett
 
 def _require_same_contexts(path: str, scored: Manifest, options: Options) -> None:
     """A score holds only while its token follows the tokens that it followed when it was scored."""
-    earlier_limit = scored.max_doc_len
-    earlier_limit = min(earlier_limit, scored.seq_len - scored.seq_len % scored.align)
+    earlier_limit = min(scored.max_doc_len, scored.seq_len - scored.seq_len % scored.align)
     if options.strategy == "concat" or options.overflow == "keep-end":
         moves_cuts = True
     elif scored.stats.documents.split:

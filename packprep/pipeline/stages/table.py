@@ -17,6 +17,7 @@ import numpy as np
 
 from packprep.formats.checksums import compute_block_checksums
 from packprep.formats.manifest import CHECKSUMS, DOCUMENTS
+from packprep.formats.segments import sorted_distinct
 from packprep.formats.statistics import FATES
 from packprep.pipeline.ledger import InputLedger
 from packprep.pipeline.progress import Advance
@@ -194,9 +195,7 @@ def _locate_records(work: Location, packed: _PackedChunk) -> _RecordRows:
 
     # A record and a row make one number here, which sorts several times faster than the pair.
     row_limit = rows.max(initial=0) + 1
-    pairs = np.sort(records * row_limit + rows)
-    distinct_pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-    records, rows = np.divmod(distinct_pairs, row_limit)
+    records, rows = np.divmod(sorted_distinct(records * row_limit + rows), row_limit)
     offsets = np.append(0, np.cumsum(np.bincount(records, minlength=chunk.records)))
     return _RecordRows(chunk.first_doc, segment_counts, rows, offsets)
 

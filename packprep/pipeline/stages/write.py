@@ -29,6 +29,7 @@ from packprep.formats.row_counts import ROW_DTYPE, compute_count_checksums, writ
 from packprep.formats.segments import Segments, starts_of
 from packprep.formats.statistics import ImageCounts
 from packprep.images.packs import IMAGE_USE, ImagePack, count_images, count_packs, gather_image_pack
+from packprep.ordering.shuffle import group_indexes
 from packprep.pipeline.ledger import InputLedger
 from packprep.pipeline.progress import Advance
 from packprep.pipeline.runtime.tasks import Runtime, Task
@@ -285,15 +286,11 @@ def _gather_column(
     if column.default is not None:
         values.fill(column.default)
     targets = starts_of(placed["length"])
-    chunk_numbers = np.ascontiguousarray(placed["chunk"])
-    counts = np.bincount(chunk_numbers)
-    by_chunk = np.split(np.argsort(chunk_numbers, kind="stable"), np.cumsum(counts))
-    for number in np.flatnonzero(counts).tolist():
+    for number, in_chunk in group_indexes(np.ascontiguousarray(placed["chunk"])):
         chunk = block[number]
         dtype = chunk.token_columns.get(column.name)
         if dtype is None:
             continue  # All of this chunk's values are the default.
-        in_chunk = by_chunk[number]
         segments = take_entries(placed, in_chunk)
         starts, lengths = segments["start"], segments["length"]
         first, last = int(starts.min()), int((starts + lengths).max())
